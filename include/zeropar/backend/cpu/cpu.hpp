@@ -1,0 +1,109 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+
+#include "zeropar/backend/backend.hpp"
+#include "zeropar/backend/cpu/attention.hpp"
+#include "zeropar/backend/cpu/device.hpp"
+#include "zeropar/backend/cpu/elementwise.hpp"
+#include "zeropar/backend/cpu/embedding.hpp"
+#include "zeropar/backend/cpu/gemm.hpp"
+#include "zeropar/backend/cpu/loss.hpp"
+#include "zeropar/backend/cpu/memory.hpp"
+#include "zeropar/backend/cpu/norm.hpp"
+#include "zeropar/backend/cpu/optimizer.hpp"
+#include "zeropar/backend/cpu/reduce.hpp"
+#include "zeropar/backend/cpu/rotary.hpp"
+#include "zeropar/backend/cpu/task_queue.hpp"
+
+namespace zeropar {
+namespace detail::cpu {
+
+template <std::derived_from<kernels::Serial> Kernel>
+void compute(Workers& /*workers*/, const Kernel& kernel) {
+  kernel();
+}
+
+class Event {
+ public:
+  explicit Event(Device& /*device*/) {}
+
+  void synchronize() const {
+    if (queue_ != nullptr) queue_->wait_for(tasks_);
+  }
+
+ private:
+  friend class Stream;
+  TaskQueue* queue_ = nullptr;  // null if all the work before the record was already done
+  std::uint64_t tasks_ = 0;
+};
+
+/// The compute stream runs its work at once on the calling thread, where a debugger shows the
+/// model's own stack. A side stream has a thread, so it really overlaps.
+class Stream {
+ public:
+  Stream(Device& device, StreamRole role) : Stream(device.threads(), device.isa()) {
+    if (role == StreamRole::compute) return;
+    // One thread only: a second team would fight the compute stream's for the cores.
+    immediate_ = std::make_unique<Stream>(1, device.isa());
+    queue_ = std::make_unique<TaskQueue>();
+  }
+  Stream(int threads, Isa isa) : workers_(threads, isa) {}
+
+  template <class Kernel>
+  void run(const Kernel& kernel) {
+    compose([kernel](Stream& stream) { compute(stream.workers_, kernel); });
+  }
+
+  template <class Work>
+  void compose(const Work& work) {
+    if (queue_) {
+      queue_->push([work, stream = immediate_.get()] { work(*stream); });
+    } else {
+      work(*this);
+    }
+  }
+
+  void upload(void* device, const void* host, Index bytes) {
+    run(kernels::Copy{device, host, bytes});
+    synchronize();
+  }
+  void download(void* host, const void* device, Index bytes) {
+    run(kernels::Copy{host, device, bytes});
+  }
+
+  void record(Event& event) const {
+    event.queue_ = queue_.get();
+    event.tasks_ = queue_ ? queue_->pushed() : 0;
+  }
+  void wait(const Event& event) {
+    if (event.queue_ == nullptr || event.queue_ == queue_.get()) return;
+    compose([event](Stream&) { event.synchronize(); });
+  }
+  void synchronize() {
+    if (queue_) queue_->wait_for(queue_->pushed());
+  }
+
+ private:
+  Workers workers_;
+  std::unique_ptr<Stream> immediate_;  // what the queue's thread runs work on
+  std::unique_ptr<TaskQueue> queue_;
+};
+
+}  // namespace detail::cpu
+
+/// The host's processor as a back end.
+struct Cpu {
+  using Device = detail::cpu::Device;
+  using Stream = detail::cpu::Stream;
+  using Event = detail::cpu::Event;
+  struct ProfileRange {
+    explicit ProfileRange(const char* /*name*/) {}
+  };
+};
+
+static_assert(Backend<Cpu>);
+
+}  // namespace zeropar

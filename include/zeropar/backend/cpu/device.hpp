@@ -1,0 +1,67 @@
+#pragma once
+
+#include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+
+#include "zeropar/backend/backend.hpp"
+#include "zeropar/backend/cpu/workers.hpp"
+
+namespace zeropar::detail::cpu {
+
+/// The cores that this process may run on.
+inline int available_cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+  return static_cast<int>(std::max(1L, sysconf(_SC_NPROCESSORS_ONLN)));
+}
+
+/// One rank's share of the host.
+class Device {
+ public:
+  static constexpr int max_threads = 1024;
+
+  explicit Device(const DeviceOptions& options) : isa_(chosen_isa()), threads_(options.threads) {
+    require(threads_ >= 0 && threads_ <= max_threads, "a rank can have 1 to ", max_threads,
+            " threads, or 0 for its share of the cores, not ", threads_);
+    require(threads_ <= 1 || has_openmp, threads_,
+            " threads per rank need OpenMP; link zeropar::cpu or compile with -fopenmp");
+    if (threads_ == 0) {
+      threads_ = has_openmp ? std::max(1, available_cores() / options.local_ranks) : 1;
+    }
+  }
+
+  int threads() const { return threads_; }
+  Isa isa() const { return isa_; }
+
+  /// Mapped directly: released memory really leaves the process, and large blocks get huge pages.
+  static void* allocate(Index bytes) {
+    void* data =
+        mmap(nullptr, to_size(bytes), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) return nullptr;
+    madvise(data, to_size(bytes), MADV_HUGEPAGE);  // only a hint
+    return data;
+  }
+  static void release(void* data, Index bytes) { munmap(data, to_size(bytes)); }
+
+  static void* allocate_host(Index bytes) { return ::operator new(to_size(bytes)); }
+  static void release_host(void* data, Index /*bytes*/) { ::operator delete(data); }
+
+  std::string describe() const {
+    const Index mebibytes = (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) >> 20;
+    return concat("the CPU (", isa_, ", ", threads_, threads_ == 1 ? " thread" : " threads",
+                  " per rank, ", mebibytes, " MiB)");
+  }
+
+ private:
+  Isa isa_;
+  int threads_;
+};
+
+}  // namespace zeropar::detail::cpu

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "zeropar/backend/cpu/builtin_gemm.hpp"
+#include "zeropar/backend/cpu/onednn.hpp"
+
+namespace zeropar::detail::cpu {
+
+template <class T, class Out>
+void compute(Workers& workers, const kernels::Gemm<T, Out>& k) {
+  if (k.m == 0 || k.n == 0) return;
+  if (k.k == 0) {
+    if (!k.accumulate) std::fill_n(k.c, k.m * k.n, Out{});
+    return;
+  }
+#ifdef ZEROPAR_WITH_ONEDNN
+  std::shared_ptr<OneDnn>& onednn = workers.onednn();
+  if (!onednn) onednn = std::make_shared<OneDnn>(workers.threads());
+  const OneDnn::Problem problem{dtype_of<T>,   dtype_of<Out>, k.m,         k.n, k.k,
+                                k.transpose_a, k.transpose_b, k.accumulate};
+  if (onednn->multiply(problem, k.a, k.b, k.c)) return;
+#endif
+  builtin_gemm(workers, k);
+}
+
+}  // namespace zeropar::detail::cpu

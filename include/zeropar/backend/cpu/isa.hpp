@@ -1,0 +1,120 @@
+#pragma once
+
+// Builds each vector kernel once per instruction set and picks one at run time, so that a program
+// compiled with no -march flag still uses the whole processor.
+
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "zeropar/core/attributes.hpp"
+#include "zeropar/core/error.hpp"
+
+namespace zeropar::detail::cpu {
+
+enum class Isa : std::uint8_t { portable, avx2, avx512 };
+
+inline std::string to_string(Isa isa) {
+  return isa == Isa::avx512 ? "avx512" : isa == Isa::avx2 ? "avx2" : "portable";
+}
+
+inline Isa widest_isa() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return Isa::avx512;
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Isa::avx2;
+#endif
+  return Isa::portable;
+}
+
+/// The widest set, unless ZEROPAR_CPU_ISA names a narrower one.
+inline Isa chosen_isa() {
+  const char* request = std::getenv("ZEROPAR_CPU_ISA");
+  if (request == nullptr || *request == '\0') return widest_isa();
+  for (const Isa isa : {Isa::portable, Isa::avx2, Isa::avx512}) {
+    if (to_string(isa) != request) continue;
+    require(isa <= widest_isa(), "ZEROPAR_CPU_ISA asks for ", isa, ", but this processor stops at ",
+            widest_isa());
+    return isa;
+  }
+  fail("ZEROPAR_CPU_ISA is \"", request, "\"; use portable, avx2 or avx512");
+}
+
+// Each set supplies what the compiler's vector extension cannot express well: a square root, and a
+// broadcast (g++ fills lanes one by one unless the function itself has the target).
+
+struct Portable {
+  static constexpr int lanes = 4;
+  static constexpr int tile_vectors = 2;  // the width of a matrix tile that stays in registers
+  using Floats = float __attribute__((vector_size(16)));
+  using Words = std::uint32_t __attribute__((vector_size(16)));
+  using Halves = std::uint16_t __attribute__((vector_size(8)));
+
+  static void broadcast(Floats& v, float x) { v = x - Floats{}; }
+  static void square_root(Floats& v) {
+    for (int lane = 0; lane < lanes; ++lane) v[lane] = std::sqrt(v[lane]);
+  }
+  template <class Body>
+  __attribute__((flatten, noinline)) static void run(const Body& body) {
+    body(Portable{});
+  }
+};
+
+#ifdef __x86_64__
+
+#define ZEROPAR_AVX2 __attribute__((target("avx2,fma")))
+#define ZEROPAR_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")))
+
+struct Avx2 {
+  static constexpr int lanes = 8;
+  static constexpr int tile_vectors = 2;
+  using Floats = float __attribute__((vector_size(32)));
+  using Words = std::uint32_t __attribute__((vector_size(32)));
+  using Halves = std::uint16_t __attribute__((vector_size(16)));
+
+  ZEROPAR_AVX2 static void broadcast(Floats& v, float x) { v = x - Floats{}; }
+  ZEROPAR_AVX2 static void square_root(Floats& v) { asm("vsqrtps %0, %0" : "+x"(v)); }
+  template <class Body>
+  ZEROPAR_AVX2 __attribute__((flatten, noinline)) static void run(const Body& body) {
+    body(Avx2{});
+  }
+};
+
+struct Avx512 {
+  static constexpr int lanes = 16;
+  static constexpr int tile_vectors = 4;
+  using Floats = float __attribute__((vector_size(64)));
+  using Words = std::uint32_t __attribute__((vector_size(64)));
+  using Halves = std::uint16_t __attribute__((vector_size(32)));
+
+  ZEROPAR_AVX512 static void broadcast(Floats& v, float x) { v = x - Floats{}; }
+  ZEROPAR_AVX512 static void square_root(Floats& v) { asm("vsqrtps %0, %0" : "+v"(v)); }
+  template <class Body>
+  ZEROPAR_AVX512 __attribute__((flatten, noinline)) static void run(const Body& body) {
+    body(Avx512{});
+  }
+};
+
+#undef ZEROPAR_AVX2
+#undef ZEROPAR_AVX512
+
+#else
+using Avx2 = Portable;
+using Avx512 = Portable;
+#endif
+
+/// Calls `body(set)` compiled for `isa`. The body and all it calls must be ZEROPAR_INLINE.
+template <class Body>
+void vectorized(Isa isa, const Body& body) {
+  switch (isa) {
+    case Isa::avx512: Avx512::run(body); break;
+    case Isa::avx2: Avx2::run(body); break;
+    case Isa::portable: Portable::run(body); break;
+  }
+}
+
+}  // namespace zeropar::detail::cpu

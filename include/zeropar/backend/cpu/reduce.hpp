@@ -1,0 +1,95 @@
+#pragma once
+
+#include <algorithm>
+
+#include "zeropar/backend/cpu/workers.hpp"
+#include "zeropar/backend/kernels.hpp"
+
+namespace zeropar::detail::cpu {
+
+/// The sum of `term(lanes)` over `count` elements. Short fp32 runs are joined in fp64.
+template <class Term>
+float sum_of(Workers& workers, Index count, const Term& term) {
+  constexpr Index piece = 4096;
+  const Index pieces = ceil_div(count, piece);
+  float* partial = workers.shared().reserve(pieces);
+  workers.for_ranges(count, piece, [&]<class Set>(Set set, Range range) ZEROPAR_INLINE {
+    Vec<Set> sum;
+    for_lanes(set, range, [&](auto lanes) ZEROPAR_INLINE { sum = sum + term(lanes); });
+    partial[range.begin / piece] = sum.sum();
+  });
+  double total = 0.0;
+  for (Index p = 0; p < pieces; ++p) total += static_cast<double>(partial[p]);
+  return static_cast<float>(total);
+}
+
+/// Column sums taken in bands of rows: each band is one task and owns one row of partial sums.
+class BandedSums {
+ public:
+  BandedSums(Workers& workers, Index rows, Index columns)
+      : workers_(workers),
+        columns_(columns),
+        band_rows_(std::max<Index>(32, ceil_div(rows, 128))),
+        bands_(ceil_div(rows, band_rows_)),
+        partial_(workers.shared().reserve(bands_ * columns)) {
+    std::fill_n(partial_, bands_ * columns, 0.0F);
+  }
+
+  Index band_rows() const { return band_rows_; }
+  float* partial(Range band) const { return partial_ + (band.begin / band_rows_ * columns_); }
+
+  void finish(float* sums, bool accumulate) const {
+    workers_.for_elements(columns_, [*this, sums, accumulate](auto lanes) ZEROPAR_INLINE {
+      decltype(lanes.load(sums)) sum;
+      for (Index band = 0; band < bands_; ++band) {
+        sum = sum + lanes.load(partial_ + (band * columns_));
+      }
+      lanes.store(sums, accumulate ? lanes.load(sums) + sum : sum);
+    });
+  }
+
+ private:
+  Workers& workers_;
+  Index columns_, band_rows_, bands_;
+  float* partial_;
+};
+
+template <class T>
+void compute(Workers& workers, const kernels::ColumnSum<T>& k) {
+  const auto product = [k](auto lanes, Index offset) ZEROPAR_INLINE {
+    const auto a = lanes.load(k.a + offset);
+    return k.b != nullptr ? a * lanes.load(k.b + offset) : a;
+  };
+  if (k.columns == 1) {
+    const float sum =
+        sum_of(workers, k.rows, [&](auto lanes) ZEROPAR_INLINE { return product(lanes, 0); });
+    *k.sums = k.accumulate ? *k.sums + sum : sum;
+    return;
+  }
+  const BandedSums sums(workers, k.rows, k.columns);
+  workers.for_ranges(k.rows, sums.band_rows(), [&](auto set, Range band) ZEROPAR_INLINE {
+    float* partial = sums.partial(band);
+    for (Index row = band.begin; row < band.end; ++row) {
+      for_lanes(set, {0, k.columns}, [&](auto lanes) ZEROPAR_INLINE {
+        lanes.store(partial, lanes.load(partial) + product(lanes, row * k.columns));
+      });
+    }
+  });
+  sums.finish(k.sums, k.accumulate);
+}
+
+template <class T>
+void compute(Workers& workers, const kernels::Total<T>& k) {
+  *k.total += sum_of(workers, k.count, [k](auto lanes) ZEROPAR_INLINE { return lanes.load(k.x); });
+}
+
+template <class T>
+void compute(Workers& workers, const kernels::SquaredDistance<T>& k) {
+  *k.total += sum_of(workers, k.count, [k](auto lanes) ZEROPAR_INLINE {
+    auto difference = lanes.load(k.x);
+    if (k.target != nullptr) difference = difference - lanes.load(k.target);
+    return difference * difference;
+  });
+}
+
+}  // namespace zeropar::detail::cpu

@@ -1,0 +1,162 @@
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "zeropar/backend/cpu/isa.hpp"
+#include "zeropar/core/shape.hpp"
+
+namespace zeropar::detail::cpu {
+
+inline constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
+
+/// One register of floats. Passed by reference only: the calling convention of a vector depends
+/// on the instruction set.
+template <class Set>
+struct Vec {
+  using Floats = typename Set::Floats;
+  using Words = typename Set::Words;
+
+  Floats v;
+
+  ZEROPAR_INLINE Vec() : v{} {}
+  ZEROPAR_INLINE Vec(float x) { Set::broadcast(v, x); }
+  ZEROPAR_INLINE explicit Vec(const Floats& floats) : v(floats) {}
+
+  ZEROPAR_INLINE friend Vec operator+(const Vec& a, const Vec& b) { return Vec(a.v + b.v); }
+  ZEROPAR_INLINE friend Vec operator-(const Vec& a, const Vec& b) { return Vec(a.v - b.v); }
+  ZEROPAR_INLINE friend Vec operator*(const Vec& a, const Vec& b) { return Vec(a.v * b.v); }
+  ZEROPAR_INLINE friend Vec operator/(const Vec& a, const Vec& b) { return Vec(a.v / b.v); }
+  ZEROPAR_INLINE friend Vec operator-(const Vec& a) { return Vec(-a.v); }
+
+  ZEROPAR_INLINE friend Vec multiply_add(const Vec& a, const Vec& b, const Vec& c) {
+    return Vec((a.v * b.v) + c.v);
+  }
+  ZEROPAR_INLINE friend Vec maximum(const Vec& a, const Vec& b) {
+    return Vec(a.v > b.v ? a.v : b.v);
+  }
+  ZEROPAR_INLINE friend Vec unless_nonpositive(const Vec& test, const Vec& value) {
+    return Vec(test.v <= Floats{} ? Floats{} : value.v);
+  }
+  ZEROPAR_INLINE friend Vec square_root(const Vec& x) {
+    Vec root = x;
+    Set::square_root(root.v);
+    return root;
+  }
+
+  /// Within 2 ulp. Flushes to zero below -87 and saturates above 88; a NaN passes.
+  ZEROPAR_INLINE friend Vec exponential(const Vec& input) {
+    const Vec highest(88.0F);
+    const Vec x(highest.v < input.v ? highest.v : input.v);
+    const Vec rounder(0x1.8p23F + 127.0F);  // leaves round(x / ln 2) + 127 in the lowest bits
+    const Vec biased = multiply_add(x, 1.44269504F, rounder);
+    const Vec n = biased - rounder;
+    const Vec r = multiply_add(n, -1.42860682e-6F, multiply_add(n, -0.693145752F, x));
+    Vec series = multiply_add(r, 1.0F / 5040, 1.0F / 720);
+    series = multiply_add(series, r, 1.0F / 120);
+    series = multiply_add(series, r, 1.0F / 24);
+    series = multiply_add(series, r, 1.0F / 6);
+    series = multiply_add(series, r, 0.5F);
+    series = multiply_add(series, r, 1.0F);
+    series = multiply_add(series, r, 1.0F);
+    const Vec power(reinterpret_cast<Floats>(reinterpret_cast<Words>(biased.v) << 23));
+    return Vec(x.v < Vec(-87.0F).v ? Floats{} : series.v * power.v);
+  }
+
+  ZEROPAR_INLINE float sum() const {
+    float total = 0.0F;
+    for (int lane = 0; lane < Set::lanes; ++lane) total += v[lane];
+    return total;
+  }
+  ZEROPAR_INLINE float max() const {
+    float largest = v[0];
+    for (int lane = 1; lane < Set::lanes; ++lane) largest = v[lane] > largest ? v[lane] : largest;
+    return largest;
+  }
+};
+
+/// Loads and stores a whole register at offset `at` of any array.
+template <class Set>
+struct AllLanes {
+  using Floats = typename Set::Floats;
+  using Words = typename Set::Words;
+  using Halves = typename Set::Halves;
+
+  Index at = 0;
+
+  ZEROPAR_INLINE Vec<Set> load(const float* array, float /*padding*/ = 0.0F) const {
+    Vec<Set> x;
+    std::memcpy(&x.v, array + at, sizeof x.v);
+    return x;
+  }
+  ZEROPAR_INLINE Vec<Set> load(const BFloat16* array, float /*padding*/ = 0.0F) const {
+    Halves halves;
+    std::memcpy(&halves, array + at, sizeof halves);
+    return Vec<Set>(reinterpret_cast<Floats>(__builtin_convertvector(halves, Words) << 16));
+  }
+  ZEROPAR_INLINE void store(float* array, const Vec<Set>& x) const {
+    std::memcpy(array + at, &x.v, sizeof x.v);
+  }
+  ZEROPAR_INLINE void store(BFloat16* array, const Vec<Set>& x) const {
+    const auto bits = reinterpret_cast<Words>(x.v);
+    const Words nearest = bits + 0x7fffU + ((bits >> 16) & 1U);
+    // NOLINTNEXTLINE(misc-redundant-expression): false for a NaN, whose quiet bit is then set
+    const Words rounded = x.v == x.v ? nearest : bits | 0x400000U;
+    const auto halves = __builtin_convertvector(rounded >> 16, Halves);
+    std::memcpy(array + at, &halves, sizeof halves);
+  }
+};
+
+// Out of line: tails are rare, and inlining them would double the time to compile a kernel.
+template <class T>
+__attribute__((noinline)) void load_tail(float* lanes, const T* array, int count, int width,
+                                         float padding) {
+  for (int lane = 0; lane < width; ++lane) {
+    lanes[lane] = lane < count ? to_float(array[lane]) : padding;
+  }
+}
+
+template <class T>
+__attribute__((noinline)) void store_tail(T* array, const float* lanes, int count) {
+  for (int lane = 0; lane < count; ++lane) array[lane] = from_float<T>(lanes[lane]);
+}
+
+/// The same for the last `count` elements, so that they get exactly the arithmetic of the others.
+template <class Set>
+struct SomeLanes {
+  Index at;
+  int count;
+
+  template <class T>
+  ZEROPAR_INLINE Vec<Set> load(const T* array, float padding = 0.0F) const {
+    float lanes[Set::lanes];
+    load_tail(lanes, array + at, count, Set::lanes, padding);
+    return AllLanes<Set>{}.load(lanes);
+  }
+  template <class T>
+  ZEROPAR_INLINE void store(T* array, const Vec<Set>& x) const {
+    float lanes[Set::lanes];
+    AllLanes<Set>{}.store(lanes, x);
+    store_tail(array + at, lanes, count);
+  }
+};
+
+/// Calls `body(i)` for each compile-time index below `Count`: a loop that is always unrolled.
+template <Index Count, class Body>
+ZEROPAR_INLINE inline void repeat(const Body& body) {
+  if constexpr (Count > 0) {
+    repeat<Count - 1>(body);
+    body(std::integral_constant<Index, Count - 1>{});
+  }
+}
+
+/// Calls `body(lanes)` for each register's worth of `range`.
+template <class Set, class Body>
+ZEROPAR_INLINE inline void for_lanes(Set /*set*/, Range range, const Body& body) {
+  Index at = range.begin;
+  for (; at + Set::lanes <= range.end; at += Set::lanes) body(AllLanes<Set>{at});
+  if (at < range.end) body(SomeLanes<Set>{at, static_cast<int>(range.end - at)});
+}
+
+}  // namespace zeropar::detail::cpu

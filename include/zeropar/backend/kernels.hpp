@@ -1,0 +1,396 @@
+#pragma once
+
+// What every back end must compute, as plain argument structs for `stream.run(kernel)`.
+//
+// Pointers are device pointers to dense row-major arrays, aligned to their element and perhaps no
+// further. Any count may be zero. Arithmetic is fp32 whatever `T` stores, and a kernel gives the
+// same bits each time. An output is overwritten unless its comment says otherwise.
+
+#include <cstdint>
+
+#include "zeropar/backend/math.hpp"
+#include "zeropar/backend/step_state.hpp"
+#include "zeropar/core/host_tensor.hpp"
+#include "zeropar/core/philox.hpp"
+#include "zeropar/core/shape.hpp"
+
+namespace zeropar::kernels {
+
+// ---- Memory
+
+struct Clear {
+  void* data;
+  Index bytes;
+};
+
+/// `rows` runs of `bytes`, a pitch apart. The two sides do not overlap.
+struct Copy {
+  void* to;
+  const void* from;
+  Index bytes;
+  Index rows = 1;
+  Index to_pitch = 0;
+  Index from_pitch = 0;
+};
+
+struct Fill {
+  float* data;
+  Index count;
+  float value;
+};
+
+template <Real From, Real To>
+struct Convert {
+  To* to;
+  const From* from;
+  Index count;
+};
+
+enum class Distribution : std::uint8_t { constant, uniform, normal };
+
+/// Initial weights for elements `first` onwards of a shard, keyed by their place in the whole.
+struct Initialize {
+  float* data;
+  Index count;
+  Index first;
+  detail::ShardMap map;
+  std::uint64_t seed;
+  std::uint64_t stream;
+  Distribution distribution;
+  float scale;  // the constant, the bound or the standard deviation
+
+  ZEROPAR_HOST_DEVICE float value(Index i) const {
+    if (distribution == Distribution::constant) return scale;
+    const detail::Bits128 bits =
+        detail::philox(seed, stream, static_cast<std::uint64_t>(map.global(first + i)));
+    return scale * (distribution == Distribution::uniform
+                        ? (2.0F * detail::unit_uniform(bits.x)) - 1.0F
+                        : detail::unit_normal(bits.x, bits.y));
+  }
+};
+
+// ---- Matrix product
+
+/// c[m, n] = a[m, k] b[k, n], or += with `accumulate`. A transposed operand is stored [k, m] or
+/// [n, k]. `Out` is `T` or `float`.
+template <Real T, Real Out>
+struct Gemm {
+  Out* c;
+  const T* a;
+  const T* b;
+  Index m, n, k;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;
+};
+
+// ---- Element-wise. An output may be the very same array as an input.
+
+template <Real T>
+struct Add {
+  T* y;
+  const T* a;
+  const T* b;
+  Index count;
+};
+
+inline constexpr int max_summands = 64;
+
+/// y = the sum of `summands` arrays, added in order and rounded once.
+template <Real T>
+struct AddMany {
+  T* y;
+  const T* x[max_summands];
+  int summands;
+  Index count;
+};
+
+template <Real T, Activation Kind>
+struct ActivationForward {
+  T* y;
+  const T* x;
+  Index count;
+};
+
+template <Real T, Activation Kind>
+struct ActivationBackward {
+  T* dx;
+  const T* dy;
+  const T* x;
+  Index count;
+};
+
+/// y = silu(gate) * up
+template <Real T>
+struct SwiGluForward {
+  T* y;
+  const T* gate;
+  const T* up;
+  Index count;
+};
+
+template <Real T>
+struct SwiGluBackward {
+  T* dgate;
+  T* dup;
+  const T* dy;
+  const T* gate;
+  const T* up;
+  Index count;
+};
+
+/// y[rows, columns] = x * factor[columns] + bias[columns]. Either vector may be null.
+template <Real T>
+struct ColumnAffine {
+  T* y;
+  const T* x;
+  const T* factor;
+  const T* bias;
+  Index rows, columns;
+};
+
+/// Turns each pair (j, j + head_size / 2) of x[rows, heads, head_size] by the angle of position
+/// `row % sequence`, or back with `inverse`. A table row holds the cosines, then the sines.
+template <Real T>
+struct Rotary {
+  T* y;
+  const T* x;
+  const float* table;  // [sequence, head_size]
+  Index rows, sequence, heads, head_size;
+  bool inverse;
+};
+
+// ---- Reductions
+
+/// sums[columns] = the sum over rows of a * b, or += with `accumulate`. A null `b` counts as ones.
+template <Real T>
+struct ColumnSum {
+  float* sums;
+  const T* a;
+  const T* b;
+  Index rows, columns;
+  bool accumulate;
+};
+
+/// *total += the sum of x.
+template <Real T>
+struct Total {
+  float* total;
+  const T* x;
+  Index count;
+};
+
+/// *total += the sum of (x - target)^2. A null `target` counts as zeros.
+template <Real T>
+struct SquaredDistance {
+  float* total;
+  const T* x;
+  const float* target;
+  Index count;
+};
+
+// ---- RMSNorm
+
+/// y = x / sqrt(mean(x^2) + epsilon) * weight. With a `residual`, `sum = x + residual` is stored,
+/// and that rounded sum takes the place of x.
+template <Real T>
+struct RmsNormForward {
+  T* y;
+  float* inverse_rms;  // [rows]
+  const T* x;
+  const T* weight;  // [columns]
+  Index rows, columns;
+  float epsilon;
+  const T* residual = nullptr;
+  T* sum = nullptr;
+};
+
+/// Either output may be null.
+template <Real T>
+struct RmsNormBackward {
+  T* dx;
+  float* dweight;
+  const T* dy;
+  const T* x;
+  const float* inverse_rms;
+  const T* weight;
+  Index rows, columns;
+  bool accumulate_dx;
+  bool accumulate_dweight;
+};
+
+// ---- Embedding. The table holds rows [first_row, first_row + rows) of the vocabulary.
+
+/// y[tokens, columns] = the row of each id, or zeros if this table lacks it.
+template <Real T>
+struct EmbeddingForward {
+  T* y;
+  const T* table;
+  const Token* ids;
+  Index tokens, columns, first_row, rows;
+};
+
+/// dtable[id] += dy[token], always accumulating.
+template <Real T>
+struct EmbeddingBackward {
+  float* dtable;
+  const T* dy;
+  const Token* ids;
+  Index tokens, columns, first_row, rows;
+};
+
+// ---- Attention
+
+/// q and the output are [batch, sequence, heads, head_size]; k and v have `kv_heads` heads, and
+/// query head h uses kv head h / (heads / kv_heads).
+struct AttentionShape {
+  Index batch, sequence, heads, kv_heads, head_size;
+  float scale;  // of the scores
+  bool causal;
+};
+
+template <Real T>
+struct AttentionForward {
+  T* out;
+  float* log_sum_exp;  // [batch, heads, sequence], natural logarithm, of the scaled scores
+  const T* q;
+  const T* k;
+  const T* v;
+  AttentionShape shape;
+};
+
+template <Real T>
+struct AttentionBackward {
+  T* dq;
+  T* dk;
+  T* dv;
+  const T* dout;
+  const T* q;
+  const T* k;
+  const T* v;
+  const T* out;
+  const float* log_sum_exp;
+  AttentionShape shape;
+};
+
+// ---- Losses
+
+/// A row weighs 0 if its label is ignored, else its entry in `mask`, or 1 with no mask.
+struct Targets {
+  const Token* labels;
+  const float* mask;
+  Index rows;
+
+  ZEROPAR_HOST_DEVICE float weight(Index row) const {
+    return labels[row] == ignored_label ? 0.0F : mask != nullptr ? mask[row] : 1.0F;
+  }
+};
+
+/// *total += the weights of all rows.
+struct CountTargets {
+  float* total;
+  Targets targets;
+};
+
+/// What a softmax needs from one row of one vocabulary shard. An empty shard has {-inf, 0, 0}.
+struct RowSummary {
+  float max;
+  float sum;     // of exp(logit - max)
+  float target;  // the label's logit, or 0 if another shard has it
+};
+
+/// `logits` is [targets.rows, columns] and starts at vocabulary entry `first_column`.
+template <Real T>
+struct SummarizeLogits {
+  RowSummary* summaries;
+  const T* logits;
+  Targets targets;
+  Index columns, first_column;
+};
+
+/// Joins the shards: *total += the weighted cross-entropy of all rows.
+struct CrossEntropyForward {
+  float* total;
+  float* log_sum_exp;           // [rows]
+  const RowSummary* summaries;  // [shards, rows]
+  Index shards;
+  Targets targets;
+
+  /// Stores the row's log-sum-exp and returns its weighted loss.
+  ZEROPAR_HOST_DEVICE float finish_row(Index row) const {
+    float max = summaries[row].max;
+    for (Index s = 1; s < shards; ++s) max = fmaxf(max, summaries[(s * targets.rows) + row].max);
+    float sum = 0.0F;
+    float target = 0.0F;
+    for (Index s = 0; s < shards; ++s) {
+      const RowSummary part = summaries[(s * targets.rows) + row];
+      sum += part.sum * expf(part.max - max);
+      target += part.target;
+    }
+    log_sum_exp[row] = max + logf(sum);
+    const float weight = targets.weight(row);
+    return weight == 0.0F ? 0.0F : weight * ((max - target) + logf(sum));
+  }
+};
+
+/// dlogits = (softmax - one_hot) * weight * *seed, and exactly 0 where the weight is. May run in
+/// place.
+template <Real T>
+struct CrossEntropyBackward {
+  T* dlogits;
+  const T* logits;
+  const float* log_sum_exp;
+  const float* seed;
+  Targets targets;
+  Index columns, first_column;
+};
+
+/// dx = factor * *seed * (x - target)
+template <Real T>
+struct SquaredDistanceBackward {
+  T* dx;
+  const T* x;
+  const float* target;
+  const float* seed;
+  float factor;
+  Index count;
+};
+
+/// dx = *seed everywhere.
+template <Real T>
+struct TotalBackward {
+  T* dx;
+  const float* seed;
+  Index count;
+};
+
+// ---- Optimizer
+
+/// Clips, updates and rounds in one pass. Does nothing if the state says that the step is skipped.
+template <Real T>
+struct AdamWUpdate {
+  float* master;
+  T* rounded;  // receives the new weights; null when training in fp32
+  float* mean;
+  float* variance;
+  const float* gradient;
+  Index count;
+  const StepState* state;
+  double beta1, beta2;
+  float epsilon, weight_decay, rate_multiplier;
+
+  ZEROPAR_HOST_DEVICE detail::math::AdamWFactors factors() const {
+    const float rate = state->learning_rate * rate_multiplier;
+    return {state->clip_factor,
+            static_cast<float>(beta1),
+            static_cast<float>(1.0 - beta1),
+            static_cast<float>(beta2),
+            static_cast<float>(1.0 - beta2),
+            epsilon,
+            rate * state->inverse_bias1,
+            state->inverse_bias2,
+            1.0F - (rate * weight_decay)};
+  }
+};
+
+}  // namespace zeropar::kernels

@@ -1,0 +1,77 @@
+#pragma once
+
+// Element-wise mathematics, written once. `F` is `float` on a GPU and a vector of floats on a CPU;
+// a vector type supplies the three primitives below by argument-dependent lookup.
+
+#include <cmath>
+#include <cstdint>
+
+#include "zeropar/core/attributes.hpp"
+
+#define ZEROPAR_SHARED_MATH ZEROPAR_HOST_DEVICE ZEROPAR_INLINE inline
+
+namespace zeropar {
+
+enum class Activation : std::uint8_t { relu, silu, gelu };
+
+namespace detail::math {
+
+ZEROPAR_SHARED_MATH float exponential(float x) { return expf(x); }
+ZEROPAR_SHARED_MATH float square_root(float x) { return sqrtf(x); }
+
+/// Zero where `test <= 0`, and `value` elsewhere, so that a NaN passes.
+ZEROPAR_SHARED_MATH float unless_nonpositive(float test, float value) {
+  return test <= 0.0F ? 0.0F : value;
+}
+
+template <class F>
+ZEROPAR_SHARED_MATH F sigmoid(const F& x) {
+  return 1.0F / (1.0F + exponential(-x));
+}
+
+template <class F>
+struct ValueAndSlope {
+  F value;
+  F slope;
+};
+
+template <Activation Kind, class F>
+ZEROPAR_SHARED_MATH ValueAndSlope<F> activate(const F& x) {
+  if constexpr (Kind == Activation::relu) {
+    return {unless_nonpositive(x, x), unless_nonpositive(x, F(1.0F))};
+  } else if constexpr (Kind == Activation::silu) {
+    const F gate = sigmoid(x);
+    return {x * gate, gate * (1.0F + (x * (1.0F - gate)))};
+  } else {
+    // The tanh form, with (1 + tanh u) / 2 = sigmoid(2u).
+    constexpr float linear = 1.5957691216F;  // 2 sqrt(2 / pi)
+    constexpr float cubic = linear * 0.044715F;
+    const F gate = sigmoid(x * (linear + (cubic * x * x)));
+    const F inner_slope = linear + (3.0F * cubic * x * x);
+    return {x * gate, gate * (1.0F + (x * (1.0F - gate) * inner_slope))};
+  }
+}
+
+/// One AdamW update, with everything that is the same for all elements folded in.
+struct AdamWFactors {
+  float gradient_scale;  // the clipping factor
+  float beta1, one_minus_beta1;
+  float beta2, one_minus_beta2;
+  float epsilon;
+  float step_size;      // lr / (1 - beta1^t)
+  float inverse_bias2;  // 1 / sqrt(1 - beta2^t)
+  float retention;      // 1 - lr * weight_decay
+};
+
+template <class F>
+ZEROPAR_SHARED_MATH void adamw(const AdamWFactors& f, const F& raw_gradient, F& weight, F& mean,
+                               F& variance) {
+  const F gradient = raw_gradient * f.gradient_scale;
+  mean = (mean * f.beta1) + (gradient * f.one_minus_beta1);
+  variance = (variance * f.beta2) + (gradient * gradient * f.one_minus_beta2);
+  const F denominator = (square_root(variance) * f.inverse_bias2) + f.epsilon;
+  weight = (weight * f.retention) - (mean * f.step_size / denominator);
+}
+
+}  // namespace detail::math
+}  // namespace zeropar

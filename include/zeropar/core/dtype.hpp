@@ -1,0 +1,112 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <type_traits>
+
+#include "zeropar/core/attributes.hpp"
+
+namespace zeropar {
+
+/// Sizes, offsets and counts. Signed and 64 bits wide everywhere.
+using Index = std::int64_t;
+
+/// The upper half of an fp32. A storage type: arithmetic happens in fp32.
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
+/// IEEE binary16. A storage type: arithmetic happens in fp32.
+struct Float16 {
+  std::uint16_t bits;
+};
+
+enum class DType : std::uint8_t { fp32, bf16, fp16 };
+
+template <class T>
+concept Real = std::same_as<T, float> || std::same_as<T, BFloat16> || std::same_as<T, Float16>;
+
+template <Real T>
+inline constexpr DType dtype_of = std::same_as<T, float>      ? DType::fp32
+                                  : std::same_as<T, BFloat16> ? DType::bf16
+                                                              : DType::fp16;
+
+template <class T>
+inline constexpr Index bytes_of = static_cast<Index>(sizeof(T));
+
+constexpr Index size_of(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }
+
+inline std::string to_string(DType dtype) {
+  return dtype == DType::fp32 ? "fp32" : dtype == DType::bf16 ? "bf16" : "fp16";
+}
+
+namespace detail {
+
+template <class To, class From>
+ZEROPAR_HOST_DEVICE inline To from_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+ZEROPAR_HOST_DEVICE inline std::uint16_t bf16_bits(std::uint32_t fp32) {
+  if ((fp32 & 0x7fffffffU) > 0x7f800000U) return 0x7fc0;  // rounding could turn a NaN infinite
+  return static_cast<std::uint16_t>((fp32 + 0x7fffU + ((fp32 >> 16) & 1U)) >> 16);
+}
+
+ZEROPAR_HOST_DEVICE inline std::uint16_t fp16_bits(std::uint32_t fp32) {
+  const std::uint32_t magnitude = fp32 & 0x7fffffffU;
+  std::uint32_t half = 0;
+  if (magnitude >= 0x47800000U) {  // 65536 and beyond
+    half = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
+  } else if (magnitude < 0x38800000U) {  // subnormal: adding 0.5 rounds to multiples of 2^-24
+    half = from_bits<std::uint32_t>(from_bits<float>(magnitude) + 0.5F) - 0x3f000000U;
+  } else {
+    half = (magnitude - (112U << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
+  }
+  return static_cast<std::uint16_t>(half | ((fp32 >> 16) & 0x8000U));
+}
+
+/// Calls `visitor` with a value of the type that a training run can compute in.
+template <class Visitor>
+void visit_dtype(DType dtype, Visitor&& visitor) {
+  if (dtype == DType::fp32) {
+    visitor(float{});
+  } else {
+    visitor(BFloat16{});
+  }
+}
+
+}  // namespace detail
+
+ZEROPAR_HOST_DEVICE inline float to_float(float x) { return x; }
+
+ZEROPAR_HOST_DEVICE inline float to_float(BFloat16 x) {
+  return detail::from_bits<float>(static_cast<std::uint32_t>(x.bits) << 16);
+}
+
+ZEROPAR_HOST_DEVICE inline float to_float(Float16 x) {
+  const std::uint32_t bits = x.bits;
+  const std::uint32_t shifted = (bits & 0x7fffU) << 13;
+  const float magnitude = (bits & 0x7c00U) == 0x7c00U
+                              ? detail::from_bits<float>(shifted | 0x7f800000U)
+                              : detail::from_bits<float>(shifted) * 0x1p112F;
+  return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
+}
+
+/// Rounds to nearest, ties to even.
+template <Real T>
+ZEROPAR_HOST_DEVICE inline T from_float(float x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return {detail::bf16_bits(detail::from_bits<std::uint32_t>(x))};
+  } else {
+    return {detail::fp16_bits(detail::from_bits<std::uint32_t>(x))};
+  }
+}
+
+}  // namespace zeropar

@@ -1,0 +1,152 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <memory_resource>
+#include <string>
+#include <utility>
+
+#include "zeropar/core/arena.hpp"
+
+namespace zeropar {
+
+/// What device memory is for. `optimizer` includes master weights; `buffers` are gathered weights,
+/// transient gradients and workspaces.
+enum class Use : std::uint8_t { parameters, gradients, optimizer, activations, buffers };
+
+/// Bytes that one rank asked for, by use.
+struct MemoryUsage {
+  std::array<Index, 5> bytes{};
+  Index total = 0;
+
+  Index operator[](Use use) const { return bytes[static_cast<std::size_t>(use)]; }
+  Index& operator[](Use use) { return bytes[static_cast<std::size_t>(use)]; }
+};
+
+/// A shared handle to device memory. The last handle returns it to its pool.
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(std::shared_ptr<std::byte> data) : data_(std::move(data)) {}
+
+  template <class T = std::byte>
+  T* data() const {
+    return reinterpret_cast<T*>(data_.get());
+  }
+
+  /// The same memory from `bytes` further on.
+  Buffer at(Index bytes) const { return Buffer({data_, data_.get() + bytes}); }
+
+  /// Whether nothing else can see a write through this handle.
+  bool unique() const { return data_.use_count() == 1; }
+
+  explicit operator bool() const { return data_ != nullptr; }
+
+ private:
+  std::shared_ptr<std::byte> data_;
+};
+
+/// One rank's device memory, ordered by its compute stream: a buffer may be released while work on
+/// that stream still uses it, because its next user runs later on the same stream. Whoever lends a
+/// buffer to another stream makes the compute stream wait before releasing it.
+class MemoryPool {
+ public:
+  static constexpr Index alignment = 256;
+
+  struct System {
+    std::function<void*(Index bytes)> allocate;  // aligned; null when memory is exhausted
+    std::function<void(void* data, Index bytes)> release;
+    std::function<std::string()> describe;  // the device and its capacity, for errors
+  };
+
+  explicit MemoryPool(System system) : system_(std::move(system)) {}
+  MemoryPool(const MemoryPool&) = delete;
+  MemoryPool& operator=(const MemoryPool&) = delete;
+  ~MemoryPool() { trim(); }
+
+  /// Uninitialised memory. Throws, with a breakdown, when the device has too little.
+  Buffer allocate(Index bytes, Use use) {
+    const Index padded = detail::round_up(std::max<Index>(bytes, 1), alignment);
+    const bool small = padded <= small_segment / 2;
+    detail::Arena& arena = small ? small_ : use <= Use::optimizer ? lasting_ : passing_;
+    detail::Arena::Piece piece = arena.take(padded);
+    if (piece.data == nullptr) {
+      grow(arena, small ? small_segment : padded);
+      piece = arena.take(padded);
+    }
+    count(use, bytes);
+    const auto release = [this, &arena, piece, padded, bytes, use](std::byte*) {
+      arena.give_back(piece, padded);
+      count(use, -bytes);
+    };
+    return Buffer(std::shared_ptr<std::byte>(piece.data, release,
+                                             std::pmr::polymorphic_allocator<>(&host_objects_)));
+  }
+
+  template <class T>
+  Buffer allocate(Index elements, Use use = Use::activations) {
+    return allocate(elements * bytes_of<T>, use);
+  }
+
+  /// Returns unused segments to the system.
+  void trim() {
+    for (detail::Arena* arena : {&small_, &lasting_, &passing_}) {
+      arena->drop_free_segments([&](std::byte* data, Index bytes) {
+        system_.release(data, bytes);
+        reserved_ -= bytes;
+      });
+    }
+  }
+
+  const MemoryUsage& live() const { return live_; }
+
+  /// The most that each use, and the total, has held at once.
+  const MemoryUsage& peak() const { return peak_; }
+  void reset_peak() { peak_ = live_; }
+
+  Index reserved_bytes() const { return reserved_; }
+  Index system_allocations() const { return system_allocations_; }
+
+  /// Recycles the small host objects of a step: handles, tape nodes and closures.
+  std::pmr::memory_resource& host_objects() { return host_objects_; }
+
+ private:
+  static constexpr Index small_segment = Index{1} << 20;
+
+  void grow(detail::Arena& arena, Index bytes) {
+    void* data = system_.allocate(bytes);
+    if (data == nullptr) {
+      trim();
+      data = system_.allocate(bytes);
+    }
+    if (data == nullptr) {
+      detail::fail("out of memory: ", bytes, " more bytes are needed on ", system_.describe(),
+                   ". This rank holds ", live_[Use::parameters], " bytes of parameters, ",
+                   live_[Use::gradients], " of gradients, ", live_[Use::optimizer],
+                   " of optimizer state, ", live_[Use::activations], " of activations and ",
+                   live_[Use::buffers],
+                   " of buffers; use a higher ZeRO stage, more ranks or a smaller micro-batch");
+    }
+    arena.add_segment(static_cast<std::byte*>(data), bytes);
+    reserved_ += bytes;
+    ++system_allocations_;
+  }
+
+  void count(Use use, Index bytes) {
+    peak_[use] = std::max(peak_[use], live_[use] += bytes);
+    peak_.total = std::max(peak_.total, live_.total += bytes);
+  }
+
+  System system_;
+  std::pmr::unsynchronized_pool_resource host_objects_;
+  // Apart, so that neither a scalar nor a weight pins a segment that activations could reuse.
+  detail::Arena small_, lasting_, passing_;
+  MemoryUsage live_, peak_;
+  Index reserved_ = 0;
+  Index system_allocations_ = 0;
+};
+
+}  // namespace zeropar

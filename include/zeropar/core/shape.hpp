@@ -1,0 +1,128 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <initializer_list>
+#include <string>
+
+#include "zeropar/core/dtype.hpp"
+#include "zeropar/core/error.hpp"
+
+namespace zeropar {
+
+/// The extents of a row-major tensor. No extents at all is a scalar.
+class Shape {
+ public:
+  static constexpr int max_rank = 6;
+  static constexpr Index max_elements = Index{1} << 48;
+
+  Shape() = default;
+  Shape(std::initializer_list<Index> extents) {
+    for (const Index extent : extents) push_back(extent);
+  }
+
+  void push_back(Index extent) {
+    detail::require(rank_ < max_rank, "a shape has at most ", max_rank, " dimensions");
+    detail::require(extent >= 0, "a shape cannot have the negative extent ", extent);
+    Index bound = extent > 0 ? extent : 1;  // zeros must not hide an overflow in a partial product
+    for (int dim = 0; dim < rank_ && bound <= max_elements; ++dim) {
+      if (__builtin_mul_overflow(bound, (*this)[dim] > 0 ? (*this)[dim] : 1, &bound)) {
+        bound = max_elements + 1;
+      }
+    }
+    detail::require(bound <= max_elements, "the shape ", *this, " times ", extent,
+                    " exceeds the limit of 2^48 elements");
+    extents_[static_cast<std::size_t>(rank_++)] = extent;
+  }
+
+  int rank() const { return rank_; }
+
+  /// A negative `dim` counts from the end.
+  int resolve(int dim) const {
+    detail::require(dim >= -rank_ && dim < rank_, "the shape ", *this, " has no dimension ", dim);
+    return dim < 0 ? dim + rank_ : dim;
+  }
+
+  Index operator[](int dim) const { return extents_[static_cast<std::size_t>(resolve(dim))]; }
+
+  Index elements() const { return product(0, rank_); }
+  Index before(int dim) const { return product(0, resolve(dim)); }
+  Index after(int dim) const { return product(resolve(dim) + 1, rank_); }
+
+  /// The same shape with one extent replaced.
+  Shape with(int dim, Index extent) const {
+    const int replaced = resolve(dim);
+    Shape result;
+    for (int d = 0; d < rank_; ++d) result.push_back(d == replaced ? extent : (*this)[d]);
+    return result;
+  }
+
+  bool operator==(const Shape&) const = default;
+
+  friend std::string to_string(const Shape& shape) {
+    std::string text = "[";
+    for (std::size_t d = 0; d < static_cast<std::size_t>(shape.rank_); ++d) {
+      text += detail::concat(d > 0 ? ", " : "", shape.extents_[d]);
+    }
+    return text + "]";
+  }
+
+ private:
+  Index product(int first, int last) const {
+    Index result = 1;
+    for (int d = first; d < last; ++d) result *= extents_[static_cast<std::size_t>(d)];
+    return result;
+  }
+
+  std::array<Index, max_rank> extents_{};
+  int rank_ = 0;
+};
+
+/// The half-open interval [begin, end).
+struct Range {
+  Index begin = 0;
+  Index end = 0;
+
+  constexpr Index size() const { return end - begin; }
+  constexpr bool empty() const { return end <= begin; }
+  bool operator==(const Range&) const = default;
+};
+
+/// Part `index` of `total` items dealt to `parts` owners; the first `total % parts` get one more.
+constexpr Range share_of(Index total, Index parts, Index index) {
+  const Index base = total / parts;
+  const Index extra = total % parts;
+  const Index begin = index * base + (index < extra ? index : extra);
+  return {begin, begin + base + (index < extra ? 1 : 0)};
+}
+
+namespace detail {
+
+ZEROPAR_HOST_DEVICE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+ZEROPAR_HOST_DEVICE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+constexpr std::size_t to_size(Index n) { return static_cast<std::size_t>(n); }
+
+/// Where a shard's elements lie in the whole tensor: runs of `run` elements, `stride` apart.
+struct ShardMap {
+  Index run = 1;
+  Index stride = 1;
+  Index offset = 0;
+
+  ZEROPAR_HOST_DEVICE Index global(Index local) const {
+    return (local / run * stride) + offset + (local % run);
+  }
+
+  /// Calls `visit(local, global, count)` for each stretch of `range` that is contiguous in both.
+  template <class Visit>
+  void for_each_run(Range range, Visit&& visit) const {
+    for (Index local = range.begin; local < range.end;) {
+      const Index run_end = run == stride ? range.end : (local / run + 1) * run;
+      const Index count = (run_end < range.end ? run_end : range.end) - local;
+      visit(local, global(local), count);
+      local += count;
+    }
+  }
+};
+
+}  // namespace detail
+}  // namespace zeropar
