@@ -25,38 +25,40 @@ enum class StreamRole : std::uint8_t {
 /// everything issued so far; `wait` holds a stream until the mark that the event has at the time
 /// of the call. An event that was never recorded is complete.
 template <class B>
-concept Backend = requires(typename B::Device device, typename B::Stream stream,
-                           typename B::Event event, void* memory, Index bytes,
- void (*work)(typename B::Stream&)) {
-  requires std::constructible_from<typename B::Device, DeviceOptions>;
-  requires std::constructible_from<typename B::Stream, typename B::Device&, StreamRole>;
-  requires std::constructible_from<typename B::Event, typename B::Device&>;
-  // Names a stretch of host time for a profiler, until it is destroyed.
-  requires std::constructible_from<typename B::ProfileRange, const char*>;
+concept Backend =
+    requires(typename B::Device device, typename B::Stream stream, typename B::Event event,
+             void* memory, Index bytes, void (*work)(typename B::Stream&)) {
+      requires std::constructible_from<typename B::Device, DeviceOptions>;
+      requires std::constructible_from<typename B::Stream, typename B::Device&, StreamRole>;
+      requires std::constructible_from<typename B::Event, typename B::Device&>;
+      // Names a stretch of host time for a profiler, until it is destroyed.
+      requires std::constructible_from<typename B::ProfileRange, const char*>;
 
-  // Aligned to 256 bytes, or null when exhausted. Memory may still be in use on the compute stream
-  // when it is released.
-  { device.allocate(bytes) } -> std::same_as<void*>;
-  device.release(memory, bytes);
-  // Host memory that `download` can write without blocking.
-  { device.allocate_host(bytes) } -> std::same_as<void*>;
-  device.release_host(memory, bytes);
-  { device.describe() } -> std::convertible_to<std::string>;
+      // Aligned to 256 bytes, or null when exhausted. Memory may still be in use on the compute
+      // stream when it is released.
+      { device.allocate(bytes) } -> std::same_as<void*>;
+      device.release(memory, bytes);
+      // Host memory that `download` can write without blocking.
+      { device.allocate_host(bytes) } -> std::same_as<void*>;
+      device.release_host(memory, bytes);
+      // The most that this rank could ever allocate.
+      { device.capacity() } -> std::same_as<Index>;
+      { device.describe() } -> std::convertible_to<std::string>;
 
-  // Takes every struct of kernels.hpp. The struct is copied; what it points to is not.
-  stream.run(kernels::Clear{});
-  stream.run(kernels::Gemm<float, float>{});
-  // (device, host, bytes). The host memory may be reused as soon as the call returns.
-  stream.upload(memory, memory, bytes);
-  // (host, device, bytes). The host memory is written when the stream gets there.
-  stream.download(memory, memory, bytes);
-  // Calls a function that issues work to the stream it is given and may wait for other threads.
-  // Such waits hold up the stream, and the caller only if the back end cannot avoid it.
-  stream.compose(work);
-  stream.record(event);
-  stream.wait(event);
-  stream.synchronize();
-  event.synchronize();
-};
+      // Takes every struct of kernels.hpp. The struct is copied; what it points to is not.
+      stream.run(kernels::Clear{});
+      stream.run(kernels::Gemm<float, float>{});
+      // (device, host, bytes). The host memory may be reused as soon as the call returns.
+      stream.upload(memory, memory, bytes);
+      // (host, device, bytes). The host memory is written when the stream gets there.
+      stream.download(memory, memory, bytes);
+      // Calls a function that issues work to the stream it is given and may wait for other threads.
+      // Such waits hold up the stream, and the caller only if the back end cannot avoid it.
+      stream.compose(work);
+      stream.record(event);
+      stream.wait(event);
+      stream.synchronize();
+      event.synchronize();
+    };
 
 }  // namespace zeropar

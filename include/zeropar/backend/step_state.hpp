@@ -53,7 +53,8 @@ struct FinishLoss : Serial {
   ZEROPAR_HOST_DEVICE void operator()() const {
     float loss = 0.0F;
     for (int t = 0; t < terms; ++t) {
-      if (totals->weights[t] != 0.0F) loss += coefficients[t] * totals->sums[t] / totals->weights[t];
+      if (totals->weights[t] != 0.0F)
+        loss += coefficients[t] * totals->sums[t] / totals->weights[t];
     }
     state->loss = loss;
     state->loss_weight = totals->weights[0];

@@ -19,10 +19,9 @@ ZEROPAR_HOST_DEVICE constexpr Bits128 philox(std::uint64_t key, Bits128 counter)
   for (int round = 0; round < 10; ++round) {
     const std::uint64_t a = std::uint64_t{0xD2511F53U} * counter.x;
     const std::uint64_t b = std::uint64_t{0xCD9E8D57U} * counter.z;
-    counter = {static_cast<std::uint32_t>(b >> 32) ^ counter.y ^ key0,
-               static_cast<std::uint32_t>(b),
-               static_cast<std::uint32_t>(a >> 32) ^ counter.w ^ key1,
-               static_cast<std::uint32_t>(a)};
+    counter = {
+        static_cast<std::uint32_t>(b >> 32) ^ counter.y ^ key0, static_cast<std::uint32_t>(b),
+        static_cast<std::uint32_t>(a >> 32) ^ counter.w ^ key1, static_cast<std::uint32_t>(a)};
     key0 += 0x9E3779B9U;
     key1 += 0xBB67AE85U;
   }

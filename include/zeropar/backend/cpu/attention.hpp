@@ -65,7 +65,8 @@ class AttentionBlocks {
         fold_into_softmax(keys.size());
         add_to_result(v_, scores_, keys);
       });
-      for (Index q = 0; q < queries.size(); ++q) log_sum_exp[first + q] = max_[q] + std::log(sum_[q]);
+      for (Index q = 0; q < queries.size(); ++q)
+        log_sum_exp[first + q] = max_[q] + std::log(sum_[q]);
       divide_result_by_sum();
       store_result(k.out, batch, head, queries);
     }
@@ -146,7 +147,8 @@ class AttentionBlocks {
   }
 
   /// out[keys, queries] = per_key[keys, d] per_query[d, queries]
-  void times_queries(Rows<float> out, Rows<float> per_key, Rows<float> per_query, Range keys) const {
+  void times_queries(Rows<float> out, Rows<float> per_key, Rows<float> per_query,
+                     Range keys) const {
     multiply(isa_, {out, per_key[keys.begin], per_key.stride, 1, per_query.data, per_query.stride,
                     tile_columns(isa_), keys.size(), query_block_, shape_.head_size, false});
   }
@@ -163,9 +165,9 @@ class AttentionBlocks {
                    Index queries) const {
     // The product runs in whole tiles, and the keys beyond this block must get nothing.
     clear_block(weights.from(keys.size()), round_up(keys.size(), tile_rows) - keys.size(), queries);
-    multiply(isa_, {per_key.from(keys.begin), weights.data, weights.stride, 1, per_query.data,
-                    per_query.stride, tile_columns(isa_), keys.size(), shape_.head_size, queries,
-                    true});
+    multiply(isa_,
+             {per_key.from(keys.begin), weights.data, weights.stride, 1, per_query.data,
+              per_query.stride, tile_columns(isa_), keys.size(), shape_.head_size, queries, true});
   }
 
   /// Calls `body(blocks, lanes)` for each register of queries, on a copy that stores cannot alias.

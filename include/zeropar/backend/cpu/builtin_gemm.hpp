@@ -65,11 +65,13 @@ class GemmPatch {
     const Index padding = round_up(rows, tile_rows) - rows;
     if (k_.transpose_a) {
       const Rows<float> packed{a_, band_rows};
-      copy_block(isa_, packed, Rows<const T>{k_.a, k_.m}.from(depth.begin, row), depth.size(), rows);
+      copy_block(isa_, packed, Rows<const T>{k_.a, k_.m}.from(depth.begin, row), depth.size(),
+                 rows);
       if (padding > 0) clear_block(packed.from(0, rows), depth.size(), padding);
     } else {
       const Rows<float> packed{a_, a_stride};
-      copy_block(isa_, packed, Rows<const T>{k_.a, k_.k}.from(row, depth.begin), rows, depth.size());
+      copy_block(isa_, packed, Rows<const T>{k_.a, k_.k}.from(row, depth.begin), rows,
+                 depth.size());
       clear_block(packed.from(rows), padding, depth.size());
     }
   }

@@ -102,6 +102,8 @@ struct Cpu {
   struct ProfileRange {
     explicit ProfileRange(const char* /*name*/) {}
   };
+
+  static bool prefers_bf16() { return detail::cpu::has_bf16_instructions(); }
 };
 
 static_assert(Backend<Cpu>);

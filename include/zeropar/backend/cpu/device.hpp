@@ -22,12 +22,24 @@ inline int available_cores() {
   return static_cast<int>(std::max(1L, sysconf(_SC_NPROCESSORS_ONLN)));
 }
 
+/// Whether matrix products are faster in bf16 than in fp32 here. They work either way.
+inline bool has_bf16_instructions() {
+#if defined(__x86_64__) && defined(ZEROPAR_WITH_ONEDNN)
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 /// One rank's share of the host.
 class Device {
  public:
   static constexpr int max_threads = 1024;
 
-  explicit Device(const DeviceOptions& options) : isa_(chosen_isa()), threads_(options.threads) {
+  explicit Device(const DeviceOptions& options)
+      : isa_(chosen_isa()),
+        threads_(options.threads),
+        capacity_(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / options.local_ranks) {
     require(threads_ >= 0 && threads_ <= max_threads, "a rank can have 1 to ", max_threads,
             " threads, or 0 for its share of the cores, not ", threads_);
     require(threads_ <= 1 || has_openmp, threads_,
@@ -39,6 +51,7 @@ class Device {
 
   int threads() const { return threads_; }
   Isa isa() const { return isa_; }
+  Index capacity() const { return capacity_; }
 
   /// Mapped directly: released memory really leaves the process, and large blocks get huge pages.
   static void* allocate(Index bytes) {
@@ -54,14 +67,14 @@ class Device {
   static void release_host(void* data, Index /*bytes*/) { ::operator delete(data); }
 
   std::string describe() const {
-    const Index mebibytes = (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) >> 20;
     return concat("the CPU (", isa_, ", ", threads_, threads_ == 1 ? " thread" : " threads",
-                  " per rank, ", mebibytes, " MiB)");
+                  " and ", capacity_ >> 20, " MiB per rank)");
   }
 
  private:
   Isa isa_;
   int threads_;
+  Index capacity_;
 };
 
 }  // namespace zeropar::detail::cpu

@@ -36,8 +36,8 @@ inline void compute(Workers& /*workers*/, const kernels::Fill& k) {
 
 template <class From, class To>
 void compute(Workers& workers, const kernels::Convert<From, To>& k) {
-  workers.for_elements(k.count, [k](auto lanes)
-                                    ZEROPAR_INLINE { lanes.store(k.to, lanes.load(k.from)); });
+  workers.for_elements(k.count,
+                       [k](auto lanes) ZEROPAR_INLINE { lanes.store(k.to, lanes.load(k.from)); });
 }
 
 inline void compute(Workers& workers, const kernels::Initialize& k) {

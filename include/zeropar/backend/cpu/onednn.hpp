@@ -93,7 +93,8 @@ class OneDnn {
     const dnnl_data_type_t type = dtype == DType::fp32 ? dnnl_f32 : dnnl_bf16;
     const dnnl_format_tag_t order = transposed ? dnnl_ba : dnnl_ab;
 #if DNNL_VERSION_MAJOR >= 3
-    return make(dnnl_memory_desc_destroy, dnnl_memory_desc_create_with_tag, 2, extents, type, order);
+    return make(dnnl_memory_desc_destroy, dnnl_memory_desc_create_with_tag, 2, extents, type,
+                order);
 #else
     auto description = std::make_shared<dnnl_memory_desc_t>();
     check(dnnl_memory_desc_init_by_tag(description.get(), 2, extents, type, order));

@@ -53,9 +53,8 @@ ZEROPAR_INLINE inline void multiply_tile(const TileProduct& p, const float* a, c
   const Index c_stride = p.c.stride;
   Vec<Set> sums[tile_rows][width];
   const auto each_vector = [&](const auto& body) ZEROPAR_INLINE {
-    repeat<tile_rows>([&](auto i) ZEROPAR_INLINE {
-      repeat<width>([&](auto j) ZEROPAR_INLINE { body(i, j); });
-    });
+    repeat<tile_rows>(
+        [&](auto i) ZEROPAR_INLINE { repeat<width>([&](auto j) ZEROPAR_INLINE { body(i, j); }); });
   };
   for (Index d = p.depth; d > 0; --d, a += p.a_depth_stride, b += p.b_depth_stride) {
     each_vector([&](auto i, auto j) ZEROPAR_INLINE {

@@ -1,0 +1,4 @@
+#include "backends.hpp"
+#include "loop.hpp"
+
+void train::train_on_cpu(const Job& job) { train_on<zeropar::Cpu>(job); }

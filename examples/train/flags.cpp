@@ -1,0 +1,149 @@
+#include "flags.hpp"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstdio>
+#include <limits>
+#include <set>
+#include <stdexcept>
+
+namespace train {
+namespace {
+
+using zeropar::detail::concat;
+
+zeropar::Mesh parse_mesh(const std::string& text) {
+  const auto refuse = [&](const std::string& cause) {
+    throw std::runtime_error(concat("--mesh ", text, ": ", cause, "; write it as in dp=2,tp=2"));
+  };
+  zeropar::Mesh mesh;
+  std::set<std::string> seen;
+  for (const std::string& item : CLI::detail::split(text, ',')) {
+    const std::size_t equals = item.find('=');
+    if (equals == std::string::npos) refuse(concat('"', item, "\" has no ="));
+    const std::string axis = CLI::detail::trim_copy(item.substr(0, equals));
+    const std::string digits = CLI::detail::trim_copy(item.substr(equals + 1));
+    int extent = 0;
+    const char* end = digits.data() + digits.size();
+    if (std::from_chars(digits.data(), end, extent).ptr != end || extent < 1) {
+      refuse(concat("the extent of ", axis, " must be a positive integer"));
+    }
+    if (!seen.insert(axis).second) refuse(concat(axis, " is given twice"));
+    if (axis == "dp") {
+      mesh.dp = extent;
+    } else if (axis == "tp") {
+      mesh.tp = extent;
+    } else if (extent != 1 || (axis != "pp" && axis != "cp" && axis != "ep")) {
+      refuse(concat("there is no axis ", axis, ", only dp and tp"));
+    }
+  }
+  mesh.validate();
+  return mesh;
+}
+
+/// Decimal only: left to itself, CLI11 reads 010 as octal and clamps what overflows.
+template <class T>
+CLI::Validator whole_number(T lowest, T highest) {
+  const auto check = [=](std::string& text) {
+    T value = 0;
+    const char* end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, value);
+    if (error != std::errc() || stop != end || value < lowest || value > highest) {
+      return concat("expected a whole number from ", lowest, " to ", highest, ", but got ", text);
+    }
+    text = concat(value);
+    return std::string();
+  };
+  return {check, ""};
+}
+
+CLI::Validator not_negative() {
+  const auto check = [](const std::string& text) {
+    double value = -1.0;
+    const bool valid = CLI::detail::lexical_cast(text, value) && value >= 0.0 && value < 1e30;
+    return valid ? std::string() : concat("expected a finite number of 0 or more, but got ", text);
+  };
+  return {check, ""};
+}
+
+}  // namespace
+
+std::optional<Flags> parse_flags(int argc, const char* const* argv) {
+  Flags flags;
+  std::string mesh = "dp=1,tp=1";
+  Index steps = 0;
+  Index epochs = 0;
+  CLI::App app("Trains a Llama with ZeRO and tensor parallelism.", "train");
+  app.get_formatter()->column_width(34);
+  app.option_defaults()->take_last();
+  const auto count = [&]<class T>(const char* name, T& value, std::type_identity_t<T> lowest,
+                                  std::type_identity_t<T> highest, const char* help) {
+    return app.add_option(name, value, help)
+        ->type_name("N")
+        ->transform(whole_number(lowest, highest));
+  };
+  const auto amount = [&](const char* name, double& value, const char* help) {
+    app.add_option(name, value, help)->type_name("X")->check(not_negative())->capture_default_str();
+  };
+  const auto choice = [&](const char* name, std::string& value, std::vector<std::string> names,
+                          const char* help) {
+    const std::string listed = CLI::detail::join(names, "|");
+    app.add_option(name, value, help)
+        ->type_name(listed)
+        ->check(CLI::IsMember(names).description(""));
+  };
+
+  app.option_defaults()->group("Model and data");
+  app.add_option("--model", flags.model,
+                 "A Hugging Face Llama folder (random weights if it has none), or a preset: "
+                 "llama-tiny (the default), llama-small")
+      ->type_name("PATH|PRESET");
+  app.add_option("--data", flags.data,
+                 "Text (one token per byte) or .bin files (bare u16 ids). Default: a sample text")
+      ->type_name("FILE")
+      ->take_all();
+  count("--seq", flags.seq, 1, 1 << 24, "Tokens per sample")->capture_default_str();
+  const auto* steps_given = count("--steps", steps, 0, Index{1} << 31,
+                                  "Optimizer steps; 0 only loads. Default: 100, or by --epochs");
+  const auto* epochs_given =
+      count("--epochs", epochs, 1, 1 << 20, "Stop after this many passes over the data");
+  count("--seed", flags.seed, 0, std::numeric_limits<std::uint64_t>::max(),
+        "Of the initial weights and the order of samples")
+      ->capture_default_str();
+  app.add_flag("--no-shuffle", flags.no_shuffle, "Take samples in the files' order");
+
+  app.option_defaults()->group("Optimization");
+  count("--micro-batch", flags.micro_batch, 1, 1 << 16, "Samples per rank and micro-batch")
+      ->capture_default_str();
+  count("--accum", flags.accum, 1, 1 << 16, "Micro-batches per step")->capture_default_str();
+  choice("--optimizer", flags.optimizer, {"adamw"}, "Betas 0.9 and 0.999, epsilon 1e-8");
+  amount("--lr", flags.lr, "The learning rate");
+  amount("--weight-decay", flags.weight_decay, "Not applied to biases and norms");
+  amount("--clip", flags.clip, "The limit on the gradient norm; 0 is off");
+
+  app.option_defaults()->group("Layout");
+  count("--zero", flags.zero, 0, 3, "The ZeRO stage, 0 to 3")->capture_default_str();
+  choice("--precision", flags.precision, {"fp32", "bf16"}, "Default: bf16 if the hardware has it");
+  app.add_option("--mesh", mesh, "Ranks along each axis; missing axes are 1")
+      ->type_name("dp=N,tp=N");
+  choice("--backend", flags.backend, {"cpu"}, "Where to compute");
+  count("--threads", flags.threads, 1, 1024, "Per rank. Default: the cores, shared evenly");
+
+  app.option_defaults()->group("Output");
+  app.add_option("--metrics", flags.metrics, "Write one line of JSON per step")->type_name("FILE");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    std::fputs(app.help().c_str(), stdout);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw std::runtime_error(concat(error.what(), " (see --help)"));
+  }
+  if (steps_given->count() > 0) flags.steps = steps;
+  if (epochs_given->count() > 0) flags.epochs = epochs;
+  flags.mesh = parse_mesh(mesh);
+  return flags;
+}
+
+}  // namespace train

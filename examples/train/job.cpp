@@ -1,0 +1,126 @@
+#include "job.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+#include <limits>
+#include <stdexcept>
+
+namespace train {
+namespace {
+
+namespace fs = std::filesystem;
+namespace zp = zeropar;
+using zp::detail::concat;
+
+constexpr Index default_steps = 100;
+
+std::optional<zp::LlamaConfig> preset(const std::string& name) {
+  if (name.empty() || name == "llama-tiny") {
+    return {{.vocabulary = 256, .hidden = 128, .intermediate = 384, .layers = 4, .heads = 4}};
+  }
+  if (name == "llama-small") {
+    return {{.vocabulary = 8192, .hidden = 512, .intermediate = 2048, .layers = 2, .heads = 8}};
+  }
+  return std::nullopt;
+}
+
+zp::LlamaConfig model_config(const std::string& model) {
+  if (const auto config = preset(model)) return *config;
+  if (!fs::is_directory(model)) {
+    throw std::runtime_error(concat("--model ", model,
+                                    " is neither a folder with a config.json nor a preset "
+                                    "(llama-tiny, llama-small)"));
+  }
+  return zp::read_llama_config(model);
+}
+
+/// Starting from random weights beside a folder's real ones would be a costly surprise.
+std::optional<zp::Safetensors> model_weights(const std::string& model) {
+  if (preset(model)) return std::nullopt;
+  if (zp::Safetensors::found_in(model)) return zp::Safetensors(model);
+  for (const fs::directory_entry& entry : fs::directory_iterator(model)) {
+    const fs::path& path = entry.path();
+    if (path.extension() == ".safetensors" || path.extension() == ".pth" ||
+        path.filename().string().starts_with("pytorch_model")) {
+      throw std::runtime_error(concat(
+          model, " has ", path.filename().string(),
+          ", but weights are read only from model.safetensors or model.safetensors.index.json; "
+          "save the model with transformers' save_pretrained"));
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> data_files(const Flags& flags) {
+  const auto files = flags.data.empty() ? std::vector<std::string>{ZEROPAR_DEMO_TEXT} : flags.data;
+  const auto text = std::find_if(files.begin(), files.end(), zp::TokenFiles::is_text);
+  for (const char* name :
+       {"tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"}) {
+    if (text == files.end() || preset(flags.model) || !fs::exists(fs::path(flags.model) / name))
+      continue;
+    throw std::runtime_error(
+        concat(*text, " would be read as one token per byte, but ", flags.model,
+               " has its own tokenizer (", name,
+               "); tokenize the text with it, and pass the ids as a .bin file of u16 values"));
+  }
+  return files;
+}
+
+void refuse_to_overwrite_inputs(const Flags& flags) {
+  std::vector<fs::path> inputs(flags.data.begin(), flags.data.end());
+  if (!preset(flags.model)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(flags.model)) {
+      const fs::path& path = entry.path();
+      if (path.extension() == ".safetensors" || path.filename() == "config.json")
+        inputs.push_back(path);
+    }
+  }
+  for (const fs::path& input : inputs) {
+    std::error_code absent;
+    if (!fs::equivalent(input, flags.metrics, absent)) continue;
+    throw std::runtime_error(concat("--metrics would overwrite the input ", input.string()));
+  }
+}
+
+Index count_samples(const Flags& flags, Index per_epoch, Index per_step) {
+  const auto product = [](Index a, Index b) {
+    constexpr Index endless = std::numeric_limits<Index>::max() / 2;
+    return a > endless / b ? endless : a * b;
+  };
+  const Index by_steps = product(flags.steps.value_or(default_steps), per_step);
+  if (!flags.epochs) return by_steps;
+  const Index by_epochs = product(*flags.epochs, per_epoch);
+  return flags.steps ? std::min(by_steps, by_epochs) : by_epochs;
+}
+
+}  // namespace
+
+Job::Job(const Flags& requested)
+    : flags(requested),
+      config(model_config(flags.model)),
+      weights(model_weights(flags.model)),
+      files(data_files(flags), config.vocabulary),
+      samples(files, flags.seq, flags.no_shuffle ? std::nullopt : std::optional(flags.seed)),
+      samples_per_step(flags.micro_batch * flags.accum * flags.mesh.dp),
+      total_samples(count_samples(flags, samples.per_epoch(), samples_per_step)) {
+  refuse_to_overwrite_inputs(flags);
+  constexpr Index max_tokens_per_rank = Index{1} << 28;
+  if (flags.micro_batch * flags.accum > max_tokens_per_rank / flags.seq) {
+    throw std::runtime_error(concat("--micro-batch ", flags.micro_batch, " x --accum ", flags.accum,
+                                    " x --seq ", flags.seq, " exceeds the limit of ",
+                                    max_tokens_per_rank, " tokens per rank and step"));
+  }
+  if (flags.seq > config.max_positions) {
+    std::fputs(concat("train: warning: --seq ", flags.seq, " exceeds the model's ",
+                      config.max_positions, " positions\n")
+                   .c_str(),
+               stderr);
+  }
+}
+
+zp::Range Job::samples_of(Index step) const {
+  return {step * samples_per_step, std::min(total_samples, (step + 1) * samples_per_step)};
+}
+
+}  // namespace train

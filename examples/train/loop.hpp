@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdio>
+#include <optional>
+
+#include "job.hpp"
+#include "progress.hpp"
+#include "zeropar/zeropar.hpp"
+
+namespace train {
+
+namespace zp = zeropar;
+
+template <class Engine, class Rank>
+void print_summary(const Job& job, const Engine& engine, Rank& rank, zp::DType dtype) {
+  Index parameters = 0;
+  for (const zp::ParameterRecord& record : engine.parameters())
+    parameters += record.shape.elements();
+  const std::string summary = zp::detail::concat(
+      "Llama of ", parameters, " parameters, ", job.weights ? "loaded" : "random", ", in ", dtype,
+      " on ", rank.device().describe(), "\nmesh ", rank.mesh(), ", ZeRO-", job.flags.zero, ", ",
+      rank.memory().live().total >> 20, " MiB of state per rank; ", job.files.size(),
+      " tokens of data, ", job.samples_per_step, " x ", job.flags.seq, " per step\n");
+  std::fputs(summary.c_str(), stdout);
+}
+
+/// One rank's whole run. At tp=1 the tensor-parallel plan communicates nothing, so it serves all.
+template <class Precision, zp::Backend B>
+void train_rank(const Job& job, zp::Rank<B>& rank) {
+  using Policy = zp::Policy<zp::Zero<zp::dynamic>, Precision, zp::Accumulate<zp::dynamic>>;
+  const Flags& flags = job.flags;
+  auto engine = zp::parallelize<Policy, zp::Llama<zp::LlamaTensorParallel>>(
+      rank,
+      zp::AdamW{.lr = static_cast<float>(flags.lr),
+                .weight_decay = static_cast<float>(flags.weight_decay)},
+      zp::EngineOptions{.seed = flags.seed,
+                        .clip = static_cast<float>(flags.clip),
+                        .zero_stage = flags.zero,
+                        .micro_batches = flags.accum},
+      job.config);
+  if (job.weights) zp::load_llama(engine, *job.weights);
+
+  std::optional<Progress> progress;
+  if (rank.index() == 0) {
+    print_summary(job, engine, rank, zp::dtype_of<typename Precision::Type>);
+    progress.emplace(job.steps(), flags.metrics);
+  }
+  zp::TokenBatch batch;
+  for (Index step = 0; step < job.steps(); ++step) {
+    const zp::Range all = job.samples_of(step);
+    const zp::Range mine = rank.share(zp::Axis::dp, all.size());
+    job.samples.fill(batch, {all.begin + mine.begin, all.begin + mine.end});
+    const zp::StepReport report = engine.step(
+        batch, [](auto& llama, auto& micro) { return zp::cross_entropy(llama(micro.x), micro.y); });
+    if (progress) progress->add(report, all.size() * flags.seq);
+  }
+}
+
+template <zp::Backend B>
+void train_on(const Job& job) {
+  const bool bf16 = job.flags.precision.empty() ? B::prefers_bf16() : job.flags.precision == "bf16";
+  zp::launch<B>(job.flags.mesh, {.threads = job.flags.threads}, [&](zp::Rank<B>& rank) {
+    if (bf16) {
+      train_rank<zp::Bf16>(job, rank);
+    } else {
+      train_rank<zp::Fp32>(job, rank);
+    }
+  });
+}
+
+}  // namespace train

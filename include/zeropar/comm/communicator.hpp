@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "zeropar/backend/backend.hpp"
+
+namespace zeropar {
+
+/// One rank's part in a collective. Reductions are sums.
+///
+/// | kind           | reads        | writes       | in place when             |
+/// |----------------|--------------|--------------|---------------------------|
+/// | all_reduce     | count        | count        | to == from                |
+/// | reduce_scatter | count * size | count        | to == from + rank * count |
+/// | all_gather     | count        | count * size | from == to + rank * count |
+/// | all_to_all     | count * size | count * size | never                     |
+struct Collective {
+  enum class Kind : std::uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all };
+
+  Kind kind = Kind::all_reduce;
+  void* to = nullptr;
+  const void* from = nullptr;
+  Index count = 0;  // elements
+  DType dtype = DType::fp32;
+  const char* subject = "";  // what is moved, for errors and traces; must outlive the work
+};
+
+inline std::string to_string(Collective::Kind kind) {
+  switch (kind) {
+    case Collective::Kind::all_reduce: return "all-reduce";
+    case Collective::Kind::reduce_scatter: return "reduce-scatter";
+    case Collective::Kind::all_gather: return "all-gather";
+    case Collective::Kind::all_to_all: break;
+  }
+  return "all-to-all";
+}
+
+inline std::string to_string(const Collective& call) {
+  return detail::concat(call.kind, " of ", call.count, " ", call.dtype, " elements (", call.subject,
+                        ")");
+}
+
+/// A transport between ranks. It is an interface rather than a template parameter, so that a model
+/// is compiled once however its ranks are started.
+template <Backend B>
+class Communicator {
+ public:
+  Communicator() = default;
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
+
+  virtual int size() const = 0;
+  virtual int rank() const = 0;
+
+  /// Issues `calls` to `stream` as one launch. Every member issues the same calls in the same
+  /// order. The buffers must live until the stream has passed them.
+  virtual void run(std::span<const Collective> calls, typename B::Stream& stream) = 0;
+
+  /// Every rank calls this, each with the ascending `members` of its own subgroup.
+  virtual std::unique_ptr<Communicator> subgroup(std::span<const int> members) = 0;
+
+  /// Ends the job: peers that wait, now or later, get an exception. The first cause is kept.
+  virtual void abort(std::exception_ptr cause) noexcept = 0;
+};
+
+}  // namespace zeropar

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "zeropar/comm/communicator.hpp"
+#include "zeropar/comm/mesh.hpp"
+#include "zeropar/core/memory.hpp"
+
+namespace zeropar {
+
+/// One worker's place in the mesh, with its device, streams, memory and communicators.
+/// It belongs to one thread, and must outlive every engine and tensor made on it.
+template <Backend B>
+class Rank {
+ public:
+  using BackendType = B;
+  using Stream = typename B::Stream;
+  using Observer = std::function<void(Axis, std::span<const Collective>, Stream&)>;
+
+  /// Every rank of `world` must construct its own at the same time.
+  Rank(const Mesh& mesh, typename B::Device& device, std::unique_ptr<Communicator<B>> world)
+      : mesh_(mesh),
+        device_(device),
+        memory_({[&device](Index bytes) { return device.allocate(bytes); },
+                 [&device](void* data, Index bytes) { device.release(data, bytes); },
+                 [&device] { return device.describe(); }}),
+        world_(std::move(world)),
+        stream_(device, StreamRole::compute),
+        side_stream_(device, StreamRole::side),
+        last_collective_(device) {
+    detail::require(world_->size() == mesh.size(), "the mesh ", mesh, " has ", mesh.size(),
+                    " ranks, but ", world_->size(), " were started");
+    for (const Axis axis : all_axes) {
+      if (size(axis) > 1) group(axis) = world_->subgroup(mesh.line(index(), axis));
+    }
+  }
+
+  const Mesh& mesh() const { return mesh_; }
+  int index() const { return world_->rank(); }
+  int index(Axis axis) const { return mesh_.coordinate(index(), axis); }
+  int size(Axis axis) const { return mesh_.extent(axis); }
+
+  /// This rank's part of `total` items that are dealt out along `axis`.
+  Range share(Axis axis, Index total) const { return share_of(total, size(axis), index(axis)); }
+
+  typename B::Device& device() { return device_; }
+  MemoryPool& memory() { return memory_; }
+  Stream& stream() { return stream_; }
+  Stream& side_stream() { return side_stream_; }
+
+  /// Issues `calls` along `axis` as one launch. On an axis of one rank they are plain copies.
+  ///
+  /// A rank's collectives run one after another in the order issued, whatever their stream and
+  /// axis. All ranks issue them in the same order, so no two can wait for each other.
+  void communicate(Axis axis, std::span<const Collective> calls, Stream& stream) {
+    if (calls.empty()) return;
+    if (size(axis) == 1) {
+      for (const Collective& call : calls) {
+        if (call.to == call.from) continue;
+        stream.run(kernels::Copy{call.to, call.from, call.count * size_of(call.dtype)});
+      }
+      return;
+    }
+    if (last_stream_ != nullptr && last_stream_ != &stream) stream.wait(last_collective_);
+    if (observer_) observer_(axis, calls, stream);
+    group(axis)->run(calls, stream);
+    stream.record(last_collective_);
+    last_stream_ = &stream;
+  }
+
+  void communicate(Axis axis, const Collective& call) { communicate(axis, {&call, 1}, stream_); }
+
+  /// `observer` sees each launch that reaches other ranks, just before it is issued.
+  void observe_collectives(Observer observer) { observer_ = std::move(observer); }
+
+  void synchronize() {
+    stream_.synchronize();
+    side_stream_.synchronize();
+  }
+
+  /// Waits for both streams so that their buffers can be freed. For destructors: an error here ends
+  /// the job, and is not thrown.
+  void drain() noexcept {
+    for (Stream* stream : {&stream_, &side_stream_}) {
+      try {
+        stream->synchronize();
+      } catch (...) {
+        abort(std::current_exception());
+      }
+    }
+  }
+
+  /// Ends all ranks with `cause`.
+  void abort(const std::exception_ptr& cause) noexcept { world_->abort(cause); }
+
+ private:
+  std::unique_ptr<Communicator<B>>& group(Axis axis) {
+    return groups_[static_cast<std::size_t>(axis)];
+  }
+
+  Mesh mesh_;
+  typename B::Device& device_;
+  MemoryPool memory_;
+  std::unique_ptr<Communicator<B>> world_;
+  std::array<std::unique_ptr<Communicator<B>>, all_axes.size()> groups_;
+  Stream stream_, side_stream_;
+  typename B::Event last_collective_;
+  const Stream* last_stream_ = nullptr;
+  Observer observer_;
+};
+
+}  // namespace zeropar

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "zeropar/io/safetensors.hpp"
+#include "zeropar/models/llama.hpp"
+
+namespace zeropar {
+namespace detail {
+
+inline RotaryScaling read_rotary_scaling(const JsonView& json) {
+  const char* key = json.find("rope_type") != nullptr ? "rope_type" : "type";
+  const std::string type = json.text(key, "default");
+  if (type == "default") return {};
+  if (type == "linear") return {RotaryScaling::Kind::linear, json.positive("factor")};
+  if (type != "llama3") json.refuse(key, R"("default", "linear" or "llama3")");
+  const RotaryScaling scaling{RotaryScaling::Kind::llama3, json.positive("factor"),
+                              json.positive("low_freq_factor"), json.positive("high_freq_factor"),
+                              json.positive("original_max_position_embeddings")};
+  if (scaling.high_frequency_factor <= scaling.low_frequency_factor) {
+    json.refuse("high_freq_factor", "above low_freq_factor");
+  }
+  return scaling;
+}
+
+/// Settings that would change the results if they were passed over.
+inline void refuse_other_models(const JsonView& json) {
+  if (json.text("model_type", "llama") != "llama") json.refuse("model_type", R"("llama")");
+  const std::string activation = json.text("hidden_act", "silu");
+  if (activation != "silu" && activation != "swish") json.refuse("hidden_act", R"("silu")");
+  if (json.find("quantization_config") != nullptr) {
+    json.refuse("quantization_config", "absent, because quantized weights cannot be trained");
+  }
+  const boost::json::value* dropout = json.find("attention_dropout");
+  if (dropout != nullptr && JsonView::as_integer(*dropout) != 0)
+    json.refuse("attention_dropout", "0");
+}
+
+}  // namespace detail
+
+/// The settings in `folder`/config.json, with transformers' defaults for the optional ones.
+inline LlamaConfig read_llama_config(const std::string& folder) {
+  const std::string path = folder + "/config.json";
+  const boost::json::object object = detail::read_json_object(path);
+  const detail::JsonView json(object, path);
+  detail::refuse_other_models(json);
+
+  constexpr Range sizes{1, (Index{1} << 24) + 1};
+  LlamaConfig config{
+      .vocabulary = json.integer("vocab_size", sizes),
+      .hidden = json.integer("hidden_size", sizes),
+      .intermediate = json.integer("intermediate_size", sizes),
+      .layers = json.integer("num_hidden_layers", {1, 4097}),
+      .heads = json.integer("num_attention_heads", sizes),
+      .kv_heads = json.integer("num_key_value_heads", sizes, 0),
+      .head_size = json.integer("head_dim", sizes, 0),
+      .max_positions = json.integer("max_position_embeddings", {1, Index{1} << 40}, 2048),
+      .norm_epsilon = static_cast<float>(json.positive("rms_norm_eps", 1e-6)),
+      .rope_theta = json.positive("rope_theta", 10000.0),
+      .attention_bias = json.flag("attention_bias"),
+      .mlp_bias = json.flag("mlp_bias"),
+      .tied_head = json.flag("tie_word_embeddings"),
+      .init_deviation = static_cast<float>(json.positive("initializer_range", 0.02))};
+  for (const char* spelling : {"rope_parameters", "rope_scaling"}) {  // the newer, then the older
+    if (json.find(spelling) == nullptr) continue;
+    const detail::JsonView rope = json.child(spelling);
+    config.rope_theta = rope.positive("rope_theta", config.rope_theta);
+    config.rope_scaling = detail::read_rotary_scaling(rope);
+  }
+  try {
+    return config.resolved();
+  } catch (const Error& error) {
+    throw Error(detail::concat(error.what(), " (in ", path, ")"));
+  }
+}
+
+/// Loads Hugging Face weights into an engine of a `Llama`, each rank reading only its slices.
+/// Throws, with nothing changed, if a tensor is missing, unexpected or of the wrong shape.
+template <class LlamaEngine>
+void load_llama(LlamaEngine& engine, const Safetensors& weights) {
+  const auto& parameters = engine.parameters();
+  for (const std::string& name : weights.names()) {
+    const bool derived = name.ends_with("rotary_emb.inv_freq") ||
+                         (name == "lm_head.weight" && engine.model().config.tied_head);
+    const auto is_named = [&](const ParameterRecord& record) { return record.name == name; };
+    detail::require(derived || std::any_of(parameters.begin(), parameters.end(), is_named),
+                    weights.path(), " has the tensor ", name,
+                    ", which the model of its config.json does not have");
+  }
+  engine.load(weights);
+}
+
+}  // namespace zeropar

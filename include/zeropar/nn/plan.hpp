@@ -1,0 +1,100 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+
+#include "zeropar/core/glob.hpp"
+#include "zeropar/nn/parallel.hpp"
+
+namespace zeropar {
+
+/// A rule with this option may match no member.
+struct Optional {};
+
+namespace detail {
+
+/// `Parallel<Style, Layer, Options...>` without `Optional`, which is for the rule alone.
+template <class Built, class... Options>
+struct WithOptions {
+  using Type = Built;
+};
+
+template <class Style, class Layer, class... Kept, class Next, class... Rest>
+struct WithOptions<Parallel<Style, Layer, Kept...>, Next, Rest...>
+    : WithOptions<
+          std::conditional_t<std::is_same_v<Next, Optional>, Parallel<Style, Layer, Kept...>,
+                             Parallel<Style, Layer, Kept..., Next>>,
+          Rest...> {};
+
+struct NoRule {
+  template <class Layer>
+  using Apply = Layer;
+};
+
+}  // namespace detail
+
+/// Members whose name matches the glob `Pattern` become `Parallel<Style, Layer, Options...>`.
+/// The style `Replicate` leaves them as they are, to exempt them from a later rule.
+template <FixedString Pattern, class Style, class... Options>
+struct Rule {
+  static constexpr detail::RuleInfo info{Pattern.view(), detail::is_one_of<Optional, Options...>};
+
+  template <class Layer>
+  using Apply =
+      std::conditional_t<std::is_same_v<Style, Replicate>, Layer,
+                         typename detail::WithOptions<Parallel<Style, Layer>, Options...>::Type>;
+};
+
+/// How to parallelise a model. The first rule that matches a member wins, and a member that none
+/// matches stays whole. `Plan<>` is the serial model.
+template <class... Rules>
+struct Plan {
+  static constexpr std::array<detail::RuleInfo, sizeof...(Rules)> rules{Rules::info...};
+
+  /// The position of the rule for `member`, or the number of rules.
+  static constexpr std::size_t winner(std::string_view member) {
+    std::size_t position = 0;
+    for (const detail::RuleInfo& rule : rules) {
+      if (glob_matches(rule.pattern, member)) break;
+      ++position;
+    }
+    return position;
+  }
+
+  template <std::size_t Position>
+  using RuleAt = std::tuple_element_t<Position, std::tuple<Rules..., detail::NoRule>>;
+};
+
+namespace detail {
+
+/// The layer that the plan chose. It also reports the choice, so that idle rules are found.
+template <class ThePlan, FixedString Name, class Chosen>
+class PlannedLayer : public Chosen {
+ public:
+  // Spelled out, not forwarded, so that callers can write the options in braces.
+  PlannedLayer(const Scope& scope, Index first, Index second,
+               const typename Chosen::Settings& options = {})
+      : Chosen(scope, first, second, options) {
+    scope.model().note_member(ThePlan::rules, ThePlan::winner(Name.view()), Name.view());
+  }
+};
+
+template <class ThePlan, FixedString Name, class Layer>
+struct PlanChoice {
+  static constexpr std::size_t winner = ThePlan::winner(Name.view());
+  using Chosen = typename ThePlan::template RuleAt<winner>::template Apply<Layer>;
+  using Type =
+      std::conditional_t<ThePlan::rules.empty(), Layer, PlannedLayer<ThePlan, Name, Chosen>>;
+};
+
+}  // namespace detail
+
+/// A model's `Linear` or `Embedding` member, as `ThePlan` wants it. `Name` is what rules match; it
+/// has no layer index, as in "mlp.up_proj". Under `Plan<>` this is `Layer` itself.
+template <class ThePlan, FixedString Name, class Layer>
+using Planned = typename detail::PlanChoice<ThePlan, Name, Layer>::Type;
+
+}  // namespace zeropar

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "zeropar/nn/scope.hpp"
+#include "zeropar/ops/norm.hpp"
+
+namespace zeropar {
+
+/// Scales each row of x[..., size] to a root mean square of one, then by a learned weight.
+class RmsNorm {
+ public:
+  RmsNorm(const Scope& scope, Index size, float epsilon = 1e-6F)
+      : weight_(scope.parameter("weight", {size}, Init::constant(1.0F))), epsilon_(epsilon) {}
+
+  Parameter weight() const { return weight_; }
+
+  auto operator()(const auto& x) const { return rms_norm(x, weight_, epsilon_); }
+
+  /// `{a + b, norm(a + b)}` in one pass: a residual connection and the norm after it.
+  auto operator()(const auto& a, const auto& b) const {
+    return add_rms_norm(a, b, weight_, epsilon_);
+  }
+
+ private:
+  Parameter weight_;
+  float epsilon_;
+};
+
+}  // namespace zeropar

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <type_traits>
+
+#include "zeropar/tensor/tensor.hpp"
+
+namespace zeropar {
+namespace detail {
+
+template <class P, class Q = P>
+constexpr void check_activation_inputs() {
+  constexpr bool partial = is_one_of<Partial, P, Q>;
+  static_assert(!partial,
+                "zeropar: an activation got a Partial input, and a function of a part of a sum is "
+                "not a part of the result; redistribute<Replicate> it first");
+  static_assert(partial || std::is_same_v<P, Q>,
+                "zeropar: the two inputs of swiglu have different placements; give their layers "
+                "the same style, or redistribute one of them");
+}
+
+/// Records y = a + b for backward: both inputs share the gradient of the sum.
+template <Backend B, Real T, class P, class Q>
+void record_sum(const NodeRef& y, const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
+  static_assert(std::is_same_v<P, Q>,
+                "zeropar: the two sides of a sum have different placements; redistribute one of "
+                "them, or end a ColWise layer with GatherOutput or a RowWise layer");
+  require(a.shape() == b.shape(), "add: the shapes ", a.shape(), " and ", b.shape(), " differ");
+  Context<B>& context = a.context();
+  context.on_backward(
+      y, [&context, left = a.node(), right = b.node(), size = a.size()](const Buffer& dy) {
+        context.template add_gradient<T>(*left, dy, size);
+        context.template add_gradient<T>(*right, dy, size);
+      });
+}
+
+template <Activation Kind, Backend B, Real T, class P>
+Tensor<B, T, P> activate(const Tensor<B, T, P>& x) {
+  check_activation_inputs<P>();
+  Context<B>& context = x.context();
+  Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
+  context.run(kernels::ActivationForward<T, Kind>{y.data(), x.data(), x.size()});
+
+  context.on_backward(y.node(), [&context, x](const Buffer& dy) {
+    const Buffer dx = context.template allocate<T>(x.size());
+    context.run(
+        kernels::ActivationBackward<T, Kind>{dx.data<T>(), dy.data<T>(), x.data(), x.size()});
+    context.template add_gradient<T>(*x.node(), dx, x.size());
+  });
+  return y;
+}
+
+}  // namespace detail
+
+/// Both sides need the same shape and placement. Two `Partial`s add up with no communication.
+template <Backend B, Real T, class P, class Q>
+Tensor<B, T, P> operator+(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
+  Tensor<B, T, P> y(a.context(), a.shape(), a.needs_gradient() || b.needs_gradient());
+  detail::record_sum(y.node(), a, b);
+  a.context().run(kernels::Add<T>{y.data(), a.data(), b.data(), a.size()});
+  return y;
+}
+
+template <Backend B, Real T, class P>
+Tensor<B, T, P> relu(const Tensor<B, T, P>& x) {
+  return detail::activate<Activation::relu>(x);
+}
+
+template <Backend B, Real T, class P>
+Tensor<B, T, P> silu(const Tensor<B, T, P>& x) {
+  return detail::activate<Activation::silu>(x);
+}
+
+/// The tanh form.
+template <Backend B, Real T, class P>
+Tensor<B, T, P> gelu(const Tensor<B, T, P>& x) {
+  return detail::activate<Activation::gelu>(x);
+}
+
+/// silu(gate) * up
+template <Backend B, Real T, class P, class Q>
+Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
+  detail::check_activation_inputs<P, Q>();
+  detail::require(gate.shape() == up.shape(), "swiglu: the shapes ", gate.shape(), " and ",
+                  up.shape(), " differ");
+  Context<B>& context = gate.context();
+  const Index size = gate.size();
+  Tensor<B, T, P> y(context, gate.shape(), gate.needs_gradient() || up.needs_gradient());
+  context.run(kernels::SwiGluForward<T>{y.data(), gate.data(), up.data(), size});
+
+  context.on_backward(y.node(), [&context, gate, up, size](const Buffer& dy) {
+    const Buffer dgate = context.reuse(gate.buffer(), size * bytes_of<T>);
+    const Buffer dup = context.reuse(up.buffer(), size * bytes_of<T>);
+    context.run(kernels::SwiGluBackward<T>{dgate.data<T>(), dup.data<T>(), dy.data<T>(),
+                                           gate.data(), up.data(), size});
+    context.template add_gradient<T>(*gate.node(), dgate, size);
+    context.template add_gradient<T>(*up.node(), dup, size);
+  });
+  return y;
+}
+
+}  // namespace zeropar

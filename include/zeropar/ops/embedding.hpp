@@ -1,0 +1,47 @@
+#pragma once
+
+#include "zeropar/tensor/tensor.hpp"
+
+namespace zeropar {
+namespace detail {
+
+/// Looks ids up in this rank's shard of table[vocabulary, hidden]; rows it lacks give zeros.
+template <class Out, Backend B, Real T>
+Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table) {
+  require(table->shape.rank() == 2, "embedding: ", table->name, " is ", table->shape,
+          ", but must be [vocabulary, hidden]");
+  ids.require_within(table->shape[0], false, table->name);
+  Context<B>& context = ids.context();
+  context.apply(table, Replicate::placement);
+  Shape shape = ids.shape();
+  shape.push_back(table->shape[1]);
+  Tensor<B, T, Out> y(context, shape, table->trainable);
+  const Index rows = table->local_shape()[0];
+  const Index columns = y.columns();
+  const Index first_row = table->split_dim == 0 ? table->split.begin : 0;
+  const Buffer values = context.value(table);
+  context.run(kernels::EmbeddingForward<T>{y.data(), values.data<T>(), ids.data(), ids.size(),
+                                           columns, first_row, rows});
+
+  context.on_backward(y.node(), table, [=, &context](const Buffer& dy) {
+    const GradientTarget<float> dtable = context.gradient(table);
+    if (!dtable.accumulate)
+      context.run(kernels::Clear{dtable.data, rows * columns * bytes_of<float>});
+    context.run(kernels::EmbeddingBackward<T>{dtable.data, dy.data<T>(), ids.data(), ids.size(),
+                                              columns, first_row, rows});
+  });
+  return y;
+}
+
+}  // namespace detail
+
+/// The rows of a replicated table[vocabulary, hidden] that `ids` name: [..., hidden].
+/// Throws on an id outside the vocabulary.
+template <Backend B, Real T>
+Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table) {
+  detail::require(!table->split_dim, "embedding: ", table->name,
+                  " is sharded; apply it through Parallel<ColWise | RowWise, Embedding>");
+  return detail::look_up<Replicate>(ids, table);
+}
+
+}  // namespace zeropar

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "zeropar/tensor/tensor.hpp"
+
+namespace zeropar {
+
+/// One part of a loss: coefficient * (the sum of all sums) / (the sum of all weights), where both
+/// run over every micro-batch of the step on every data-parallel rank.
+struct LossTerm {
+  Buffer sum;     // one float on the device; empty while weighing
+  Buffer weight;  // one float on the device
+  NodeRef node;   // its gradient is one float: d loss / d sum
+  float coefficient = 1.0F;
+};
+
+/// What a loss function returns: up to eight terms, combined with `+` and `*`.
+class Loss {
+ public:
+  explicit Loss(LossTerm term) : count_(1) { terms_[0] = std::move(term); }
+
+  std::span<const LossTerm> terms() const { return {terms_.data(), count_}; }
+
+  friend Loss operator+(Loss a, const Loss& b) {
+    detail::require(a.count_ + b.count_ <= a.terms_.size(), "a loss has at most ",
+                    kernels::max_loss_terms, " terms");
+    for (const LossTerm& term : b.terms()) a.terms_[a.count_++] = term;
+    return a;
+  }
+  friend Loss operator*(float factor, Loss loss) {
+    for (LossTerm& term : loss.terms_) term.coefficient *= factor;
+    return loss;
+  }
+  friend Loss operator*(const Loss& loss, float factor) { return factor * loss; }
+
+ private:
+  std::array<LossTerm, kernels::max_loss_terms> terms_{};
+  std::size_t count_;
+};
+
+namespace detail {
+
+/// A term whose sum is zero so far. The weight is real in every pass: weighing is there to get it.
+template <Backend B>
+LossTerm start_term(Context<B>& context, float weight, bool needs_gradient) {
+  LossTerm term{context.template allocate<float>(1),
+                context.rank().memory().template allocate<float>(1),
+                context.make_node(needs_gradient)};
+  context.run(kernels::Fill{term.sum.data<float>(), 1, 0.0F});
+  context.rank().stream().run(kernels::Fill{term.weight.data<float>(), 1, weight});
+  return term;
+}
+
+template <class... Placements>
+constexpr void check_loss_inputs() {
+  static_assert((std::is_same_v<Placements, Replicate> && ...),
+                "zeropar: this loss needs a Replicate input; redistribute<Replicate> it first, or "
+                "add GatherOutput to the layer before it");
+}
+
+/// `target_node` is null for a target that is data.
+template <Backend B, Real T, class P>
+Loss squared_error(const Tensor<B, T, P>& x, const Shape& target_shape, const Buffer& target,
+                   const NodeRef& target_node) {
+  require(x.shape() == target_shape, "mse: the prediction is ", x.shape(), ", but the target is ",
+          target_shape);
+  Context<B>& context = x.context();
+  const Index size = x.size();
+  const LossTerm term =
+      start_term(context, static_cast<float>(size),
+                 x.needs_gradient() || (target_node && target_node->needs_gradient));
+  context.run(
+      kernels::SquaredDistance<T>{term.sum.data<float>(), x.data(), target.data<float>(), size});
+
+  context.on_backward(term.node, [=, &context](const Buffer& seed) {
+    const auto pull = [&](const NodeRef& node, float factor) {
+      if (!node || !node->needs_gradient) return;
+      const Buffer dx = context.template allocate<T>(size);
+      context.run(kernels::SquaredDistanceBackward<T>{dx.data<T>(), x.data(), target.data<float>(),
+                                                      seed.data<float>(), factor, size});
+      context.template add_gradient<T>(*node, dx, size);
+    };
+    pull(x.node(), 2.0F);
+    pull(target_node, -2.0F);
+  });
+  return Loss(term);
+}
+
+}  // namespace detail
+
+/// A term with the sum of `x` and a weight of the caller's choice.
+template <Backend B, Real T, class P>
+Loss weighted_sum(const Tensor<B, T, P>& x, float weight) {
+  detail::check_loss_inputs<P>();
+  Context<B>& context = x.context();
+  const LossTerm term = detail::start_term(context, weight, x.needs_gradient());
+  context.run(kernels::Total<T>{term.sum.data<float>(), x.data(), x.size()});
+
+  context.on_backward(term.node, [&context, input = x.node(), size = x.size()](const Buffer& seed) {
+    const Buffer dx = context.template allocate<T>(size);
+    context.run(kernels::TotalBackward<T>{dx.data<T>(), seed.data<float>(), size});
+    context.template add_gradient<T>(*input, dx, size);
+  });
+  return Loss(term);
+}
+
+/// The mean of all elements in the global batch.
+template <Backend B, Real T, class P>
+Loss mean(const Tensor<B, T, P>& x) {
+  return weighted_sum(x, static_cast<float>(x.size()));
+}
+
+/// The mean squared error against a field of the batch, which is read in fp32.
+template <Backend B, Real T, class P>
+Loss mse(const Tensor<B, T, P>& prediction, const Input<B, T>& target) {
+  detail::check_loss_inputs<P>();
+  return detail::squared_error(prediction, target.shape(), target.exact(), nullptr);
+}
+
+/// The mean squared error between two activations. Both get a gradient.
+template <Backend B, Real T, class P, class Q>
+Loss mse(const Tensor<B, T, P>& prediction, const Tensor<B, T, Q>& target) {
+  detail::check_loss_inputs<P, Q>();
+  const Buffer wide = target.context().template allocate<float>(target.size());
+  target.context().run(
+      kernels::Convert<T, float>{wide.data<float>(), target.data(), target.size()});
+  return detail::squared_error(prediction, target.shape(), wide, target.node());
+}
+
+}  // namespace zeropar

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <type_traits>
+
+#include "zeropar/ops/elementwise.hpp"
+
+namespace zeropar {
+
+template <class X>
+struct NormedSum {
+  X sum;
+  X normed;
+};
+
+namespace detail {
+
+/// Normalises `x`. With `a` and `b`, the same kernel first fills `x` with their sum.
+template <Backend B, Real T, class P>
+Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsilon,
+                          const T* a = nullptr, const T* b = nullptr) {
+  static_assert(!is_one_of<P, Partial, Shard<feature>>,
+                "zeropar: a norm needs whole rows, but its input is Partial or split on features; "
+                "redistribute<Replicate> it first, or add GatherOutput to the layer before it");
+  require(x.shape().rank() > 0 && weight->shape == Shape{x.shape()[feature]} && !weight->split_dim,
+          "rms_norm: ", weight->name, " is ", weight->shape, " and ", weight->placement(Axis::tp),
+          ", but must be replicated, with one value for each feature of ", x.shape());
+  require_whole_features(x, weight->name);
+  Context<B>& context = x.context();
+  context.apply(weight, P::placement);
+  Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || weight->trainable);
+  const Buffer inverse_rms = context.template allocate<float>(x.rows());
+  const Buffer w = context.value(weight);
+  context.run(kernels::RmsNormForward<T>{y.data(), inverse_rms.data<float>(),
+                                         a != nullptr ? a : x.data(), w.data<T>(), x.rows(),
+                                         x.columns(), epsilon, b, x.data()});
+
+  // One closure for both gradients: they come from the same pass over the rows.
+  context.on_backward(y.node(), weight, [&context, x, weight, inverse_rms](const Buffer& dy) {
+    const Buffer current = context.value(weight);
+    GradientTarget<T> dx;
+    GradientTarget<float> dw;
+    if (x.needs_gradient()) dx = context.template gradient<T>(*x.node(), x.size());
+    if (weight->trainable) dw = context.gradient(weight);
+    context.run(kernels::RmsNormBackward<T>{dx.data, dw.data, dy.data<T>(), x.data(),
+                                            inverse_rms.data<float>(), current.data<T>(), x.rows(),
+                                            x.columns(), dx.accumulate, dw.accumulate});
+  });
+  return y;
+}
+
+}  // namespace detail
+
+/// x / sqrt(mean(x^2) + epsilon) * weight, over the last dimension.
+template <Backend B, Real T, class P>
+Tensor<B, T, P> rms_norm(const Tensor<B, T, P>& x, Parameter weight, float epsilon) {
+  return detail::normalize(x, weight, epsilon);
+}
+
+/// a + b and its norm, in one pass over memory.
+template <Backend B, Real T, class P, class Q>
+NormedSum<Tensor<B, T, P>> add_rms_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b,
+                                        Parameter weight, float epsilon) {
+  const Tensor<B, T, P> sum(a.context(), a.shape(), a.needs_gradient() || b.needs_gradient());
+  detail::record_sum(sum.node(), a, b);
+  return {sum, detail::normalize(sum, weight, epsilon, a.data(), b.data())};
+}
+
+}  // namespace zeropar

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "zeropar/backend/kernels.hpp"
+#include "zeropar/comm/mesh.hpp"
+#include "zeropar/core/memory.hpp"
+#include "zeropar/tensor/placement.hpp"
+
+namespace zeropar {
+
+/// How a parameter starts. Random values depend on the seed, the name and the element alone.
+struct Init {
+  kernels::Distribution distribution = kernels::Distribution::constant;
+  float scale = 0.0F;
+
+  static Init constant(float value) { return {kernels::Distribution::constant, value}; }
+  static Init uniform(float bound) { return {kernels::Distribution::uniform, bound}; }
+  static Init normal(float deviation) { return {kernels::Distribution::normal, deviation}; }
+};
+
+/// All that ZeRO and the optimizer know about a parameter. It holds no memory.
+struct ParameterRecord {
+  std::string name;
+  Shape shape;                   // of the whole parameter
+  std::optional<int> split_dim;  // on the tensor axis
+  Range split;                   // this rank's part of that dimension
+  Init init;
+  int unit = 0;   // parameters of one unit are gathered and reduced together
+  int index = 0;  // in the order of declaration
+  bool trainable = true;
+  /// Unknown until first used: whether each tp rank computes only a part of its gradient.
+  std::optional<bool> fans_out;
+
+  Shape local_shape() const { return split_dim ? shape.with(*split_dim, split.size()) : shape; }
+
+  detail::ShardMap shard_map() const {
+    if (!split_dim) return {};
+    const Index inner = shape.after(*split_dim);
+    return {split.size() * inner, shape[*split_dim] * inner, split.begin * inner};
+  }
+
+  /// ZeRO's storage is no part of a placement, so on dp this is always `Replicate`.
+  Placement placement(Axis axis) const {
+    if (axis != Axis::tp) return Replicate::placement;
+    if (split_dim) return {Placement::Kind::shard, *split_dim};
+    return fans_out.value_or(false) ? Fanout::placement : Replicate::placement;
+  }
+};
+
+/// A layer's handle to a parameter. Copying it ties two layers to the same weights.
+class Parameter {
+ public:
+  Parameter() = default;
+  explicit Parameter(ParameterRecord& record) : record_(&record) {}
+
+  explicit operator bool() const { return record_ != nullptr; }
+  ParameterRecord& record() const {
+    detail::require(record_ != nullptr, "this Parameter is empty; get one from Scope::parameter");
+    return *record_;
+  }
+  const ParameterRecord* operator->() const { return &record(); }
+
+ private:
+  ParameterRecord* record_ = nullptr;
+};
+
+/// Where a kernel puts a gradient, and whether it must add to what is there.
+template <class T>
+struct GradientTarget {
+  T* data = nullptr;
+  bool accumulate = false;
+};
+
+namespace detail {
+
+/// The storage behind the records, as the forward and backward passes see it. ZeRO implements it,
+/// so a model's code is the same for every stage.
+class ParameterStore {
+ public:
+  ParameterStore() = default;
+  ParameterStore(const ParameterStore&) = delete;
+  ParameterStore& operator=(const ParameterStore&) = delete;
+  virtual ~ParameterStore() = default;
+
+  /// This rank's tp shard in the compute dtype, ready on the compute stream.
+  virtual Buffer value(const ParameterRecord& record) = 0;
+
+  /// The forward pass has recorded a closure that may write this gradient.
+  virtual void expect_gradient(const ParameterRecord& record) = 0;
+  /// The caller must write every element unless told to accumulate.
+  virtual GradientTarget<float> gradient(const ParameterRecord& record) = 0;
+  /// One expected closure has run, or was not needed.
+  virtual void gradient_done(const ParameterRecord& record) = 0;
+};
+
+}  // namespace detail
+}  // namespace zeropar

@@ -1,0 +1,153 @@
+#pragma once
+
+#include <cstddef>
+
+#include "zeropar/tensor/context.hpp"
+
+namespace zeropar::detail {
+
+/// Moves one tensor's data between placements on the tensor axis. It knows nothing of gradients:
+/// backward is just another move, between the gradients' placements.
+template <Backend B>
+class Relayout {
+ public:
+  Relayout(Context<B>& context, const Shape& shape, DType dtype, const char* subject)
+      : context_(context),
+        shape_(shape),
+        dtype_(dtype),
+        subject_(subject),
+        ranks_(context.rank().size(Axis::tp)),
+        me_(context.rank().index(Axis::tp)) {}
+
+  template <Placement From, Placement To>
+  Buffer move(const Buffer& x) const {
+    if (ranks_ == 1 || !context_.computes()) return x;
+    if constexpr (From == To || (From.whole() && To.whole())) {
+      return x;
+    } else if constexpr (From.whole()) {
+      return To.sharded() ? slice(x, To.dim) : me_ == 0 ? x : zeros();
+    } else if constexpr (From.summed()) {
+      return To.sharded() ? reduce_scatter(x, To.dim) : all_reduce(x);
+    } else if constexpr (To.sharded()) {
+      return all_to_all(x, From.dim, To.dim);
+    } else {
+      return To.summed() ? surround_with_zeros(x, From.dim) : all_gather(x, From.dim);
+    }
+  }
+
+ private:
+  using Kind = Collective::Kind;
+  enum class Direction : std::uint8_t { extract, insert };
+
+  Index bytes(Index elements) const { return elements * size_of(dtype_); }
+  Buffer allocate(Index elements) const {
+    return context_.template allocate<std::byte>(bytes(elements));
+  }
+
+  /// What `rank` holds of `shape` when it is split on `dim`. Rank 0's part is the largest.
+  Shape part(const Shape& shape, int dim, int rank) const {
+    return shape.with(dim, share_of(shape[dim], ranks_, rank).size());
+  }
+
+  /// Whether the parts, laid end to end, are the whole tensor as it is stored.
+  bool parts_are_contiguous(int dim) const {
+    return shape_.before(dim) == 1 && shape_[dim] % ranks_ == 0;
+  }
+
+  /// Copies between a tensor of `shape` and the dense part of it that `rank` owns.
+  void copy(Direction direction, const Buffer& whole, const Shape& shape, int dim, int rank,
+            const Buffer& dense) const {
+    const Range range = share_of(shape[dim], ranks_, rank);
+    const Index run = bytes(range.size() * shape.after(dim));
+    const Index pitch = bytes(shape[dim] * shape.after(dim));
+    std::byte* inside = whole.data() + bytes(range.begin * shape.after(dim));
+    context_.run(direction == Direction::extract
+                     ? kernels::Copy{dense.data(), inside, run, shape.before(dim), run, pitch}
+                     : kernels::Copy{inside, dense.data(), run, shape.before(dim), pitch, run});
+  }
+
+  /// The same for every rank, with one equal slot each, as collectives need.
+  void copy_slots(Direction direction, const Buffer& whole, const Shape& shape, int dim,
+                  const Buffer& slots, Index slot) const {
+    for (int r = 0; r < ranks_; ++r)
+      copy(direction, whole, shape, dim, r, slots.at(bytes(r * slot)));
+  }
+
+  /// Cleared if uneven parts leave gaps, so that nothing uninitialised is ever sent.
+  Buffer make_slots(Index slot, bool uneven) const {
+    Buffer slots = allocate(ranks_ * slot);
+    if (uneven) context_.run(kernels::Clear{slots.data(), bytes(ranks_ * slot)});
+    return slots;
+  }
+  bool uneven(int dim) const { return shape_[dim] % ranks_ != 0; }
+
+  Buffer communicate(Kind kind, Buffer to, const Buffer& from, Index count) const {
+    context_.communicate({kind, to.data(), from.data(), count, dtype_, subject_});
+    return to;
+  }
+
+  Buffer zeros() const {
+    Buffer y = allocate(shape_.elements());
+    context_.run(kernels::Clear{y.data(), bytes(shape_.elements())});
+    return y;
+  }
+
+  Buffer slice(const Buffer& x, int dim) const {
+    Buffer y = allocate(part(shape_, dim, me_).elements());
+    copy(Direction::extract, x, shape_, dim, me_, y);
+    return y;
+  }
+
+  Buffer surround_with_zeros(const Buffer& x, int dim) const {
+    Buffer y = zeros();
+    copy(Direction::insert, y, shape_, dim, me_, x);
+    return y;
+  }
+
+  Buffer all_reduce(const Buffer& x) const {
+    return communicate(Kind::all_reduce, allocate(shape_.elements()), x, shape_.elements());
+  }
+
+  Buffer all_gather(const Buffer& x, int dim) const {
+    const Index slot = part(shape_, dim, 0).elements();
+    Buffer slots = make_slots(slot, uneven(dim));
+    const Buffer mine = uneven(dim) ? slots.at(bytes(me_ * slot)) : x;
+    if (uneven(dim)) {
+      context_.run(kernels::Copy{mine.data(), x.data(), bytes(part(shape_, dim, me_).elements())});
+    }
+    communicate(Kind::all_gather, slots, mine, slot);
+    if (parts_are_contiguous(dim)) return slots;
+    Buffer y = allocate(shape_.elements());
+    copy_slots(Direction::insert, y, shape_, dim, slots, slot);
+    return y;
+  }
+
+  Buffer reduce_scatter(const Buffer& x, int dim) const {
+    const Index slot = part(shape_, dim, 0).elements();
+    Buffer slots = x;
+    if (!parts_are_contiguous(dim)) {
+      slots = make_slots(slot, uneven(dim));
+      copy_slots(Direction::extract, x, shape_, dim, slots, slot);
+    }
+    return communicate(Kind::reduce_scatter, allocate(slot), slots, slot);
+  }
+
+  Buffer all_to_all(const Buffer& x, int from, int to) const {
+    if (shape_.resolve(from) == shape_.resolve(to)) return x;
+    const Index slot = part(part(shape_, from, 0), to, 0).elements();
+    const Buffer sent = make_slots(slot, uneven(from) || uneven(to));
+    copy_slots(Direction::extract, x, part(shape_, from, me_), to, sent, slot);
+    const Buffer received = communicate(Kind::all_to_all, allocate(ranks_ * slot), sent, slot);
+    Buffer y = allocate(part(shape_, to, me_).elements());
+    copy_slots(Direction::insert, y, part(shape_, to, me_), from, received, slot);
+    return y;
+  }
+
+  Context<B>& context_;
+  const Shape& shape_;
+  DType dtype_;
+  const char* subject_;
+  int ranks_, me_;
+};
+
+}  // namespace zeropar::detail

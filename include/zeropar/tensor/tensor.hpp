@@ -1,0 +1,123 @@
+#pragma once
+
+#include <utility>
+
+#include "zeropar/tensor/context.hpp"
+
+namespace zeropar {
+
+/// An activation on back end `B`, stored as `T`, with placement `P` on the tensor axis.
+/// A cheap, immutable handle that is valid during one call of the loss function.
+template <Backend B, Real T, PlacementTag P>
+class Tensor {
+ public:
+  static constexpr Placement placement = P::placement;
+
+  Tensor(Context<B>& context, const Shape& shape, Buffer buffer, NodeRef node)
+      : context_(&context), shape_(shape), buffer_(std::move(buffer)), node_(std::move(node)) {}
+
+  /// Uninitialised, for an operation to fill.
+  Tensor(Context<B>& context, const Shape& shape, bool needs_gradient)
+      : Tensor(context, shape, Buffer(), context.make_node(needs_gradient)) {
+    buffer_ = context.template allocate<T>(size());
+  }
+
+  /// The shape of the whole tensor, the same on every rank.
+  const Shape& shape() const { return shape_; }
+
+  /// The shape of what this rank holds.
+  Shape local_shape() const {
+    if constexpr (placement.sharded()) {
+      const Range mine = context_->rank().share(Axis::tp, shape_[placement.dim]);
+      return shape_.with(placement.dim, mine.size());
+    } else {
+      return shape_;
+    }
+  }
+
+  /// This rank's elements, and their count as a matrix [rows, last dimension].
+  Index size() const { return local_shape().elements(); }
+  Index rows() const { return local_shape().before(feature); }
+  Index columns() const { return local_shape()[feature]; }
+
+  T* data() const { return buffer_.data<T>(); }
+  const Buffer& buffer() const { return buffer_; }
+  const NodeRef& node() const { return node_; }
+  bool needs_gradient() const { return node_->needs_gradient; }
+  Context<B>& context() const { return *context_; }
+
+ private:
+  Context<B>* context_;
+  Shape shape_;
+  Buffer buffer_;
+  NodeRef node_;
+};
+
+/// A floating-point field of a micro-batch: a tensor in the compute dtype that also keeps its
+/// fp32 values, which losses use for targets and masks.
+template <Backend B, Real T>
+class Input : public Tensor<B, T, Replicate> {
+ public:
+  Input(Context<B>& context, const Shape& shape, Buffer rounded, Buffer exact)
+      : Tensor<B, T, Replicate>(context, shape, std::move(rounded), context.make_node(false)),
+        exact_(std::move(exact)) {}
+
+  const Buffer& exact() const { return exact_; }
+
+ private:
+  Buffer exact_;
+};
+
+/// An integer field of a micro-batch: token ids or labels. `T` is the model's compute dtype.
+template <Backend B, Real T>
+class Ids {
+ public:
+  /// `host` is the same ids in the caller's batch, where they start at row `first_row`.
+  Ids(Context<B>& context, const Shape& shape, Buffer buffer, const Token* host, Index first_row)
+      : context_(&context),
+        shape_(shape),
+        buffer_(std::move(buffer)),
+        host_(host),
+        first_row_(first_row) {}
+
+  const Shape& shape() const { return shape_; }
+  Index size() const { return shape_.elements(); }
+  const Token* data() const { return buffer_.data<Token>(); }
+  const Buffer& buffer() const { return buffer_; }
+  Context<B>& context() const { return *context_; }
+
+  /// Throws unless every id is below `vocabulary`. It reads the host's copy, so it never waits.
+  template <class Name>
+  void require_within(Index vocabulary, bool as_labels, const Name& consumer) const {
+    for (Index i = 0, n = size(); i < n; ++i) {
+      const Token id = host_[i];
+      if ((id >= 0 && id < vocabulary) || (as_labels && id == ignored_label)) continue;
+      detail::fail(consumer, ": ", as_labels ? "label " : "token id ", id,
+                   " is outside the vocabulary of ", vocabulary, " (row ",
+                   first_row_ + (i / shape_.after(0)), ", position ", i % shape_.after(0),
+                   " of the batch of rank ", context_->rank().index(), ")");
+    }
+  }
+
+ private:
+  Context<B>* context_;
+  Shape shape_;
+  Buffer buffer_;
+  const Token* host_;
+  Index first_row_;
+};
+
+namespace detail {
+
+/// Catches a `Shard<n>` that names the last dimension by number, which its type cannot show.
+template <Backend B, Real T, class P, class Name>
+void require_whole_features(const Tensor<B, T, P>& x, const Name& consumer) {
+  if constexpr (P::placement.sharded()) {
+    require(x.shape().resolve(P::placement.dim) != x.shape().rank() - 1, consumer, ": ",
+            P::placement, " splits the features of ", x.shape(),
+            "; spell that placement Shard<feature>");
+  }
+}
+
+}  // namespace detail
+}  // namespace zeropar

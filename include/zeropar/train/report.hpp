@@ -1,0 +1,108 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "zeropar/comm/rank.hpp"
+
+namespace zeropar {
+namespace detail {
+
+struct ReportSlot {
+  kernels::StepState state{};
+  std::function<void()> fetch;  // waits for the device and fills `state`
+  bool fetched = true;
+
+  const kernels::StepState& get() {
+    if (!fetched) fetch();
+    fetched = true;
+    return state;
+  }
+};
+
+}  // namespace detail
+
+/// What a step did, the same on every rank. The first read waits for that step to finish; a report
+/// that is never read costs no wait. It stays valid after later steps, and after the engine.
+class StepReport {
+ public:
+  explicit StepReport(std::shared_ptr<detail::ReportSlot> slot) : slot_(std::move(slot)) {}
+
+  /// The mean over the global batch; 0 if nothing in it had any weight.
+  float loss() const { return slot_->get().loss; }
+  /// The total weight of the loss's first term, such as the number of counted tokens.
+  float weight() const { return slot_->get().loss_weight; }
+  /// Of all gradients, before clipping.
+  float grad_norm() const { return slot_->get().gradient_norm; }
+  /// What clipping multiplied the gradients by.
+  float clip_factor() const { return slot_->get().clip_factor; }
+  float lr() const { return slot_->get().learning_rate; }
+  /// A gradient was not finite, so weights and moments were left alone.
+  bool skipped() const { return slot_->get().skipped != 0; }
+
+ private:
+  std::shared_ptr<detail::ReportSlot> slot_;
+};
+
+namespace detail {
+
+/// Copies step states to the host without waiting. A slot is reused once its report is dropped.
+template <Backend B>
+class Reporter {
+ public:
+  explicit Reporter(Rank<B>& rank) : rank_(rank) {}
+  Reporter(const Reporter&) = delete;
+  Reporter& operator=(const Reporter&) = delete;
+
+  /// The streams must be idle.
+  ~Reporter() {
+    for (Transfer& transfer : transfers_) {
+      if (!transfer.slot->fetched) transfer.slot->state = *transfer.host;
+      transfer.slot->fetched = true;
+      rank_.device().release_host(transfer.host, bytes);
+    }
+  }
+
+  StepReport report(const kernels::StepState* on_device) {
+    Transfer& transfer = free_transfer();
+    rank_.stream().download(transfer.host, on_device, bytes);
+    rank_.stream().record(transfer.arrived);
+    transfer.slot->fetched = false;
+    return StepReport(transfer.slot);
+  }
+
+ private:
+  static constexpr Index bytes = bytes_of<kernels::StepState>;
+
+  struct Transfer {
+    explicit Transfer(typename B::Device& device)
+        : arrived(device), host(static_cast<kernels::StepState*>(device.allocate_host(bytes))) {
+      slot->fetch = [this] {
+        arrived.synchronize();
+        slot->state = *host;
+      };
+    }
+
+    std::shared_ptr<ReportSlot> slot = std::make_shared<ReportSlot>();
+    typename B::Event arrived;
+    kernels::StepState* host;
+  };
+
+  /// Looks at a few slots in turn, so that keeping every report does not make steps slower.
+  Transfer& free_transfer() {
+    for (int tries = 0; tries < 4 && !transfers_.empty(); ++tries) {
+      next_ = (next_ + 1) % transfers_.size();
+      if (transfers_[next_].slot.use_count() == 1) return transfers_[next_];
+    }
+    return transfers_.emplace_back(rank_.device());
+  }
+
+  Rank<B>& rank_;
+  std::deque<Transfer> transfers_;
+  std::size_t next_ = 0;
+};
+
+}  // namespace detail
+}  // namespace zeropar

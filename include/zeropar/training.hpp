@@ -1,0 +1,15 @@
+#pragma once
+
+// Everything but the readers of Hugging Face folders, so a unit that includes only this header
+// neither compiles nor links Boost.JSON.
+
+#include "zeropar/backend/cpu/cpu.hpp"
+#include "zeropar/comm/launch.hpp"
+#include "zeropar/models/llama.hpp"
+#include "zeropar/nn/blocks.hpp"
+#include "zeropar/nn/plan.hpp"
+#include "zeropar/nn/rms_norm.hpp"
+#include "zeropar/ops/cross_entropy.hpp"
+#include "zeropar/ops/rotary.hpp"
+#include "zeropar/train/engine.hpp"
+#include "zeropar/train/token_samples.hpp"

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <vector>
+
+#include "zeropar/comm/rank.hpp"
+
+namespace zeropar::detail {
+
+/// The stream that ZeRO's collectives take, and the events that tie it to the compute stream.
+/// Without overlap it is the compute stream itself.
+template <Backend B>
+class Lane {
+ public:
+  Lane(Rank<B>& rank, bool overlap)
+      : rank_(rank),
+        stream_(overlap ? rank.side_stream() : rank.stream()),
+        ready_(rank.device()),
+        done_(rank.device()) {}
+
+  typename B::Stream& stream() const { return stream_; }
+  bool overlaps() const { return &stream_ != &rank_.stream(); }
+
+  void add(const Collective& call) { calls_.push_back(call); }
+
+  /// Issues the added calls over dp as one launch, after all that was computed so far. That also
+  /// covers the earlier users of buffers fresh from the pool.
+  void launch() {
+    if (calls_.empty()) return;
+    if (overlaps()) {
+      rank_.stream().record(ready_);
+      stream_.wait(ready_);
+      busy_ = true;
+    }
+    rank_.communicate(Axis::dp, calls_, stream_);
+    calls_.clear();
+  }
+
+  /// Makes the compute stream wait for everything on the lane.
+  void join() {
+    if (!busy_) return;
+    stream_.record(done_);
+    rank_.stream().wait(done_);
+    busy_ = false;
+  }
+
+ private:
+  Rank<B>& rank_;
+  typename B::Stream& stream_;
+  typename B::Event ready_, done_;
+  std::vector<Collective> calls_;
+  bool busy_ = false;
+};
+
+/// Zeros, so that padding stays finite through every update.
+template <Backend B>
+Buffer allocate_cleared(Rank<B>& rank, Index bytes, Use use) {
+  Buffer buffer = rank.memory().allocate(bytes, use);
+  rank.stream().run(kernels::Clear{buffer.data(), bytes});
+  return buffer;
+}
+
+}  // namespace zeropar::detail

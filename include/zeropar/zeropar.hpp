@@ -1,0 +1,8 @@
+#pragma once
+
+#include "zeropar/training.hpp"
+
+// The zeropar::zeropar target always provides it; a bare -I works without.
+#if __has_include(<boost/json/parser.hpp>)
+#include "zeropar/models/llama_folder.hpp"
+#endif
