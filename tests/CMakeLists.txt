@@ -1,0 +1,93 @@
+set(DOCTEST_NO_INSTALL ON)
+zeropar_development_dependency(doctest doctest/doctest v2.4.11)
+
+# Every test has a time limit, so that a hang fails.
+function(zeropar_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+set(fixtures ${CMAKE_CURRENT_SOURCE_DIR}/fixtures)
+add_library(test_settings INTERFACE)
+target_include_directories(test_settings INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(test_settings INTERFACE DOCTEST_CONFIG_SUPER_FAST_ASSERTS
+                           ZEROPAR_FIXTURES="${fixtures}")
+target_link_libraries(test_settings INTERFACE doctest::doctest zeropar_warnings)
+
+add_library(test_main STATIC support/main.cpp)
+target_compile_options(test_main PRIVATE -O0)
+target_link_libraries(test_main PUBLIC test_settings)
+
+# ---- The library on the CPU: one program, and one ctest entry for each folder
+
+set(unoptimised
+    core/core_test.cpp
+    comm/threads_test.cpp
+    tensor/redistribute_test.cpp
+    ops/gradient_test.cpp
+    nn/parallel_test.cpp
+    optim/adamw_test.cpp
+    zero/stages_test.cpp
+    io/files_test.cpp
+    train/engine_test.cpp
+    models/llama_test.cpp
+    models/transformers_test.cpp)
+set(with_heavy_references backend/cpu/matrix_test.cpp backend/cpu/vector_test.cpp)
+set_source_files_properties(${unoptimised} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(${with_heavy_references} PROPERTIES COMPILE_OPTIONS -O1)
+# instances.cpp comes first, so the linker keeps its optimised copies of inline functions.
+zeropar_program(cpu_tests support/instances.cpp ${with_heavy_references} ${unoptimised}
+                LIBRARIES test_main)
+foreach(suite core backend comm tensor ops nn optim zero io train models)
+  zeropar_test(${suite} cpu_tests --test-suite=${suite})
+  set_tests_properties(${suite} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+endforeach()
+
+add_executable(allocation_test train/allocation_test.cpp)
+target_compile_options(allocation_test PRIVATE -O0)
+target_link_libraries(allocation_test PRIVATE zeropar::headers test_main)
+zeropar_test(no_allocation allocation_test)
+
+# ---- What must and must not compile
+
+set(mistakes ${CMAKE_CURRENT_SOURCE_DIR}/compile/mistakes.cpp)
+add_library(no_mistake OBJECT ${mistakes})
+target_compile_options(no_mistake PRIVATE -O0)
+target_link_libraries(no_mistake PRIVATE zeropar::headers zeropar_warnings)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${mistakes})
+file(STRINGS ${mistakes} cases REGEX "if MISTAKE == ")
+list(LENGTH cases case_count)
+foreach(mistake RANGE 1 ${case_count})
+  zeropar_test(mistake_${mistake} ${CMAKE_CURRENT_SOURCE_DIR}/compile/expect_one_error.sh
+               ${mistakes} ${mistake} ${CMAKE_CXX_COMPILER} -I${PROJECT_SOURCE_DIR}/include)
+endforeach()
+
+foreach(stage 1 3)
+  zeropar_program(stage_${stage}_program compile/one_stage.cpp)
+  target_compile_definitions(stage_${stage}_program PRIVATE STAGE=${stage})
+  target_compile_options(stage_${stage}_program PRIVATE -O0)
+endforeach()
+zeropar_test(stage_code ${CMAKE_CURRENT_SOURCE_DIR}/compile/stage_code.sh
+             $<TARGET_FILE:stage_1_program> $<TARGET_FILE:stage_3_program>)
+zeropar_test(layering ${CMAKE_CURRENT_SOURCE_DIR}/compile/layering.sh
+             ${PROJECT_SOURCE_DIR}/include/zeropar)
+
+# Each header alone, as the target `header_check`. Linking them together finds a missing `inline`.
+file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/include CONFIGURE_DEPENDS
+     ${PROJECT_SOURCE_DIR}/include/*.hpp)
+foreach(header ${headers})
+  file(CONFIGURE OUTPUT headers/${header}.cpp CONTENT "#include <${header}>\n")
+  list(APPEND header_units ${CMAKE_CURRENT_BINARY_DIR}/headers/${header}.cpp)
+endforeach()
+add_library(header_check MODULE EXCLUDE_FROM_ALL ${header_units})
+target_compile_options(header_check PRIVATE -O0 -Werror)
+target_link_libraries(header_check PRIVATE zeropar::cpu zeropar_warnings)
+
+# ---- The example programs
+
+if(TARGET train)
+  zeropar_test(train_program ${CMAKE_CURRENT_SOURCE_DIR}/programs/train_test.sh
+               $<TARGET_FILE:train> ${fixtures})
+  zeropar_test(mlp_example mlp)
+  set_tests_properties(mlp_example PROPERTIES PASS_REGULAR_EXPRESSION "^loss 0\\.[1-9].*loss 0\\.000")
+endif()

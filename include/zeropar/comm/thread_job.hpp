@@ -9,11 +9,11 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "zeropar/comm/communicator.hpp"
+#include "zeropar/core/host.hpp"
 
 namespace zeropar::detail {
 
@@ -32,7 +32,7 @@ class ThreadJob {
   };
 
   ThreadJob(int ranks, std::chrono::milliseconds deadline)
-      : deadline_(deadline), returned_(to_size(ranks)) {}
+      : deadline_(deadline), polls_(ranks <= available_cores()), returned_(to_size(ranks)) {}
 
   /// The one `State` of the group with this key. It lasts as long as the job, and has a `barrier`.
   template <class State>
@@ -101,9 +101,10 @@ class ThreadJob {
   }
 
  private:
-  /// True once the barrier has opened. Peers are usually microseconds apart, so it first polls,
-  /// yielding in case there are more ranks than cores, and leaves sleeping to the caller.
-  static bool arrive(std::unique_lock<std::mutex>& lock, Barrier& barrier, int member) {
+  /// True once the barrier has opened; sleeping is left to the caller. Peers with a core each are
+  /// usually microseconds apart, so it first polls. It never yields: beside a busy process, each
+  /// yield would cost a whole time slice.
+  bool arrive(std::unique_lock<std::mutex>& lock, Barrier& barrier, int member) const {
     const std::uint64_t opening = barrier.openings;
     barrier.present[to_size(member)] = 1;
     if (++barrier.arrived == barrier.members.size()) {
@@ -113,10 +114,11 @@ class ThreadJob {
       barrier.opened.notify_all();
       return true;
     }
+    if (!polls_) return false;
     lock.unlock();
-    for (int poll = 0; poll < 64; ++poll) {
+    const auto limit = std::chrono::steady_clock::now() + std::chrono::microseconds(30);
+    while (std::chrono::steady_clock::now() < limit) {
       if (barrier.openings != opening) return true;
-      std::this_thread::yield();
     }
     lock.lock();
     return false;
@@ -136,6 +138,7 @@ class ThreadJob {
   }
 
   std::chrono::milliseconds deadline_;
+  bool polls_;
   std::mutex mutex_;
   std::vector<char> returned_;
   std::map<std::pair<int, int>, std::shared_ptr<void>> groups_;

@@ -33,6 +33,16 @@ inline int resolve_setting(int fixed, std::optional<int> requested, const char* 
   return requested.value_or(fixed);
 }
 
+inline Loss as_loss(Loss loss) { return loss; }
+
+template <class Other>
+Loss as_loss(const Other& /*other*/) {
+  static_assert(std::is_same_v<Other, Loss>,
+                "zeropar: a loss function must return a Loss; end it with mse, cross_entropy, "
+                "mean or weighted_sum");
+  return Loss(LossTerm{});
+}
+
 inline void freeze(ModelDescription& model, const std::vector<std::string>& patterns) {
   for (const std::string& pattern : patterns) {
     require_match(pattern, model.parameters(), "the frozen pattern");
@@ -76,22 +86,22 @@ class Engine {
   template <class TheBatch, class LossFunction>
   StepReport step(const TheBatch& batch, LossFunction&& loss) {
     auto bound = bind<TheBatch>(loss);
-    return runner_->step(Traits<TheBatch>::erase(batch), std::ref(bound));
+    return runner_->step(erase(batch), std::ref(bound));
   }
 
   /// The loss of the global batch, with no gradients and no update.
   template <class TheBatch, class LossFunction>
   float evaluate(const TheBatch& batch, LossFunction&& loss) {
     auto bound = bind<TheBatch>(loss);
-    return runner_->evaluate(Traits<TheBatch>::erase(batch), std::ref(bound));
+    return runner_->evaluate(erase(batch), std::ref(bound));
   }
 
   /// The whole tensor that `forward(model, batch)` returns for this rank's samples.
   template <class TheBatch, class Forward>
   HostTensor<float> predict(const TheBatch& batch, Forward&& forward) {
     HostTensor<float> result;
-    runner_->predict(Traits<TheBatch>::erase(batch), [&](Context<B>& context, Fields fields) {
-      auto all = Traits<TheBatch>::template micro_batch<Compute>(context, fields);
+    runner_->predict(erase(batch), [&](Context<B>& context, Fields fields) {
+      auto all = detail::BatchTraits<TheBatch>::template micro_batch<Compute>(context, fields);
       const auto y = redistribute<Replicate>(forward(model(), all));
       result = HostTensor<float>(y.shape());
       const Buffer wide = context.template allocate<float>(y.size());
@@ -151,23 +161,27 @@ class Engine {
   using Fields = typename detail::Runner<B>::Fields;
 
   template <class TheBatch>
-  struct Traits : detail::BatchTraits<TheBatch> {
-    static_assert(detail::BatchTraits<TheBatch>::valid,
+  static auto erase(const TheBatch& batch) {
+    constexpr bool valid = detail::BatchTraits<TheBatch>::valid;
+    static_assert(valid,
                   "zeropar: this is not a batch; use zeropar::Batch{x, y}, or a struct template "
                   "with one parameter per field, each a HostTensor of float or Token");
-  };
+    if constexpr (valid) {
+      return detail::BatchTraits<TheBatch>::erase(batch);
+    } else {
+      return std::span<const detail::HostField>();
+    }
+  }
 
+  /// The user's function with its types erased, for the runner.
   template <class TheBatch, class LossFunction>
   auto bind(LossFunction& loss) const {
-    return [this, &loss](Context<B>& context, Fields fields) -> Loss {
-      auto micro = Traits<TheBatch>::template micro_batch<Compute>(context, fields);
-      if constexpr (std::is_same_v<decltype(loss(model_, micro)), Loss>) {
-        return loss(model_, micro);
+    return [this, &loss]([[maybe_unused]] Context<B>& context, [[maybe_unused]] Fields fields) {
+      if constexpr (detail::BatchTraits<TheBatch>::valid) {
+        auto micro = detail::BatchTraits<TheBatch>::template micro_batch<Compute>(context, fields);
+        return detail::as_loss(loss(model_, micro));
       } else {
-        static_assert(!std::is_same_v<TheBatch, TheBatch>,
-                      "zeropar: a loss function must return a Loss; end it with mse, "
-                      "cross_entropy, mean or weighted_sum");
-        detail::fail("no loss");
+        return Loss(LossTerm{});  // never compiled into a program: `erase` has refused the batch
       }
     };
   }

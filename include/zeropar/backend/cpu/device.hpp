@@ -1,8 +1,6 @@
 #pragma once
 
-#include <sched.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -12,15 +10,9 @@
 
 #include "zeropar/backend/backend.hpp"
 #include "zeropar/backend/cpu/workers.hpp"
+#include "zeropar/core/host.hpp"
 
 namespace zeropar::detail::cpu {
-
-/// The cores that this process may run on.
-inline int available_cores() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-  return static_cast<int>(std::max(1L, sysconf(_SC_NPROCESSORS_ONLN)));
-}
 
 /// Whether matrix products are faster in bf16 than in fp32 here. They work either way.
 inline bool has_bf16_instructions() {
@@ -39,7 +31,7 @@ class Device {
   explicit Device(const DeviceOptions& options)
       : isa_(chosen_isa()),
         threads_(options.threads),
-        capacity_(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / options.local_ranks) {
+        capacity_(host_memory_bytes() / options.local_ranks) {
     require(threads_ >= 0 && threads_ <= max_threads, "a rank can have 1 to ", max_threads,
             " threads, or 0 for its share of the cores, not ", threads_);
     require(threads_ <= 1 || has_openmp, threads_,

@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# Sourced by the run scripts: installs what is missing, and configures build/.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build
+
+example_packages=(g++ cmake ninja-build ccache libdnnl-dev libboost-json1.81-dev libcli11-dev)
+test_packages=("${example_packages[@]}" doctest-dev libbenchmark-dev)
+
+# install_packages NAME...: Debian packages. Without the right to install, it says which, and exits.
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "Not a Debian system, so assuming that the equivalents of these exist: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package; do
+    # Debian 12 has Boost.JSON under a versioned name only.
+    if [[ $package == libboost-json1.81-dev ]] && ! grep -qs bookworm /etc/os-release; then
+      package=libboost-json-dev
+    fi
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  if ((EUID != 0)); then as_root=(sudo -n); fi
+  if "${as_root[@]}" true 2>/dev/null; then
+    echo "Installing ${missing[*]}" >&2
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    "${apt[@]}" update >&2 || true # one broken source need not stop the rest
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null && return
+  fi
+  echo "Cannot install what is missing. As root, run:" >&2
+  echo "  apt-get update && apt-get install -y ${missing[*]}" >&2
+  exit 1
+}
+
+# configure CMAKE_ARGUMENT...
+configure() {
+  local generator=()
+  [[ -e $build/CMakeCache.txt ]] || generator=(-G Ninja)
+  cmake -S "$root" -B "$build" "${generator[@]}" --log-level=WARNING "$@" >/dev/null
+}
+
+build_targets() {
+  cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
+}
+
+# python_environment NAME REQUIREMENTS: makes build/NAME a virtual environment that has them.
+python_environment() {
+  local folder=$build/$1
+  cmp -s "$2" "$folder/requirements.txt" && return
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  echo "Installing the Python packages of $2" >&2
+  python3 -m venv "$folder"
+  "$folder/bin/pip" install -q -r "$2" >&2
+  cp "$2" "$folder/requirements.txt"
+}

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+
+#include "support/cpu.hpp"
+
+namespace test {
+
+namespace cpu = zp::detail::cpu;
+namespace kernels = zp::kernels;
+
+/// Calls `body(workers)` for each instruction set of this processor, with one thread and three.
+template <class Body>
+void for_each_path(const Body& body) {
+  for (const cpu::Isa isa : {cpu::Isa::portable, cpu::Isa::avx2, cpu::Isa::avx512}) {
+    for (const int threads : {1, 3}) {
+      if (isa > cpu::widest_isa()) continue;
+      INFO(to_string(isa), " on ", threads, " threads");
+      cpu::Workers workers(threads, isa);
+      body(workers);
+    }
+  }
+}
+
+/// Random values stored as `T`, off the vector alignment and followed by a guard.
+template <class T>
+class Array {
+ public:
+  Array(Index size, unsigned seed, float deviation = 1.0F) : size_(size) {
+    for (const float value : random_floats({size + 1}, seed, deviation)) {
+      values_.push_back(zp::from_float<T>(value));
+    }
+    values_.push_back(zp::from_float<T>(guard));
+  }
+
+  T* data() { return values_.data() + 1; }
+  double operator[](Index i) const { return zp::to_float(values_[zp::detail::to_size(i + 1)]); }
+
+  /// Each element is `expected(i)`, but for `T`'s own rounding and fp32 errors of size `slack`.
+  template <class Expected>
+  void check(const Expected& expected, double slack = 2e-6) const {
+    const double rounding = std::is_same_v<T, float> ? 2e-6 : 0x1p-8;
+    Index wrong = 0;
+    for (Index i = 0; i < size_; ++i) {
+      const double wanted = expected(i);
+      if (std::abs((*this)[i] - wanted) <= (rounding * std::abs(wanted)) + slack) continue;
+      if (wrong++ == 0) MESSAGE("element ", i, " is ", (*this)[i], ", not ", wanted);
+    }
+    CHECK(wrong == 0);
+    CHECK((*this)[size_] == guard);
+  }
+
+ private:
+  static constexpr float guard = 4096.0F;
+  Index size_;
+  std::vector<T> values_;
+};
+
+/// term(0) + ... + term(count - 1)
+template <class Term>
+double sum_over(Index count, const Term& term) {
+  double sum = 0.0;
+  for (Index i = 0; i < count; ++i) sum += term(i);
+  return sum;
+}
+
+}  // namespace test

@@ -1,0 +1,158 @@
+#include "backend/cpu/arrays.hpp"
+
+using namespace test;
+
+TEST_SUITE_BEGIN("backend");
+
+namespace {
+
+template <class T, class Out>
+void check_gemm(Index m, Index n, Index k) {
+  Array<T> a(m * k, 1), b(k * n, 2);
+  const Array<Out> before(m * n, 3);
+  for (int variant = 0; variant < 4; ++variant) {
+    const bool transpose_a = (variant & 1) != 0;
+    const bool transpose_b = (variant & 2) != 0;
+    std::vector<double> product;
+    for (Index i = 0; i < m * n; ++i) {
+      product.push_back(sum_over(k, [&](Index p) {
+        return a[transpose_a ? (p * m) + (i / n) : (i / n * k) + p] *
+               b[transpose_b ? (i % n * k) + p : (p * n) + (i % n)];
+      }));
+    }
+    for_each_path([&](cpu::Workers& workers) {
+      for (int way = 0; way < 4; ++way) {
+        INFO(m, " x ", n, " x ", k, ", variant ", variant, ", way ", way);
+        const bool accumulate = (way & 1) != 0;
+        Array<Out> c = before;
+        if (!accumulate) std::fill_n(c.data(), m * n, zp::from_float<Out>(NAN));
+        const kernels::Gemm<T, Out> gemm{c.data(), a.data(),    b.data(),    m,         n,
+                                         k,        transpose_a, transpose_b, accumulate};
+        if (way >= 2 && m * n * k > 0) {
+          cpu::builtin_gemm(workers, gemm);
+        } else {
+          cpu::compute(workers, gemm);
+        }
+        c.check(
+            [&](Index i) {
+              return product[zp::detail::to_size(i)] + (accumulate ? before[i] : 0.0);
+            },
+            2e-7 * static_cast<double>(k + 2));
+      }
+    });
+  }
+}
+
+struct AttentionResults {
+  std::vector<double> out, log_sum_exp, dq, dk, dv;
+};
+
+/// The textbook formulas in fp64. Backward starts from `stored_out`, as the kernel must.
+template <class T>
+AttentionResults textbook_attention(const kernels::AttentionShape& s, const Array<T>& q,
+                                    const Array<T>& k, const Array<T>& v, const Array<T>& dout,
+                                    const Array<T>& stored_out) {
+  using zp::detail::to_size;
+  const std::vector<double> like_q(to_size(s.batch * s.sequence * s.heads * s.head_size));
+  const std::vector<double> like_k(to_size(s.batch * s.sequence * s.kv_heads * s.head_size));
+  AttentionResults r{like_q, {}, like_q, like_k, like_k};
+  for (Index task = 0; task < s.batch * s.heads * s.sequence; ++task) {
+    const Index query = task % s.sequence;
+    const Index head = task / s.sequence % s.heads;
+    const Index first_row = task / s.sequence / s.heads * s.sequence;
+    const Index qi = (((first_row + query) * s.heads) + head) * s.head_size;
+    const auto ki = [&](Index key) {
+      return (((first_row + key) * s.kv_heads) + (head / (s.heads / s.kv_heads))) * s.head_size;
+    };
+    const auto dot = [&](const Array<T>& x, Index i, const Array<T>& y, Index j) {
+      return sum_over(s.head_size, [&](Index d) { return x[i + d] * y[j + d]; });
+    };
+    const auto weight = [&](Index key) { return std::exp(dot(q, qi, k, ki(key)) * s.scale); };
+    const Index keys = s.causal ? query + 1 : s.sequence;
+    const double total = sum_over(keys, weight);
+    const double overlap = dot(dout, qi, stored_out, qi);
+    r.log_sum_exp.push_back(std::log(total));
+    for (Index key = 0; key < keys; ++key) {
+      const double p = weight(key) / total;
+      const double dscore = p * (dot(dout, qi, v, ki(key)) - overlap) * s.scale;
+      for (Index d = 0; d < s.head_size; ++d) {
+        r.out[to_size(qi + d)] += p * v[ki(key) + d];
+        r.dq[to_size(qi + d)] += dscore * k[ki(key) + d];
+        r.dk[to_size(ki(key) + d)] += dscore * q[qi + d];
+        r.dv[to_size(ki(key) + d)] += p * dout[qi + d];
+      }
+    }
+  }
+  return r;
+}
+
+template <class T>
+void check_attention(const kernels::AttentionShape& s, double slack) {
+  INFO("sequence ", s.sequence, ", head size ", s.head_size, ", causal ", s.causal);
+  const Index q_size = s.batch * s.sequence * s.heads * s.head_size;
+  const Index k_size = q_size / s.heads * s.kv_heads;
+  Array<T> q(q_size, 1), k(k_size, 2), v(k_size, 3), dout(q_size, 4);
+  for_each_path([&](cpu::Workers& workers) {
+    Array<T> out(q_size, 5), dq(q_size, 6), dk(k_size, 7), dv(k_size, 8);
+    Array<float> log_sum_exp(q_size / s.head_size, 9);
+    cpu::compute(workers, kernels::AttentionForward<T>{out.data(), log_sum_exp.data(), q.data(),
+                                                       k.data(), v.data(), s});
+    cpu::compute(workers, kernels::AttentionBackward<T>{dq.data(), dk.data(), dv.data(),
+                                                        dout.data(), q.data(), k.data(), v.data(),
+                                                        out.data(), log_sum_exp.data(), s});
+    const AttentionResults wanted = textbook_attention(s, q, k, v, dout, out);
+    const auto check = [&](const auto& array, const std::vector<double>& values) {
+      array.check([&](Index i) { return values[zp::detail::to_size(i)]; }, slack);
+    };
+    check(out, wanted.out);
+    check(log_sum_exp, wanted.log_sum_exp);
+    check(dq, wanted.dq);
+    check(dk, wanted.dk);
+    check(dv, wanted.dv);
+  });
+}
+
+}  // namespace
+
+TEST_CASE("matrix products match fp64, through oneDNN and the built-in code") {
+  const Index sizes[][3] = {{1, 1, 1},    {0, 3, 2},     {3, 2, 0},     {7, 19, 5},
+                            {50, 259, 9}, {13, 17, 530}, {1100, 3, 260}};
+  for (const auto& [m, n, k] : sizes) {
+    check_gemm<float, float>(m, n, k);
+    check_gemm<zp::BFloat16, float>(m, n, k);
+    check_gemm<zp::BFloat16, zp::BFloat16>(m, n, k);
+  }
+}
+
+#ifdef ZEROPAR_WITH_ONEDNN
+TEST_CASE("oneDNN takes the products that it has instructions for") {
+  cpu::OneDnn onednn(1);
+  Array<float> a(4096, 1), c(4096, 2);
+  const auto takes = [&](zp::DType in) {
+    return onednn.multiply({in, zp::DType::fp32, 64, 64, 64, false, true, false}, a.data(),
+                           a.data(), c.data());
+  };
+  CHECK(takes(zp::DType::fp32));
+  if (zp::Cpu::prefers_bf16()) CHECK(takes(zp::DType::bf16));
+}
+#endif
+
+TEST_CASE_TEMPLATE("blocked attention matches the textbook formulas", T, float, zp::BFloat16) {
+  for (const bool causal : {true, false}) {
+    check_attention<T>({1, 1, 1, 1, 1, 1.0F, causal}, 2e-5);
+    check_attention<T>({0, 5, 2, 1, 4, 0.5F, causal}, 2e-5);
+    check_attention<T>({2, 33, 4, 2, 10, 0.3F, causal}, 2e-5);
+    check_attention<T>({1, 101, 2, 1, 70, 0.12F, causal}, 2e-5);
+    // Scores of several hundred overflow a plain softmax, and carry 1e-5 of rounding themselves.
+    check_attention<T>({1, 70, 1, 1, 8, 10.0F, causal}, 2e-3);
+  }
+}
+
+TEST_CASE("attention's working memory is linear in the sequence") {
+  const auto floats = [](Index sequence) {
+    return cpu::AttentionBlocks({1, sequence, 1, 1, 64, 1.0F, true}, cpu::widest_isa(), true,
+                                nullptr)
+        .floats();
+  };
+  CHECK(floats(16384) < 16 * floats(1024));
+}

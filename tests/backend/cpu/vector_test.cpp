@@ -1,0 +1,222 @@
+#include <numbers>
+
+#include "backend/cpu/arrays.hpp"
+
+using namespace test;
+using zp::Activation;
+
+TEST_SUITE_BEGIN("backend");
+
+namespace {
+
+/// Calls `body(workers, rows, columns)` on every path, with sizes that have tails and many tasks.
+template <class Body>
+void for_each_size(const Body& body) {
+  const Index sizes[][2] = {{0, 5}, {1, 1}, {70, 1}, {3, 16}, {131, 277}};
+  for_each_path([&](cpu::Workers& workers) {
+    for (const auto& size : sizes) {
+      INFO(size[0], " x ", size[1]);
+      body(workers, size[0], size[1]);
+    }
+  });
+}
+
+double silu(double x) { return x / (1 + std::exp(-x)); }
+double relu(double x) { return std::max(x, 0.0); }
+double gelu(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x))));
+}
+double slope(double (*f)(double), double x) { return (f(x + 1e-7) - f(x - 1e-7)) / 2e-7; }
+
+template <class T, Activation Kind>
+void check_activation(cpu::Workers& workers, Index n, double (*f)(double)) {
+  Array<T> x(n, 1, 3.0F), dy(n, 2), y(n, 3);
+  if (n > 2) x.data()[0] = zp::from_float<T>(-200.0F), x.data()[1] = zp::from_float<T>(200.0F);
+  cpu::compute(workers, kernels::ActivationForward<T, Kind>{y.data(), x.data(), n});
+  y.check([&](Index i) { return f(x[i]); });
+  cpu::compute(workers, kernels::ActivationBackward<T, Kind>{y.data(), dy.data(), x.data(), n});
+  y.check([&](Index i) { return dy[i] * slope(f, x[i]); }, 1e-5);
+}
+
+}  // namespace
+
+TEST_CASE_TEMPLATE("element-wise kernels match fp64", T, float, zp::BFloat16) {
+  for_each_size([](cpu::Workers& workers, Index rows, Index columns) {
+    const Index n = rows * columns;
+    check_activation<T, Activation::relu>(workers, n, relu);
+    check_activation<T, Activation::silu>(workers, n, silu);
+    check_activation<T, Activation::gelu>(workers, n, gelu);
+
+    Array<T> a(n, 1), b(n, 2), c(n, 3), y(n, 4), z(n, 5), factor(columns, 6), bias(columns, 7);
+    cpu::compute(workers, kernels::Add<T>{y.data(), a.data(), b.data(), n});
+    y.check([&](Index i) { return a[i] + b[i]; });
+    cpu::compute(workers, kernels::AddMany<T>{y.data(), {a.data(), b.data(), c.data()}, 3, n});
+    y.check([&](Index i) { return a[i] + b[i] + c[i]; });
+    cpu::compute(workers, kernels::SwiGluForward<T>{y.data(), a.data(), b.data(), n});
+    y.check([&](Index i) { return silu(a[i]) * b[i]; });
+    cpu::compute(workers,
+                 kernels::SwiGluBackward<T>{y.data(), z.data(), c.data(), a.data(), b.data(), n});
+    y.check([&](Index i) { return c[i] * b[i] * slope(silu, a[i]); });
+    z.check([&](Index i) { return c[i] * silu(a[i]); });
+    cpu::compute(workers, kernels::ColumnAffine<T>{y.data(), a.data(), factor.data(), bias.data(),
+                                                   rows, columns});
+    y.check([&](Index i) { return (a[i] * factor[i % columns]) + bias[i % columns]; });
+  });
+}
+
+TEST_CASE_TEMPLATE("reductions match fp64", T, float, zp::BFloat16) {
+  for_each_size([](cpu::Workers& workers, Index rows, Index columns) {
+    const Index n = rows * columns;
+    Array<T> a(n, 1), b(n, 2);
+    Array<float> target(n, 3), sums(columns, 4), total(1, 5);
+    const Array<float> sums_before = sums, total_before = total;
+    cpu::compute(workers,
+                 kernels::ColumnSum<T>{sums.data(), a.data(), b.data(), rows, columns, true});
+    sums.check(
+        [&](Index c) {
+          return sums_before[c] + sum_over(rows, [&](Index r) {
+                   return a[(r * columns) + c] * b[(r * columns) + c];
+                 });
+        },
+        2e-5);
+    cpu::compute(workers, kernels::Total<T>{total.data(), a.data(), n});
+    cpu::compute(workers, kernels::SquaredDistance<T>{total.data(), a.data(), target.data(), n});
+    total.check([&](Index) {
+      return total_before[0] +
+             sum_over(n, [&](Index i) { return a[i] + std::pow(a[i] - target[i], 2); });
+    });
+  });
+}
+
+TEST_CASE_TEMPLATE("RMSNorm with a residual matches fp64", T, float, zp::BFloat16) {
+  for_each_size([](cpu::Workers& workers, Index rows, Index columns) {
+    const Index n = rows * columns;
+    Array<T> a(n, 1), b(n, 2), w(columns, 3), x(n, 4), y(n, 5), dy(n, 6), dx(n, 7);
+    Array<float> inverse(rows, 8), dw(columns, 9);
+    const Array<T> dx_before = dx;
+    cpu::compute(workers, kernels::RmsNormForward<T>{y.data(), inverse.data(), a.data(), w.data(),
+                                                     rows, columns, 0.5F, b.data(), x.data()});
+    cpu::compute(workers,
+                 kernels::RmsNormBackward<T>{dx.data(), dw.data(), dy.data(), x.data(),
+                                             inverse.data(), w.data(), rows, columns, true, false});
+    const auto row_mean = [&](Index row, const auto& term) {
+      return sum_over(columns, [&](Index c) { return term((row * columns) + c); }) /
+             static_cast<double>(columns);
+    };
+    const auto normed = [&](Index i) { return x[i] * inverse[i / columns]; };
+    x.check([&](Index i) { return a[i] + b[i]; });
+    inverse.check([&](Index r) {
+      return 1 / std::sqrt(row_mean(r, [&](Index i) { return x[i] * x[i]; }) + 0.5);
+    });
+    y.check([&](Index i) { return normed(i) * w[i % columns]; });
+    dw.check(
+        [&](Index c) {
+          return sum_over(
+              rows, [&](Index r) { return dy[(r * columns) + c] * normed((r * columns) + c); });
+        },
+        2e-5);
+    double overlap = 0.0;
+    dx.check([&](Index i) {
+      if (i % columns == 0) {
+        overlap =
+            row_mean(i / columns, [&](Index j) { return dy[j] * w[j % columns] * normed(j); });
+      }
+      return dx_before[i] +
+             (((dy[i] * w[i % columns]) - (normed(i) * overlap)) * inverse[i / columns]);
+    });
+  });
+}
+
+TEST_CASE_TEMPLATE("cross-entropy matches fp64, also on large logits", T, float, zp::BFloat16) {
+  for_each_size([](cpu::Workers& workers, Index rows, Index columns) {
+    Array<T> logits(rows * columns, 1, 40.0F), dlogits(rows * columns, 2);
+    Array<float> mask(rows, 3), log_sum_exp(rows, 4), total(1, 5, 1e-20F);
+    Tokens labels = random_tokens({rows}, columns, 6);
+    if (rows > 1) labels[1] = zp::ignored_label;
+    const kernels::Targets targets{labels.data(), mask.data(), rows};
+    std::vector<kernels::RowSummary> summaries(zp::detail::to_size(rows));
+    const float seed = 0.25F;
+    cpu::compute(workers,
+                 kernels::SummarizeLogits<T>{summaries.data(), logits.data(), targets, columns, 0});
+    cpu::compute(workers, kernels::CrossEntropyForward{total.data(), log_sum_exp.data(),
+                                                       summaries.data(), 1, targets});
+    cpu::compute(workers,
+                 kernels::CrossEntropyBackward<T>{dlogits.data(), logits.data(), log_sum_exp.data(),
+                                                  &seed, targets, columns, 0});
+    log_sum_exp.check([&](Index r) {
+      return std::log(
+          sum_over(columns, [&](Index c) { return std::exp(logits[(r * columns) + c]); }));
+    });
+    const auto row_loss = [&](Index r) {
+      return r == 1 ? 0.0 : mask[r] * (log_sum_exp[r] - logits[(r * columns) + labels[r]]);
+    };
+    total.check([&](Index) { return sum_over(rows, row_loss); }, 2e-4);
+    dlogits.check([&](Index i) {
+      const Index r = i / columns;
+      const double p = std::exp(logits[i] - log_sum_exp[r]);
+      return r == 1 ? 0.0 : (p - (labels[r] == i % columns ? 1 : 0)) * mask[r] * seed;
+    });
+  });
+}
+
+TEST_CASE_TEMPLATE("the fused AdamW update matches its formula", T, float, zp::BFloat16) {
+  for_each_size([](cpu::Workers& workers, Index rows, Index columns) {
+    const Index n = rows * columns;
+    Array<float> master(n, 1), mean(n, 2), variance(n, 3), gradient(n, 4);
+    std::for_each_n(variance.data(), n, [](float& v) { v = 0.1F + (v * v); });
+    const Array<float> p = master, m = mean, v = variance;
+    Array<T> rounded(n, 5);
+    kernels::StepState state{};
+    state.applied_updates = 2;
+    state.learning_rate = 0.1F;
+    kernels::StepTotals totals{};
+    totals.squared_norm = 16.0F;
+    cpu::compute(workers, kernels::PlanUpdate{{}, &state, &totals, 2.0F, 0.8, 0.9});
+    cpu::compute(workers, kernels::AdamWUpdate<T>{master.data(), rounded.data(), mean.data(),
+                                                  variance.data(), gradient.data(), n, &state, 0.8,
+                                                  0.9, 1e-2F, 0.3F, 2.0F});
+    mean.check([&](Index i) { return (0.8 * m[i]) + (0.2 * gradient[i] / 2); });
+    variance.check([&](Index i) { return (0.9 * v[i]) + (0.1 * std::pow(gradient[i] / 2, 2)); });
+    master.check([&](Index i) {
+      const double direction =
+          mean[i] / (1 - 0.512) / (std::sqrt(variance[i] / (1 - 0.729)) + 1e-2);
+      return p[i] - (0.2 * (direction + (0.3 * p[i])));
+    });
+    rounded.check([&](Index i) { return master[i]; });
+  });
+}
+
+TEST_CASE("a NaN survives vector code and rounding to bf16") {
+  for_each_path([](cpu::Workers& workers) {
+    std::vector<float> x(19, zp::detail::from_bits<float>(0x7fffffffU));
+    std::vector<zp::BFloat16> y(x.size());
+    cpu::compute(workers, kernels::Convert<float, zp::BFloat16>{y.data(), x.data(), 19});
+    cpu::compute(workers, kernels::ActivationForward<zp::BFloat16, Activation::relu>{y.data(),
+                                                                                     y.data(), 19});
+    CHECK(std::all_of(y.begin(), y.end(), [](auto v) { return std::isnan(zp::to_float(v)); }));
+  });
+}
+
+TEST_CASE("a side stream runs beside its caller, and an event holds the record it was waited at") {
+  zp::Cpu::Device device({});
+  zp::Cpu::Stream side(device, zp::StreamRole::side), other(device, zp::StreamRole::side);
+  zp::Cpu::Event event(device);
+  std::atomic<int> allowed = 0, finished = 0;
+  const auto gated = [&](int gate) {
+    side.compose([&, gate](auto&) {
+      while (allowed < gate) std::this_thread::yield();
+      finished = gate;
+    });
+    side.record(event);
+  };
+  gated(1);
+  other.wait(event);
+  gated(2);
+  CHECK(finished == 0);
+  allowed = 1;
+  other.synchronize();
+  CHECK(finished == 1);
+  allowed = 2;
+  event.synchronize();
+  CHECK(finished == 2);
+}

@@ -1,0 +1,98 @@
+// Each MISTAKE must fail with one error, whose text is in the comment above it. Without one, the
+// file compiles.
+
+#include "zeropar/training.hpp"
+
+namespace zp = zeropar;
+using zp::ColWise;
+using zp::Linear;
+using zp::Parallel;
+using zp::RowWise;
+
+template <class P>
+using Tensor = zp::Tensor<zp::Cpu, float, P>;
+
+struct Widening {
+  Parallel<ColWise, Linear> layer;
+  auto operator()(const auto& x) const { return layer(x); }
+};
+
+struct Given {
+  Tensor<zp::Replicate> whole;
+  Tensor<zp::Shard<zp::feature>> split;
+  Tensor<zp::Shard<zp::seq>> positions;
+  Tensor<zp::Partial> partial;
+  zp::Ids<zp::Cpu, float> labels;
+  Linear plain;
+  Parallel<ColWise, Linear> columns;
+  Parallel<RowWise, Linear> rows;
+  zp::RmsNorm norm;
+  zp::Blocks<Widening> blocks;
+  zp::Engine<zp::Policy<>, zp::Cpu, Linear> engine;
+  zp::TokenBatch batch;
+};
+
+void compose([[maybe_unused]] Given& g) {
+#if MISTAKE == 1
+  // a RowWise Linear needs an input that is split on features, but got a whole one; put a ColWise
+  // layer before it, or add SplitInput
+  g.rows(g.whole);
+#elif MISTAKE == 2
+  // an activation got a Partial input, and a function of a part of a sum is not a part of the
+  // result; redistribute<Replicate> it first
+  zp::gelu(g.partial);
+#elif MISTAKE == 3
+  // this Policy has two precisions; keep one of Fp32 and Bf16
+  zp::Policy<zp::Bf16, zp::Zero<1>, zp::Fp32>{};
+#elif MISTAKE == 4
+  // a ColWise Linear needs whole features, but its input is split on them; make this layer RowWise,
+  // or add GatherOutput to the layer before it
+  g.columns(g.split);
+#elif MISTAKE == 5
+  // a replicated Linear got an input that is split on features; make the layer RowWise, or add
+  // GatherOutput to the layer before it
+  g.plain(g.split);
+#elif MISTAKE == 6
+  // a Linear got a Partial input, which is only a part of a sum; redistribute<Replicate> it first
+  g.plain(g.partial);
+#elif MISTAKE == 7
+  // the two sides of a sum have different placements; redistribute one of them
+  g.whole + g.split;
+#elif MISTAKE == 8
+  // a norm needs whole rows, but its input is Partial or split on features;
+  // redistribute<Replicate> it first
+  g.norm(g.split);
+#elif MISTAKE == 9
+  // the two inputs of swiglu have different placements; give their layers the same style
+  zp::swiglu(g.split, g.whole);
+#elif MISTAKE == 10
+  // q, k and v have different placements; give their three projections the same style
+  zp::attention(g.split, g.whole, g.split, {});
+#elif MISTAKE == 11
+  // this loss needs a Replicate input; redistribute<Replicate> it first
+  zp::mse(g.split, g.split);
+#elif MISTAKE == 12
+  // cross_entropy needs logits that are Replicate or split on the vocabulary
+  zp::cross_entropy(g.partial, g.labels);
+#elif MISTAKE == 13
+  // a block must return the placement that it takes; end it with a RowWise layer
+  g.blocks(g.whole);
+#elif MISTAKE == 14
+  // there is no such ZeRO stage; use Zero<0> to Zero<3>, or Zero<dynamic>
+  zp::Policy<zp::Zero<4>>{};
+#elif MISTAKE == 15
+  // the only option of a ColWise layer is GatherOutput
+  static_assert(sizeof(Parallel<ColWise, Linear, zp::SplitInput>) > 0);
+#elif MISTAKE == 16
+  // Parallel takes ColWise or RowWise, then Linear or Embedding, then options
+  static_assert(sizeof(Parallel<Linear, ColWise>) > 0);
+#elif MISTAKE == 17
+  // a loss function must return a Loss; end it with mse, cross_entropy, mean or weighted_sum
+  g.engine.step(g.batch, [&](auto&, auto&) { return g.whole; });
+#elif MISTAKE == 18
+  // this is not a batch; use zeropar::Batch{x, y}
+  g.engine.step(std::vector<float>(), [](auto&, auto& micro) { return zp::mean(micro.x); });
+#else
+  zp::cross_entropy(g.columns(g.norm(g.rows(zp::gelu(g.columns(g.positions))))), g.labels);
+#endif
+}

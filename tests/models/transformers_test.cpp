@@ -1,0 +1,142 @@
+// Against what transformers and PyTorch computed; tests/fixtures/make_fixtures.py has their side.
+
+#include "support/cpu.hpp"
+#include "support/temp_folder.hpp"
+#include "zeropar/zeropar.hpp"
+
+using namespace test;
+using Split = zp::Llama<zp::LlamaTensorParallel>;
+
+TEST_SUITE_BEGIN("models");
+
+namespace {
+
+std::string fixture(const std::string& name) { return ZEROPAR_FIXTURES "/" + name; }
+
+struct Reference {
+  explicit Reference(const std::string& folder) {
+    const zp::Safetensors file(folder + "/reference.safetensors");
+    Named all;
+    for (const std::string& name : file.names()) {
+      Floats& values = all[name] = Floats(file.shape(name));
+      file.read(name, 0, values.size(), values.data());
+      if (name.starts_with("gradient.")) run.gradients[name.substr(9)] = values;
+      if (name.starts_with("final.")) run.final[name.substr(6)] = values;
+    }
+    run.losses.assign(all["losses"].begin(), all["losses"].end());
+    run.norms.assign(all["norms"].begin(), all["norms"].end());
+    logits = all["logits"];
+    const zp::Shape shape{all["mask"].shape()[1], all["mask"].shape()[2]};
+    for (Index step = 0; step < all["mask"].shape()[0]; ++step) {
+      Text& batch = batches.emplace_back(Text{Tokens(shape), Tokens(shape), Floats(shape)});
+      for (Index i = 0, at = step * shape.elements(); i < shape.elements(); ++i, ++at) {
+        batch.x[i] = static_cast<zp::Token>(all["tokens"][at]);
+        batch.y[i] = static_cast<zp::Token>(all["labels"][at]);
+        batch.mask[i] = all["mask"][at];
+      }
+    }
+  }
+
+  Run run;
+  Floats logits;
+  std::vector<Text> batches;
+};
+
+void check_fixture(const std::string& name, const zp::AdamW& optimizer,
+                   const zp::EngineOptions& options) {
+  const Reference reference(fixture(name));
+  const zp::Safetensors weights(fixture(name));
+  const auto body = [&](auto& rank, auto& engine) {
+    zp::load_llama(engine, weights);
+    const Floats logits =
+        engine.predict(reference.batches[0], [](auto& llama, auto& all) { return llama(all.x); });
+    CHECK(distance(logits, reference.logits) <= 1e-5 * norm(reference.logits));
+    return train(rank, engine, reference.batches, text_loss);
+  };
+  for (const Layout& layout :
+       {Layout{{}, 0, 1, options}, Layout{{.dp = 2, .tp = 2}, 3, 2, options},
+        Layout{{.dp = 3, .tp = 4}, 1, 1, options}, Layout{{.dp = 4}, 2, 3, options}}) {
+    INFO(layout.name());
+    const Run run = run_on<Split>(layout, optimizer, body, zp::read_llama_config(fixture(name)));
+    check_agrees(run, reference.run);
+    check_updates(run, reference.run);
+  }
+}
+
+constexpr const char* sizes = R"("vocab_size": 9, "hidden_size": 8, "intermediate_size": 4,
+                                 "num_hidden_layers": 1, "num_attention_heads": 2)";
+
+zp::LlamaConfig read_config(const std::string& text) {
+  const TempFolder folder;
+  folder.write("config.json", text);
+  return zp::read_llama_config(folder.path());
+}
+
+std::string config_error(const std::string& extra) {
+  return error_of([&] { read_config(concat("{", sizes, ", ", extra, "}")); });
+}
+
+}  // namespace
+
+TEST_CASE("grouped heads, biases and llama3 positions agree with transformers") {
+  check_fixture("llama_biased", {.weight_decay = 0.1F}, {.clip = 1.0F});
+}
+
+TEST_CASE(
+    "a tied head in indexed bf16 files, with groups and a frozen layer, agrees with transformers") {
+  check_fixture("llama_tied", {.weight_decay = 0.1F, .groups = {{"*.mlp.*", 3.0F, 0.5F}}},
+                {.clip = 1.0F, .frozen = {"model.layers.0.self_attn.*"}});
+}
+
+TEST_CASE("weights that do not fit the config are named, and nothing is loaded") {
+  const zp::Safetensors weights(fixture("llama_biased"));
+  const auto refusal = [&](void (*change)(zp::LlamaConfig&)) {
+    zp::LlamaConfig config = zp::read_llama_config(fixture("llama_biased"));
+    change(config);
+    std::string message;
+    const auto body = [&](auto&, auto& engine) {
+      const Named before = all_weights(engine);
+      message = error_of([&] { zp::load_llama(engine, weights); });
+      CHECK(same_bits(all_weights(engine), before));
+    };
+    with_engine<Split>({}, {}, body, config);
+    return message;
+  };
+  check_mentions(refusal([](auto& c) { c.layers = 3; }),
+                 {"llama_biased", "no tensor named model.layers.2."});
+  check_mentions(refusal([](auto& c) { c.mlp_bias = false; }),
+                 {"mlp.down_proj.bias", "does not have"});
+  check_mentions(refusal([](auto& c) { c.intermediate = 28; }),
+                 {"gate_proj.weight", "[28, 24]", "[27, 24]"});
+}
+
+TEST_CASE("config.json is read with defaults, in either spelling, and as editors save it") {
+  const zp::LlamaConfig plain = read_config(concat("{", sizes, R"(, "head_dim": null})"));
+  CHECK(plain.kv_heads == 2);
+  CHECK(plain.head_size == 4);
+  CHECK(plain.rope_theta == 10000.0);
+  const zp::LlamaConfig old = read_config(concat(
+      "\xEF\xBB\xBF{\r\n// by hand\r\n", sizes,
+      R"(, "num_key_value_heads": 1.0, "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2},})"));
+  CHECK(old.kv_heads == 1);
+  CHECK(old.rope_theta == 5e5);
+  CHECK(old.rope_scaling == zp::RotaryScaling{zp::RotaryScaling::Kind::linear, 2.0});
+}
+
+TEST_CASE("a config.json that is wrong, or of a model that would be misread, is refused by key") {
+  check_mentions(config_error(R"("model_type": "gpt2")"), {"config.json", "model_type", "gpt2"});
+  check_mentions(config_error(R"("hidden_act": "gelu")"), {"hidden_act", "gelu"});
+  check_mentions(config_error(R"("attention_dropout": 0.1)"), {"attention_dropout"});
+  check_mentions(config_error(R"("rope_scaling": {"rope_type": "yarn"})"),
+                 {"rope_scaling", "yarn"});
+  check_mentions(config_error(R"("head_dim": 2.5)"), {"head_dim", "integer"});
+  check_mentions(config_error(R"("head_dim": 1e18)"), {"head_dim", "16777216"});
+  check_mentions(config_error(R"("mlp_bias": 3)"), {"mlp_bias", "true or false"});
+  check_mentions(config_error(R"("num_key_value_heads": 3)"),
+                 {"config.json", "2 heads", "3 key/value"});
+  check_mentions(config_error("oops"), {"config.json", "line 2"});
+  check_mentions(config_error("\"a\": " + std::string(100000, '[')), {"limit of 32"});
+  check_mentions(error_of([] { read_config("{}"); }), {"vocab_size", "missing"});
+  check_mentions(error_of([] { read_config(concat("{", sizes)); }), {"config.json", "truncated"});
+  check_mentions(error_of([] { read_config(""); }), {"config.json is empty"});
+}

@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# train_test.sh TRAIN FIXTURES: the train program, as a user runs it.
+set -euo pipefail
+train=$1 fixtures=$2
+cd "$(mktemp -d)"
+trap 'rm -rf "$PWD"' EXIT
+
+fail() { echo "FAILED: $*"; exit 1; }
+field() { sed -E "s/.*\"$1\": ([^,}]*).*/\1/" "$2"; }
+run() { "$train" --backend cpu --metrics "$@" >output || fail "train $*"; }
+
+# refuses TEXT ARGS...: a non-zero status, and one line on standard error that has TEXT.
+refuses() {
+  local text=$1
+  shift
+  if "$train" "$@" >/dev/null 2>error; then fail "train $* succeeded"; fi
+  [[ $(wc -l <error) == 1 && $(<error) == *"$text"* ]] || fail "train $* said: $(<error)"
+}
+
+# agree A B TOLERANCE: the same steps, with losses and gradient norms that close.
+agree() {
+  for name in loss grad_norm; do
+    paste <(field $name "$1") <(field $name "$2") |
+      awk -v t="$3" 'NF != 2 || !(($1 - $2)^2 <= (t * $1)^2) { bad = 1 } END { exit bad || !NR }' ||
+      fail "$name differs between $1 and $2"
+  done
+}
+
+[[ $("$train" --help) == *--micro-batch*--mesh* ]] || fail "--help lists no flags"
+
+common=(--seq 32 --steps 5 --precision fp32 --weight-decay 0.1)
+run one "${common[@]}" --micro-batch 8
+run many "${common[@]}" --micro-batch 2 --accum 2 --mesh dp=2,tp=2 --zero 3
+grep -qE 'step 5/5 +loss [0-9.]+ .* tokens/s +[0-9]+s left' output || fail "no progress line"
+agree one many 1e-4
+[[ $(field step many | xargs) == "1 2 3 4 5" && $(field tokens many | sort -u) == 256 ]] || fail "metrics"
+run again "${common[@]}" --micro-batch 2 --accum 2 --mesh "tp = 2, dp=2" --zero 3
+agree many again 0
+run narrow "${common[@]}" --micro-batch 4 --mesh dp=2 --zero 2 --precision bf16
+agree one narrow 0.05
+run other "${common[@]}" --micro-batch 8 --seed 1
+[[ $(field loss one) != "$(field loss other)" ]] || fail "--seed changes nothing"
+
+run learning --seq 32 --steps 40 --micro-batch 4 --lr 3e-3
+field loss learning | awk 'NR == 1 { first = $1 } END { exit !($1 < 0.65 * first) }' || fail "the loss does not fall"
+
+# The same 41 tokens as text and as u16 ids are 10 samples: an epoch is steps of 4, 4 and 2.
+for ((i = 0; i < 41; ++i)); do
+  token=$(printf '\\x%02x' $((i * 7 % 37)))
+  printf '%b' "$token" >>ids.txt
+  printf '%b\0' "$token" >>ids.bin
+done
+loaded=(--model "$fixtures/llama_biased" --seq 4 --precision fp32 --no-shuffle)
+run text "${loaded[@]}" --data ids.txt --epochs 1 --micro-batch 4
+run ids "${loaded[@]}" --data ids.bin --epochs 1 --mesh dp=4,tp=2 --zero 3 --seed 5
+agree text ids 1e-4
+[[ $(field tokens ids | xargs) == "16 16 8" ]] || fail "an epoch has other steps"
+run none "${loaded[@]}" --data ids.bin --steps 0
+[[ ! -s none ]] || fail "--steps 0 trained"
+
+mkdir model
+cp "$fixtures"/llama_biased/{config.json,model.safetensors} model
+refuses "would overwrite the input ids.bin" --data ids.bin --seq 4 --metrics ./ids.bin
+refuses "cannot write --metrics" --metrics absent/m.jsonl --mesh dp=2
+refuses "No space left" --metrics /dev/full --steps 1
+refuses "absent.txt: No such file" --data absent.txt
+refuses "outside the model's vocabulary of 37" --model model
+refuses "41 tokens, but one sample of length 128" --data ids.txt
+refuses "neither a folder" --model llama-huge
+refuses "4 key/value heads (of 4 heads) cannot be split over tp=3" --mesh tp=3
+refuses "there is no axis xp" --mesh xp=2
+refuses "dp must be a positive integer" --mesh dp=0
+refuses "--zero" --zero 4
+refuses "--lr" --lr nan
+refuses "--steps" --steps 99999999999999999999
+refuses "--frobnicate" --frobnicate
+truncate -s -1 model/model.safetensors
+refuses "model.safetensors is truncated" --model model --data ids.bin --seq 4
+mv model/model.safetensors model/pytorch_model.bin
+refuses "pytorch_model.bin" --model model --data ids.bin --seq 4
+rm model/pytorch_model.bin
+run random --model model --data ids.bin --seq 4 --steps 1
+echo '{}' >model/tokenizer.json
+refuses "has its own tokenizer" --model model --data ids.txt --seq 4
+echo passed

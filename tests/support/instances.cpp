@@ -1,0 +1,2 @@
+#define ZEROPAR_INSTANCE template
+#include "support/instances.hpp"
