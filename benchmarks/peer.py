@@ -43,7 +43,7 @@ def training_step(args: argparse.Namespace, config: LlamaConfig) -> Callable[[Te
         nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return float(loss.detach())
 
     return step
 

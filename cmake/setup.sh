@@ -5,6 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
 
 example_packages=(g++ cmake ninja-build ccache libdnnl-dev libboost-json1.81-dev libcli11-dev)
+# shellcheck disable=SC2034 # for the scripts that source this
 test_packages=("${example_packages[@]}" doctest-dev libbenchmark-dev)
 
 # install_packages NAME...: Debian packages. Without the right to install, it says which, and exits.
