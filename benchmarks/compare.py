@@ -75,6 +75,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[tuple[str, str], lis
     """Each contender's median step in each round, by name and precision."""
     shape = SHAPES[args.shape]
     medians: dict[tuple[str, str], list[float]] = {}
+    too_slow_to_repeat: set[tuple[str, str]] = set()
     for round_number in range(args.rounds):
         for precision in args.precision:
             flags = ["--model", str(folder), "--precision", precision, "--seq", str(shape.seq)]
@@ -85,9 +86,13 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[tuple[str, str], lis
                 str(args.warmup + args.steps),
             ]
             turns = {"zeropar ZeRO-3": time_zeropar(args.train, folder, flags)}
-            turns |= {name: time_peer(mode, flags, args.openblas) for mode, name in PEERS.items()}
+            for mode, name in PEERS.items():
+                if (name, precision) not in too_slow_to_repeat:
+                    turns[name] = time_peer(mode, flags, args.openblas)
             for name, times in turns.items():
-                median = statistics.median(times[args.warmup :])
+                if len(times) <= args.warmup:
+                    too_slow_to_repeat.add((name, precision))
+                median = statistics.median(times[args.warmup :] or times[-1:])
                 medians.setdefault((name, precision), []).append(median)
                 print(
                     f"round {round_number + 1}: {name}, {precision}: {median:.0f} ms",
@@ -99,7 +104,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[tuple[str, str], lis
 def report(medians: dict[tuple[str, str], list[float]], precisions: list[str]) -> None:
     print("| Contender | Precision | Median step, ms | Range over rounds |\n|---|---|---|---|")
     for (name, precision), rounds in medians.items():
-        spread = f"{min(rounds):.0f} to {max(rounds):.0f}"
+        spread = f"{min(rounds):.0f} to {max(rounds):.0f}" if len(rounds) > 1 else "one round"
         print(f"| {name} | {precision} | {statistics.median(rounds):.0f} | {spread} |")
     print()
     # Without bf16 instructions PyTorch is far faster in fp32, so that pairing is shown too.

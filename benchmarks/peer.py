@@ -14,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 RANKS, CLIP, LR = 2, 1.0, 1e-4
+PATIENCE_MS = 40_000  # without bf16 instructions, a step in bf16 can take that long
 
 
 def training_step(args: argparse.Namespace, config: LlamaConfig) -> Callable[[Tensor], float]:
@@ -61,6 +62,10 @@ def run_rank(rank: int, args: argparse.Namespace, meeting_file: str) -> None:
         start = time.perf_counter()
         step(tokens)
         times.append(1e3 * (time.perf_counter() - start))
+        spent = torch.tensor(sum(times))
+        dist.all_reduce(spent, dist.ReduceOp.MAX)
+        if len(times) >= 2 and spent > PATIENCE_MS:
+            break
     dist.barrier()
     if rank == 0:
         print(json.dumps(times), flush=True)

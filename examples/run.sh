@@ -6,7 +6,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 
 install_packages "${example_packages[@]}"
-if [[ ! -e $build/CMakeCache.txt ]]; then
+if [[ ! -e $build/build.ninja && ! -e $build/Makefile ]]; then
   configure -DZEROPAR_BUILD_TESTS=OFF -DZEROPAR_BUILD_BENCHMARKS=OFF
 fi
 build_targets train

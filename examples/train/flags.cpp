@@ -97,7 +97,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
   app.add_option("--model", flags.model,
                  "A Hugging Face Llama folder (random weights if it has none), or a preset: "
                  "llama-tiny (the default), llama-small")
-      ->type_name("PATH|PRESET");
+      ->type_name("PATH|PRESET")
+      ->check(
+          [](const std::string& name) { return std::string(name.empty() ? "it is empty" : ""); });
   app.add_option("--data", flags.data,
                  "Text (one token per byte) or .bin files (bare u16 ids). Default: a sample text")
       ->type_name("FILE")

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <limits>
+#include <set>
 #include <stdexcept>
 
 namespace train {
@@ -26,7 +27,12 @@ std::optional<zp::LlamaConfig> preset(const std::string& name) {
 }
 
 zp::LlamaConfig model_config(const std::string& model) {
-  if (const auto config = preset(model)) return *config;
+  if (const auto config = preset(model)) {
+    if (!fs::exists(fs::path(model) / "config.json") || model.empty()) return *config;
+    throw std::runtime_error(concat("--model ", model,
+                                    " is both a preset and a model folder; write ./", model,
+                                    " for the folder"));
+  }
   if (!fs::is_directory(model)) {
     throw std::runtime_error(concat("--model ", model,
                                     " is neither a folder with a config.json nor a preset "
@@ -41,7 +47,9 @@ std::optional<zp::Safetensors> model_weights(const std::string& model) {
   if (zp::Safetensors::found_in(model)) return zp::Safetensors(model);
   for (const fs::directory_entry& entry : fs::directory_iterator(model)) {
     const fs::path& path = entry.path();
-    if (path.extension() == ".safetensors" || path.extension() == ".pth" ||
+    const std::set<fs::path> weight_formats{".safetensors", ".pth", ".pt",     ".ckpt",
+                                            ".gguf",        ".h5",  ".msgpack"};
+    if (weight_formats.contains(path.extension()) ||
         path.filename().string().starts_with("pytorch_model")) {
       throw std::runtime_error(concat(
           model, " has ", path.filename().string(),
@@ -68,18 +76,19 @@ std::vector<std::string> data_files(const Flags& flags) {
 }
 
 void refuse_to_overwrite_inputs(const Flags& flags) {
-  std::vector<fs::path> inputs(flags.data.begin(), flags.data.end());
+  std::vector<std::string> inputs = data_files(flags);
   if (!preset(flags.model)) {
     for (const fs::directory_entry& entry : fs::directory_iterator(flags.model)) {
       const fs::path& path = entry.path();
-      if (path.extension() == ".safetensors" || path.filename() == "config.json")
+      if (path.extension() == ".safetensors" || path.filename() == "config.json" ||
+          path.filename() == "model.safetensors.index.json")
         inputs.push_back(path);
     }
   }
-  for (const fs::path& input : inputs) {
+  for (const std::string& input : inputs) {
     std::error_code absent;
     if (!fs::equivalent(input, flags.metrics, absent)) continue;
-    throw std::runtime_error(concat("--metrics would overwrite the input ", input.string()));
+    throw std::runtime_error(concat("--metrics would overwrite the input ", input));
   }
 }
 

@@ -13,6 +13,8 @@ namespace {
 using zeropar::Index;
 using zeropar::detail::concat;
 
+constexpr Index max_skipped_in_a_row = 10;
+
 /// The shortest text that reads back as the same value. JSON has no NaN or infinity.
 template <class Number>
 std::string json_number(Number value) {
@@ -53,6 +55,14 @@ void Progress::add(const zeropar::StepReport& report, Index tokens) {
                              : done_ % ((steps_ + 19) / 20) == 0 ||
                                    now - last_print_ >= std::chrono::seconds(10);
   if (due || skipped || done_ == 1 || done_ == steps_) print(report, now);
+
+  // A skipped step leaves the weights as they are, so a run that keeps skipping never recovers.
+  skipped_in_a_row_ = skipped ? skipped_in_a_row_ + 1 : 0;
+  if (skipped_in_a_row_ == max_skipped_in_a_row) {
+    throw std::runtime_error(concat("the gradients have not been finite since step ",
+                                    done_ + 1 - skipped_in_a_row_,
+                                    "; check the weights, or lower --lr"));
+  }
 }
 
 void Progress::write_metrics(const zeropar::StepReport& report, Index tokens, double seconds) {

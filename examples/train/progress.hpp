@@ -31,6 +31,7 @@ class Progress {
 
   zeropar::Index steps_;
   zeropar::Index done_ = 0;
+  zeropar::Index skipped_in_a_row_ = 0;
   std::string metrics_path_;
   std::unique_ptr<std::FILE, void (*)(std::FILE*)> metrics_{nullptr,
                                                             [](std::FILE* f) { std::fclose(f); }};

@@ -1,7 +1,9 @@
 #include <limits>
 
 #include "support/checks.hpp"
+#include "support/temp_folder.hpp"
 #include "zeropar/core/glob.hpp"
+#include "zeropar/core/host.hpp"
 #include "zeropar/core/memory.hpp"
 #include "zeropar/core/philox.hpp"
 
@@ -70,6 +72,20 @@ TEST_CASE("shares tile the whole and differ by at most one") {
   }
 }
 
+TEST_CASE("a container's limits bound the cores and the memory") {
+  const TempFolder groups;
+  const int cores = zp::detail::available_cores(groups.path());
+  const Index bytes = zp::detail::host_memory_bytes(groups.path());
+  groups.write("cpu.max", "max 100000\n");
+  groups.write("memory.max", "max\n");
+  CHECK(zp::detail::available_cores(groups.path()) == cores);
+  CHECK(zp::detail::host_memory_bytes(groups.path()) == bytes);
+  groups.write("cpu.max", "150000 100000\n");
+  groups.write("memory.max", "1048576\n");
+  CHECK(zp::detail::available_cores(groups.path()) == 1);
+  CHECK(zp::detail::host_memory_bytes(groups.path()) == 1 << 20);
+}
+
 namespace {
 
 zp::MemoryPool::System limited_system(Index& held, Index limit) {
@@ -82,7 +98,7 @@ zp::MemoryPool::System limited_system(Index& held, Index limit) {
             held -= bytes;
             std::free(data);
           },
-          [] { return std::string("the test device"); }};
+          [] { return std::string("the test device"); }, Index{1} << 40};
 }
 
 }  // namespace
@@ -115,6 +131,16 @@ TEST_CASE("the pool never overlaps buffers, and a repeated step needs no new mem
     CHECK(pool.live().total == 0);
     pool.trim();
     CHECK(held == 0);
+  }
+}
+
+TEST_CASE("the pool does not hoard memory while shapes keep growing") {
+  Index held = 0;
+  zp::MemoryPool pool(limited_system(held, Index{1} << 40));
+  for (Index mebibytes = 1; mebibytes <= 60; ++mebibytes) {
+    std::vector<zp::Buffer> step(5);
+    for (zp::Buffer& buffer : step) buffer = pool.allocate(mebibytes << 20, zp::Use::activations);
+    CHECK(held <= (2 * pool.peak().total) + (128 << 20));
   }
 }
 

@@ -120,6 +120,11 @@ TEST_CASE("token files that are missing, empty, cut or foreign are refused by na
   check_mentions(refusal(folder.write("wide.txt", "\xFF\xFEh\0"s)), {"UTF-16"});
   check_mentions(refusal(folder.write("odd.bin", "abc")), {"truncated", "3 bytes"});
   check_mentions(refusal(folder.write("llmc.bin", "\x88\xD8\x34\x01....")), {"llm.c"});
+  check_mentions(refusal(folder.write("text.gz", "\x1F\x8B\x08")), {"compressed"});
+  std::string wide_ids;
+  for (char id = 2; id < 100; ++id) wide_ids += id + "\0\0\0"s;
+  check_mentions(refusal(folder.write("wide.BIN", wide_ids)), {"32-bit"});
+  check_mentions(refusal(folder.write("wide.tokens", wide_ids)), {"binary", ".bin"});
   folder.write("megatron.idx", "MMIDIDX");
   check_mentions(refusal(folder.write("megatron.bin", "ab")), {"Megatron"});
   check_mentions(refusal(folder.write("large.bin", "\1\0\2\0\0\1"s), 256),

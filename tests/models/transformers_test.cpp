@@ -104,6 +104,7 @@ TEST_CASE("weights that do not fit the config are named, and nothing is loaded")
   };
   check_mentions(refusal([](auto& c) { c.layers = 3; }),
                  {"llama_biased", "no tensor named model.layers.2."});
+  check_mentions(refusal([](auto& c) { c.tied_head = true; }), {"lm_head.weight differs"});
   check_mentions(refusal([](auto& c) { c.mlp_bias = false; }),
                  {"mlp.down_proj.bias", "does not have"});
   check_mentions(refusal([](auto& c) { c.intermediate = 28; }),

@@ -66,6 +66,8 @@ refuses "No space left" --metrics /dev/full --steps 1
 refuses "absent.txt: No such file" --data absent.txt
 refuses "outside the model's vocabulary of 37" --model model
 refuses "41 tokens, but one sample of length 128" --data ids.txt
+refuses "not been finite since step 2" --lr 1e20 --seq 4 --precision fp32
+refuses "--model: it is empty" --model ""
 refuses "neither a folder" --model llama-huge
 refuses "4 key/value heads (of 4 heads) cannot be split over tp=3" --mesh tp=3
 refuses "there is no axis xp" --mesh xp=2

@@ -27,7 +27,7 @@ class Rank {
         device_(device),
         memory_({[&device](Index bytes) { return device.allocate(bytes); },
                  [&device](void* data, Index bytes) { device.release(data, bytes); },
-                 [&device] { return device.describe(); }}),
+                 [&device] { return device.describe(); }, device.capacity()}),
         world_(std::move(world)),
         stream_(device, StreamRole::compute),
         side_stream_(device, StreamRole::side),
@@ -55,7 +55,7 @@ class Rank {
   /// Issues `calls` along `axis` as one launch. On an axis of one rank they are plain copies.
   ///
   /// A rank's collectives run one after another in the order issued, whatever their stream and
-  /// axis. All ranks issue them in the same order, so no two can wait for each other.
+  /// axis. Ranks that share one issue it at the same point, so none can wait in a cycle.
   void communicate(Axis axis, std::span<const Collective> calls, Stream& stream) {
     if (calls.empty()) return;
     if (size(axis) == 1) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "zeropar/comm/communicator.hpp"
+#include "zeropar/comm/deadline.hpp"
 #include "zeropar/core/host.hpp"
 
 namespace zeropar::detail {
@@ -54,10 +56,10 @@ class ThreadJob {
     rethrow_locked();
     const std::uint64_t opening = barrier.openings;
     if (arrive(lock, barrier, member)) return;
-    const auto limit = std::chrono::steady_clock::now() + deadline_;
+    Deadline limit(deadline_);
     while (barrier.openings == opening) {
       rethrow_locked();
-      const bool expired = std::chrono::steady_clock::now() >= limit;
+      const bool expired = limit.expired();
       for (std::size_t m = 0; m < barrier.members.size(); ++m) {
         const int peer = barrier.members[m];
         const bool returned = returned_[to_size(peer)] != 0;
@@ -70,7 +72,7 @@ class ThreadJob {
                          ", but rank ", peer, " ", reason))));
         rethrow_locked();
       }
-      barrier.opened.wait_until(lock, limit);
+      barrier.opened.wait_for(lock, std::min(deadline_, Deadline::tick));
     }
   }
 

@@ -1,21 +1,52 @@
 #pragma once
 
+// What this process may use. In a container that is less than the machine has.
+
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdio>
+#include <string>
 
-#include "zeropar/core/dtype.hpp"
+#include "zeropar/core/shape.hpp"
 
 namespace zeropar::detail {
 
-/// The cores that this process may run on.
-inline int available_cores() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-  return static_cast<int>(std::max(1L, sysconf(_SC_NPROCESSORS_ONLN)));
+/// The first two numbers of a control-group file. Each is 0 if absent, or if it means "no limit".
+inline std::array<Index, 2> read_limits(const std::string& path) {
+  std::array<char, 64> text{};
+  if (std::FILE* file = std::fopen(path.c_str(), "re")) {
+    if (std::fgets(text.data(), text.size(), file) == nullptr) text = {};
+    std::fclose(file);
+  }
+  std::array<Index, 2> numbers{};
+  const char* space = std::from_chars(text.data(), &text.back(), numbers[0]).ptr;
+  if (*space == ' ') std::from_chars(space + 1, &text.back(), numbers[1]);
+  return {std::max<Index>(numbers[0], 0), numbers[1]};
 }
 
-inline Index host_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+inline int available_cores(const std::string& groups = "/sys/fs/cgroup") {
+  cpu_set_t allowed;
+  Index cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                    : sysconf(_SC_NPROCESSORS_ONLN);
+  const std::array<Index, 2> version_1{read_limits(groups + "/cpu/cpu.cfs_quota_us")[0],
+                                       read_limits(groups + "/cpu/cpu.cfs_period_us")[0]};
+  for (const auto& [quota, period] : {read_limits(groups + "/cpu.max"), version_1}) {
+    if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
+  }
+  return static_cast<int>(std::max<Index>(cores, 1));
+}
+
+inline Index host_memory_bytes(const std::string& groups = "/sys/fs/cgroup") {
+  Index bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* file : {"/memory.max", "/memory/memory.limit_in_bytes"}) {
+    if (const Index limit = read_limits(groups + file)[0]; limit > 0)
+      bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
 
 }  // namespace zeropar::detail

@@ -60,6 +60,7 @@ class MemoryPool {
     std::function<void*(Index bytes)> allocate;  // aligned; null when memory is exhausted
     std::function<void(void* data, Index bytes)> release;
     std::function<std::string()> describe;  // the device and its capacity, for errors
+    Index capacity;  // an operating system that overcommits would never refuse, only kill
   };
 
   explicit MemoryPool(System system) : system_(std::move(system)) {}
@@ -115,12 +116,18 @@ class MemoryPool {
 
  private:
   static constexpr Index small_segment = Index{1} << 20;
+  static constexpr Index slack = Index{128} << 20;
 
   void grow(detail::Arena& arena, Index bytes) {
-    void* data = system_.allocate(bytes);
+    // When shapes vary, outgrown segments would pile up without end.
+    if (reserved_ > (peak_.total * 3 / 2) + slack) trim();
+    const auto request = [&] {
+      return bytes <= system_.capacity - reserved_ ? system_.allocate(bytes) : nullptr;
+    };
+    void* data = request();
     if (data == nullptr) {
       trim();
-      data = system_.allocate(bytes);
+      data = request();
     }
     if (data == nullptr) {
       detail::fail("out of memory: ", bytes, " more bytes are needed on ", system_.describe(),

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <strings.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -18,7 +20,9 @@ class TokenFiles {
   /// So many tokens of each file are checked on opening; the rest are checked as they are read.
   static constexpr Index checked_on_opening = Index{1} << 24;
 
-  static bool is_text(const std::string& path) { return !path.ends_with(".bin"); }
+  static bool is_text(const std::string& path) {
+    return path.size() < 4 || strcasecmp(&path[path.size() - 4], ".bin") != 0;
+  }
 
   /// Throws if a file is missing, empty or truncated, or has an id outside `vocabulary`.
   TokenFiles(const std::vector<std::string>& paths, Index vocabulary) : vocabulary_(vocabulary) {
@@ -69,9 +73,28 @@ class TokenFiles {
     const bool text = is_text(path);
     if (!text) require_bare_u16(file);
     const Index skipped = text ? detail::byte_order_mark(file) : 0;
+    if (text) require_plain_text(file);
     const Index count = text ? file.size() - skipped : file.size() / 2;
     detail::require(count > 0, path, " is empty");
     return {std::move(file), text, skipped, {first_token, first_token + count}};
+  }
+
+  static std::string start_of(const detail::File& file) {
+    return file.read_text(0, std::min<Index>(file.size(), 4096));
+  }
+
+  /// Any bytes can be trained on, but an archive or an array of ids is never what was meant.
+  static void require_plain_text(const detail::File& file) {
+    const std::string start = start_of(file);
+    bool binary =
+        start.size() >= 64 && std::count(start.begin(), start.end(), '\0') * 8 > std::ssize(start);
+    for (const char* magic :
+         {"\x1F\x8B", "PK\3\4", "\x28\xB5\x2F\xFD", "\xFD\x37zXZ", "\x93NUMPY", "PAR1\x15"}) {
+      binary = binary || start.starts_with(magic);
+    }
+    detail::require(
+        !binary, file.path(),
+        " is compressed or binary, not text; unpack it, or name a file of u16 ids *.bin");
   }
 
   /// Other formats share the extension, and would be misread in silence.
@@ -84,6 +107,14 @@ class TokenFiles {
     if (file.size() >= 4) file.read(0, 4, &magic);
     detail::require(magic != 20240520 && magic != 20240801, path,
                     " has an llm.c header; only bare u16 token files can be read");
+    // Read as u16, 32-bit ids are every second one 0 or 1, and the others vary.
+    const std::string start = start_of(file);
+    std::array<std::size_t, 2> large{};
+    for (std::size_t i = 0; i + 1 < start.size(); i += 2) {
+      large[i / 2 % 2] += (start[i] & ~1) != 0 || start[i + 1] != 0 ? 1 : 0;
+    }
+    detail::require(large[1] > 0 || large[0] < 32, path,
+                    " looks like 32-bit or 64-bit ids; only bare u16 token files can be read");
     const std::string index = path.substr(0, path.size() - 4) + ".idx";
     detail::require(!detail::path_exists(index), path, " has the Megatron index ", index,
                     "; only bare u16 token files can be read");

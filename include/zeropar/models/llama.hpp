@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "zeropar/nn/blocks.hpp"
 #include "zeropar/nn/plan.hpp"
 #include "zeropar/nn/rms_norm.hpp"
@@ -23,6 +25,7 @@ struct LlamaConfig {
   bool mlp_bias = false;
   bool tied_head = false;
   float init_deviation = 0.02F;
+  std::optional<Index> padding_id{};  // its embedding gets no gradient
 
   /// With the defaults filled in. Throws if the sizes contradict each other.
   LlamaConfig resolved() const {
@@ -128,7 +131,7 @@ struct Llama {
   Llama(const Scope& s, const LlamaConfig& requested)
       : config(requested.resolved()),
         embed(s / "model" / "embed_tokens", config.vocabulary, config.hidden,
-              {.init = Init::normal(config.init_deviation)}),
+              {.init = Init::normal(config.init_deviation), .padding_id = config.padding_id}),
         layers(s / "model" / "layers", config.layers, config),
         norm(s / "model" / "norm", config.hidden, config.norm_epsilon),
         head(s / "lm_head", config.hidden, config.vocabulary,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <vector>
 
 #include "zeropar/io/safetensors.hpp"
 #include "zeropar/models/llama.hpp"
@@ -37,6 +38,22 @@ inline void refuse_other_models(const JsonView& json) {
     json.refuse("attention_dropout", "0");
 }
 
+/// Some tools store a tied head twice. A head that was trained apart differs in every row, so a
+/// sample from the middle tells, and no rank has to read either tensor whole.
+inline void require_head_is_copy(const Safetensors& weights) {
+  const std::string head = "lm_head.weight";
+  const std::string table = "model.embed_tokens.weight";
+  const Index middle = weights.shape(table).elements() / 2;
+  const auto sample = [&](const std::string& name) {
+    std::vector<float> values(to_size(std::min<Index>(middle, 1 << 16)));
+    weights.read(name, middle, static_cast<Index>(values.size()), values.data());
+    return values;
+  };
+  require(weights.shape(head) == weights.shape(table) && sample(head) == sample(table),
+          weights.path(), ": the config ties the head, but ", head, " differs from ", table,
+          "; set tie_word_embeddings to false");
+}
+
 }  // namespace detail
 
 /// The settings in `folder`/config.json, with transformers' defaults for the optional ones.
@@ -62,6 +79,10 @@ inline LlamaConfig read_llama_config(const std::string& folder) {
       .mlp_bias = json.flag("mlp_bias"),
       .tied_head = json.flag("tie_word_embeddings"),
       .init_deviation = static_cast<float>(json.positive("initializer_range", 0.02))};
+  if (json.find("pad_token_id") != nullptr) {  // a negative one counts from the end
+    const Index id = json.integer("pad_token_id", {-config.vocabulary, config.vocabulary});
+    config.padding_id = id < 0 ? id + config.vocabulary : id;
+  }
   for (const char* spelling : {"rope_parameters", "rope_scaling"}) {  // the newer, then the older
     if (json.find(spelling) == nullptr) continue;
     const detail::JsonView rope = json.child(spelling);
@@ -81,8 +102,9 @@ template <class LlamaEngine>
 void load_llama(LlamaEngine& engine, const Safetensors& weights) {
   const auto& parameters = engine.parameters();
   for (const std::string& name : weights.names()) {
-    const bool derived = name.ends_with("rotary_emb.inv_freq") ||
-                         (name == "lm_head.weight" && engine.model().config.tied_head);
+    const bool tied = name == "lm_head.weight" && engine.model().config.tied_head;
+    if (tied) detail::require_head_is_copy(weights);
+    const bool derived = tied || name.ends_with("rotary_emb.inv_freq");
     const auto is_named = [&](const ParameterRecord& record) { return record.name == name; };
     detail::require(derived || std::any_of(parameters.begin(), parameters.end(), is_named),
                     weights.path(), " has the tensor ", name,

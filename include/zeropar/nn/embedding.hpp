@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "zeropar/nn/scope.hpp"
 #include "zeropar/ops/embedding.hpp"
 
@@ -7,6 +9,8 @@ namespace zeropar {
 
 struct EmbeddingOptions {
   Init init = Init::normal(1.0F);
+  /// Lookups give this row no gradient.
+  std::optional<Index> padding_id{};
 };
 
 namespace detail {
@@ -16,19 +20,25 @@ class EmbeddingParameters {
   using Settings = EmbeddingOptions;
 
   Parameter weight() const { return weight_; }  // [vocabulary, hidden]
+  std::optional<Index> padding_id() const { return padding_id_; }
 
  protected:
   template <class P>
   EmbeddingParameters(const Scope& scope, Index vocabulary, Index hidden,
-                      const EmbeddingOptions& options, P placement) {
+                      const EmbeddingOptions& options, P placement)
+      : padding_id_(options.padding_id) {
     require(vocabulary > 0 && hidden > 0, scope.path(),
             ": an Embedding needs positive sizes, but got a vocabulary of ", vocabulary, " and ",
             hidden, " features");
+    require(padding_id_.value_or(0) >= 0 && padding_id_.value_or(0) < vocabulary, scope.path(),
+            ": the padding id ", padding_id_.value_or(0), " is outside the vocabulary of ",
+            vocabulary);
     weight_ = scope.parameter("weight", {vocabulary, hidden}, options.init, placement);
   }
 
  private:
   Parameter weight_;
+  std::optional<Index> padding_id_;
 };
 
 }  // namespace detail
@@ -44,7 +54,7 @@ class Embedding : public detail::EmbeddingParameters {
 
   template <Backend B, Real T>
   Tensor<B, T, Replicate> operator()(const Ids<B, T>& ids) const {
-    return embedding(ids, weight());
+    return embedding(ids, weight(), padding_id());
   }
 };
 

@@ -119,7 +119,7 @@ class Parallel<ColWise, Embedding, Options...> : public detail::EmbeddingParamet
 
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
-    return redistribute<Output>(detail::look_up<Shard<feature>>(ids, weight()));
+    return redistribute<Output>(detail::look_up<Shard<feature>>(ids, weight(), padding_id()));
   }
 };
 
@@ -138,7 +138,7 @@ class Parallel<RowWise, Embedding, Options...> : public detail::EmbeddingParamet
 
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
-    return redistribute<Output>(detail::look_up<Partial>(ids, weight()));
+    return redistribute<Output>(detail::look_up<Partial>(ids, weight(), padding_id()));
   }
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "zeropar/tensor/tensor.hpp"
 
 namespace zeropar {
@@ -7,7 +9,7 @@ namespace detail {
 
 /// Looks ids up in this rank's shard of table[vocabulary, hidden]; rows it lacks give zeros.
 template <class Out, Backend B, Real T>
-Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table) {
+Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table, std::optional<Index> padding_id) {
   require(table->shape.rank() == 2, "embedding: ", table->name, " is ", table->shape,
           ", but must be [vocabulary, hidden]");
   ids.require_within(table->shape[0], false, table->name);
@@ -27,8 +29,16 @@ Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table) {
     const GradientTarget<float> dtable = context.gradient(table);
     if (!dtable.accumulate)
       context.run(kernels::Clear{dtable.data, rows * columns * bytes_of<float>});
-    context.run(kernels::EmbeddingBackward<T>{dtable.data, dy.data<T>(), ids.data(), ids.size(),
-                                              columns, first_row, rows});
+    const kernels::EmbeddingBackward<T> scatter{dtable.data, dy.data<T>(), ids.data(), ids.size(),
+                                                columns,     first_row,    rows};
+    const Index padding_row = padding_id.value_or(-1) - first_row;
+    if (padding_row < 0 || padding_row >= rows) return context.run(scatter);
+    // Put back rather than cleared: a tied head's gradient may be in that row already.
+    float* row = dtable.data + (padding_row * columns);
+    const Buffer kept = context.template allocate<float>(columns);
+    context.run(kernels::Copy{kept.data(), row, columns * bytes_of<float>});
+    context.run(scatter);
+    context.run(kernels::Copy{row, kept.data(), columns * bytes_of<float>});
   });
   return y;
 }
@@ -36,12 +46,13 @@ Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table) {
 }  // namespace detail
 
 /// The rows of a replicated table[vocabulary, hidden] that `ids` name: [..., hidden].
-/// Throws on an id outside the vocabulary.
+/// Throws on an id outside the vocabulary. Looking up `padding_id` gives its row no gradient.
 template <Backend B, Real T>
-Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table) {
+Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table,
+                                  std::optional<Index> padding_id = {}) {
   detail::require(!table->split_dim, "embedding: ", table->name,
                   " is sharded; apply it through Parallel<ColWise | RowWise, Embedding>");
-  return detail::look_up<Replicate>(ids, table);
+  return detail::look_up<Replicate>(ids, table, padding_id);
 }
 
 }  // namespace zeropar
