@@ -8,4 +8,8 @@ struct Job;
 
 void train_on_cpu(const Job& job);
 
+// From cuda.cu, or from no_cuda.cpp in a build without the toolkit.
+bool has_gpu();
+void train_on_cuda(const Job& job);
+
 }  // namespace train

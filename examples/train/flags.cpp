@@ -96,7 +96,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
   app.option_defaults()->group("Model and data");
   app.add_option("--model", flags.model,
                  "A Hugging Face Llama folder (random weights if it has none), or a preset: "
-                 "llama-tiny (the default), llama-small")
+                 "llama-tiny (the default), llama-small, llama-1b")
       ->type_name("PATH|PRESET")
       ->check(
           [](const std::string& name) { return std::string(name.empty() ? "it is empty" : ""); });
@@ -128,8 +128,15 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
   choice("--precision", flags.precision, {"fp32", "bf16"}, "Default: bf16 if the hardware has it");
   app.add_option("--mesh", mesh, "Ranks along each axis; missing axes are 1")
       ->type_name("dp=N,tp=N");
-  choice("--backend", flags.backend, {"cpu"}, "Where to compute");
+  choice("--backend", flags.backend, {"cpu", "cuda"}, "Default: CUDA if there is a GPU");
   count("--threads", flags.threads, 1, 1024, "Per rank. Default: the cores, shared evenly");
+
+  app.option_defaults()->group("CUDA");
+  app.add_flag("--share-device", flags.share_device, "Put all ranks on the first GPU");
+  app.add_flag("--capture", flags.capture, "Replay the step as a CUDA graph");
+  app.add_option("--rendezvous", flags.rendezvous,
+                 "Where the processes of torchrun, mpirun or srun meet: a path on shared storage")
+      ->type_name("FILE");
 
   app.option_defaults()->group("Output");
   app.add_option("--metrics", flags.metrics, "Write one line of JSON per step")->type_name("FILE");

@@ -32,6 +32,9 @@ struct Flags {
   zeropar::Mesh mesh;
   std::string backend;
   int threads = 0;
+  bool share_device = false;
+  bool capture = false;
+  std::string rendezvous;
   std::string metrics;
 };
 

@@ -23,6 +23,16 @@ std::optional<zp::LlamaConfig> preset(const std::string& name) {
   if (name == "llama-small") {
     return {{.vocabulary = 8192, .hidden = 512, .intermediate = 2048, .layers = 2, .heads = 8}};
   }
+  if (name == "llama-1b") {
+    return {{.vocabulary = 128256,
+             .hidden = 2048,
+             .intermediate = 8192,
+             .layers = 16,
+             .heads = 32,
+             .kv_heads = 8,
+             .max_positions = 8192,
+             .tied_head = true}};
+  }
   return std::nullopt;
 }
 
@@ -36,7 +46,7 @@ zp::LlamaConfig model_config(const std::string& model) {
   if (!fs::is_directory(model)) {
     throw std::runtime_error(concat("--model ", model,
                                     " is neither a folder with a config.json nor a preset "
-                                    "(llama-tiny, llama-small)"));
+                                    "(llama-tiny, llama-small, llama-1b)"));
   }
   return zp::read_llama_config(model);
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdio>
+#include <deque>
 #include <optional>
+#include <utility>
 
 #include "job.hpp"
 #include "progress.hpp"
@@ -45,21 +47,36 @@ void train_rank(const Job& job, zp::Rank<B>& rank) {
     print_summary(job, engine, rank, zp::dtype_of<typename Precision::Type>);
     progress.emplace(job.steps(), flags.metrics);
   }
+  const auto loss = [](auto& llama, auto& micro) {
+    return zp::cross_entropy(llama(micro.x), micro.y);
+  };
+  std::optional<decltype(engine.capture(loss))> captured;
+  if (flags.capture) captured.emplace(engine.capture(loss));
+
+  // A GPU must have the next step queued before the host waits for this one's report.
+  constexpr std::size_t reports_in_flight = std::is_same_v<B, zp::Cpu> ? 0 : 1;
+  std::deque<std::pair<zp::StepReport, Index>> unread;
   zp::TokenBatch batch;
   for (Index step = 0; step < job.steps(); ++step) {
     const zp::Range all = job.samples_of(step);
     const zp::Range mine = rank.share(zp::Axis::dp, all.size());
     job.samples.fill(batch, {all.begin + mine.begin, all.begin + mine.end});
-    const zp::StepReport report = engine.step(
-        batch, [](auto& llama, auto& micro) { return zp::cross_entropy(llama(micro.x), micro.y); });
-    if (progress) progress->add(report, all.size() * flags.seq);
+    const bool replays = captured && all.size() == job.samples_per_step;
+    const zp::StepReport report = replays ? (*captured)(batch) : engine.step(batch, loss);
+    if (progress) unread.emplace_back(report, all.size() * flags.seq);
+    for (; unread.size() > (step + 1 < job.steps() ? reports_in_flight : 0); unread.pop_front()) {
+      progress->add(unread.front().first, unread.front().second);
+    }
   }
 }
 
 template <zp::Backend B>
 void train_on(const Job& job) {
   const bool bf16 = job.flags.precision.empty() ? B::prefers_bf16() : job.flags.precision == "bf16";
-  zp::launch<B>(job.flags.mesh, {.threads = job.flags.threads}, [&](zp::Rank<B>& rank) {
+  const zp::LaunchOptions options{.threads = job.flags.threads,
+                                  .share_device = job.flags.share_device,
+                                  .rendezvous = job.flags.rendezvous};
+  zp::launch<B>(job.flags.mesh, options, [&](zp::Rank<B>& rank) {
     if (bf16) {
       train_rank<zp::Bf16>(job, rank);
     } else {

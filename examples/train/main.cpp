@@ -7,7 +7,14 @@
 
 int main(int argc, char** argv) {
   try {
-    if (const auto flags = train::parse_flags(argc, argv)) train::train_on_cpu(train::Job(*flags));
+    const auto flags = train::parse_flags(argc, argv);
+    if (!flags) return 0;
+    const train::Job job(*flags);
+    if (flags->backend.empty() ? train::has_gpu() : flags->backend == "cuda") {
+      train::train_on_cuda(job);
+    } else {
+      train::train_on_cpu(job);
+    }
     return 0;
   } catch (const std::exception& error) {
     constexpr std::string_view library = "zeropar: ";

@@ -13,3 +13,7 @@
 #include "zeropar/ops/rotary.hpp"
 #include "zeropar/train/engine.hpp"
 #include "zeropar/train/token_samples.hpp"
+
+#ifdef __CUDACC__
+#include "zeropar/comm/cuda_launch.hpp"
+#endif

@@ -9,9 +9,10 @@
 namespace zeropar {
 
 struct DeviceOptions {
-  int local_rank = 0;   // among the ranks of this host
-  int local_ranks = 1;  // how many share this host
-  int threads = 0;      // CPU threads of this rank; 0 shares the cores evenly
+  int local_rank = 0;         // among the ranks of this host
+  int local_ranks = 1;        // how many share this host
+  int threads = 0;            // CPU threads of this rank; 0 shares the cores evenly
+  bool share_device = false;  // all local ranks use the first GPU
 };
 
 enum class StreamRole : std::uint8_t {
@@ -60,5 +61,12 @@ concept Backend =
       stream.synchronize();
       event.synchronize();
     };
+
+/// A back end that can record the work which a function issues, and issue it again as one launch.
+template <class B>
+concept GraphBackend = Backend<B> && requires(typename B::Stream stream, void (*work)()) {
+  { stream.capture(work) } -> std::same_as<typename B::Graph>;
+  stream.replay(stream.capture(work));
+};
 
 }  // namespace zeropar

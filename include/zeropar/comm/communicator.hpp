@@ -65,7 +65,10 @@ class Communicator {
   virtual std::unique_ptr<Communicator> subgroup(std::span<const int> members) = 0;
 
   /// Ends the job: peers that wait, now or later, get an exception. The first cause is kept.
-  virtual void abort(std::exception_ptr cause) noexcept = 0;
+  virtual void abort(const std::exception_ptr& cause) noexcept = 0;
+
+  /// Null if its collectives can be part of a graph.
+  virtual const char* why_not_capturable() const = 0;
 };
 
 }  // namespace zeropar

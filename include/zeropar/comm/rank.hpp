@@ -94,6 +94,26 @@ class Rank {
     }
   }
 
+  /// Null if `capture` works here.
+  const char* why_not_capturable() const {
+    return GraphBackend<B> ? world_->why_not_capturable() : "this back end has no graphs";
+  }
+
+  /// Records what `work` issues, and returns a function that issues it again. The compute stream
+  /// must have waited for the side stream, both before and at the end of `work`.
+  template <class Work>
+  std::function<void()> capture([[maybe_unused]] const Work& work) {
+    if constexpr (GraphBackend<B>) {
+      // An event cannot cross the edge of a capture, and with the streams joined none needs to.
+      last_stream_ = nullptr;
+      auto graph = std::make_shared<typename B::Graph>(stream_.capture(work));
+      last_stream_ = nullptr;
+      return [this, graph] { stream_.replay(*graph); };
+    } else {
+      detail::fail(why_not_capturable());
+    }
+  }
+
   /// Ends all ranks with `cause`.
   void abort(const std::exception_ptr& cause) noexcept { world_->abort(cause); }
 

@@ -46,7 +46,12 @@ class Threads final : public Communicator<B> {
                                      (generation_ * max_ranks) + ++subgroups_);
   }
 
-  void abort(std::exception_ptr cause) noexcept override { job_.fail(std::move(cause)); }
+  void abort(const std::exception_ptr& cause) noexcept override { job_.fail(cause); }
+
+  const char* why_not_capturable() const override {
+    return size() > 1 ? "ranks that share a device meet on the host, which a graph cannot record"
+                      : nullptr;
+  }
 
  private:
   using Kind = Collective::Kind;

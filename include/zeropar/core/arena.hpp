@@ -38,6 +38,14 @@ class Arena {
     return {};
   }
 
+  /// The size of the first free gap, or 0.
+  Index first_gap() const {
+    for (const Segment& segment : segments_) {
+      if (!segment.gaps.empty()) return segment.gaps.front().size();
+    }
+    return 0;
+  }
+
   void give_back(Piece piece, Index bytes) {
     Segment& segment = segments_[piece.segment];
     Range freed{piece.data - segment.data, piece.data - segment.data + bytes};

@@ -8,6 +8,7 @@
 #include <memory_resource>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "zeropar/core/arena.hpp"
 
@@ -78,18 +79,23 @@ class MemoryPool {
       grow(arena, small ? small_segment : padded);
       piece = arena.take(padded);
     }
-    count(use, bytes);
-    const auto release = [this, &arena, piece, padded, bytes, use](std::byte*) {
-      arena.give_back(piece, padded);
-      count(use, -bytes);
-    };
-    return Buffer(std::shared_ptr<std::byte>(piece.data, release,
-                                             std::pmr::polymorphic_allocator<>(&host_objects_)));
+    return lend(arena, piece, padded, bytes, use);
   }
 
   template <class T>
   Buffer allocate(Index elements, Use use = Use::activations) {
     return allocate(elements * bytes_of<T>, use);
+  }
+
+  /// Takes all the memory that a step has used and released, for a graph that will use it again.
+  std::vector<Buffer> hold_free_memory() {
+    std::vector<Buffer> held;
+    for (detail::Arena* arena : {&small_, &passing_}) {
+      while (const Index bytes = arena->first_gap()) {
+        held.push_back(lend(*arena, arena->take(bytes), bytes, bytes, Use::activations));
+      }
+    }
+    return held;
   }
 
   /// Returns unused segments to the system.
@@ -117,6 +123,17 @@ class MemoryPool {
  private:
   static constexpr Index small_segment = Index{1} << 20;
   static constexpr Index slack = Index{128} << 20;
+
+  Buffer lend(detail::Arena& arena, detail::Arena::Piece piece, Index padded, Index bytes,
+              Use use) {
+    count(use, bytes);
+    const auto release = [this, &arena, piece, padded, bytes, use](std::byte*) {
+      arena.give_back(piece, padded);
+      count(use, -bytes);
+    };
+    return Buffer(std::shared_ptr<std::byte>(piece.data, release,
+                                             std::pmr::polymorphic_allocator<>(&host_objects_)));
+  }
 
   void grow(detail::Arena& arena, Index bytes) {
     // When shapes vary, outgrown segments would pile up without end.

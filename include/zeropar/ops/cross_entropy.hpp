@@ -25,7 +25,7 @@ Loss masked_cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels
   Rank<B>& rank = context.rank();
   const kernels::Targets targets{labels.data(), mask.data<float>(), labels.size()};
   const LossTerm term = start_term(context, 0.0F, logits.needs_gradient());
-  rank.stream().run(kernels::CountTargets{term.weight.data<float>(), targets});
+  context.weigh(kernels::CountTargets{term.weight.data<float>(), targets});
   if (!context.computes()) return Loss(term);
 
   // Shards exchange three floats per row, never logits.

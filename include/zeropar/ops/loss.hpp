@@ -42,14 +42,13 @@ class Loss {
 
 namespace detail {
 
-/// A term whose sum is zero so far. The weight is real in every pass: weighing is there to get it.
+/// A term whose sum is zero so far.
 template <Backend B>
 LossTerm start_term(Context<B>& context, float weight, bool needs_gradient) {
-  LossTerm term{context.template allocate<float>(1),
-                context.rank().memory().template allocate<float>(1),
+  LossTerm term{context.template allocate<float>(1), context.allocate_weight(),
                 context.make_node(needs_gradient)};
   context.run(kernels::Fill{term.sum.data<float>(), 1, 0.0F});
-  context.rank().stream().run(kernels::Fill{term.weight.data<float>(), 1, weight});
+  context.weigh(kernels::Fill{term.weight.data<float>(), 1, weight});
   return term;
 }
 

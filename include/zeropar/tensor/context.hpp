@@ -13,15 +13,16 @@ namespace zeropar {
 
 /// What a call of the loss function is for.
 enum class Pass : std::uint8_t {
-  weigh,     // only shapes flow, so that losses can count their weights before any backward pass
+  check,     // only shapes flow, and nothing reaches the device: ids are checked before a replay
+  weigh,     // only shapes flow, but losses count their weights, ahead of any backward pass
   evaluate,  // values, with nothing kept for gradients
   train,
 };
 
 /// What operations work with: the stream, memory, parameters and tape of one rank.
 ///
-/// While weighing, allocations are empty and `run` and `communicate` do nothing, so an operation
-/// is written once, with no test for the pass.
+/// While only shapes flow, allocations are empty and `run` and `communicate` do nothing, so an
+/// operation is written once, with no test for the pass.
 template <Backend B>
 class Context {
  public:
@@ -30,7 +31,7 @@ class Context {
 
   Rank<B>& rank() const { return rank_; }
   Pass pass() const { return pass_; }
-  bool computes() const { return pass_ != Pass::weigh; }
+  bool computes() const { return pass_ >= Pass::evaluate; }
 
   void begin(Pass pass) {
     tape_.clear();
@@ -51,6 +52,15 @@ class Context {
   template <class Kernel>
   void run(const Kernel& kernel) const {
     if (computes()) rank_.stream().run(kernel);
+  }
+
+  /// The same for a loss's weight, which is computed while weighing too.
+  Buffer allocate_weight() const {
+    return pass_ >= Pass::weigh ? rank_.memory().template allocate<float>(1) : Buffer();
+  }
+  template <class Kernel>
+  void weigh(const Kernel& kernel) const {
+    if (pass_ >= Pass::weigh) rank_.stream().run(kernel);
   }
 
   void communicate(const Collective& call) const {

@@ -122,6 +122,7 @@ class StagedBatch {
  public:
   explicit StagedBatch(Rank<B>& rank) : rank_(rank) {}
 
+  /// Until `release`, staging another batch of the same shapes refills the same memory.
   void stage(std::span<const HostField> fields, int micro_batches) {
     for (std::size_t f = 0; f < fields.size(); ++f) {
       require(fields[f].shape.rank() > 0 && fields[f].shape[0] == fields[0].shape[0],
@@ -129,14 +130,18 @@ class StagedBatch {
               " and field ", f, " is ", fields[f].shape);
     }
     fields_per_micro_batch_ = fields.size();
+    staged_.resize(fields.size() * to_size(micro_batches));
+    DeviceField* next = staged_.data();
     for (int micro = 0; micro < micro_batches; ++micro) {
       const Range rows = share_of(fields[0].shape[0], micro_batches, micro);
       for (const HostField& field : fields) {
         const Index row_bytes = field.shape.after(0) * field_element_bytes;
         const void* host = static_cast<const std::byte*>(field.data) + (rows.begin * row_bytes);
-        const Buffer data = rank_.memory().allocate(rows.size() * row_bytes, Use::activations);
+        const Buffer data =
+            next->data ? next->data
+                       : rank_.memory().allocate(rows.size() * row_bytes, Use::activations);
         rank_.stream().upload(data.data(), host, rows.size() * row_bytes);
-        staged_.push_back({data, field.shape.with(0, rows.size()), host, rows.begin});
+        *next++ = {data, field.shape.with(0, rows.size()), host, rows.begin};
       }
     }
   }

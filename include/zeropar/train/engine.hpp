@@ -11,7 +11,7 @@
 
 #include "zeropar/tensor/redistribute.hpp"
 #include "zeropar/train/policy.hpp"
-#include "zeropar/train/runner.hpp"
+#include "zeropar/train/step_graph.hpp"
 
 namespace zeropar {
 
@@ -87,6 +87,19 @@ class Engine {
   StepReport step(const TheBatch& batch, LossFunction&& loss) {
     auto bound = bind<TheBatch>(loss);
     return runner_->step(erase(batch), std::ref(bound));
+  }
+
+  /// `step` with this loss function, as a callable that takes batches of one shape. From its third
+  /// call on, it replays the step as one graph; `loss` then only checks each batch, so it must
+  /// always do the same. Throws, with the reason, where graphs cannot work. The engine must outlive
+  /// the callable and stay where it is.
+  template <class LossFunction>
+  auto capture(LossFunction loss) {
+    return [this, loss, graph = std::make_unique<detail::StepGraph<B>>(*runner_)]<class TheBatch>(
+               const TheBatch& batch) {
+      auto bound = bind<TheBatch>(loss);
+      return graph->step(erase(batch), std::ref(bound));
+    };
   }
 
   /// The loss of the global batch, with no gradients and no update.

@@ -41,7 +41,10 @@ class Runner {
   Runner& operator=(const Runner&) = delete;
   ~Runner() { rank_.drain(); }
 
+  Rank<B>& rank() const { return rank_; }
   ShardedState<B>& state() { return state_; }
+  int micro_batches() const { return micro_batches_; }
+  StepReport report() { return reporter_.report(step_state()); }
 
   void set_learning_rate(float lr) {
     require_finite_nonnegative(lr, "the learning rate");
@@ -52,9 +55,9 @@ class Runner {
     const typename B::ProfileRange range("zeropar step");
     together([&] {
       batch_.stage(fields, micro_batches_);
-      train(loss_of);
+      train(batch_, loss_of);
     });
-    return reporter_.report(step_state());
+    return report();
   }
 
   float evaluate(std::span<const HostField> fields, const LossFunction& loss_of) {
@@ -69,7 +72,7 @@ class Runner {
       ledger_.share_sums();
       ledger_.close(step_state());
     });
-    return reporter_.report(step_state()).loss();
+    return report().loss();
   }
 
   /// Calls `body` on the whole batch at once, with no gradients.
@@ -94,20 +97,18 @@ class Runner {
     batch_.release();
   }
 
- private:
-  kernels::StepState* step_state() const { return step_state_.data<kernels::StepState>(); }
-
-  void train(const LossFunction& loss_of) {
+  /// Issues a step's work on the device, and nothing else, so that it can be captured.
+  void train(const StagedBatch<B>& batch, const LossFunction& loss_of) {
     ledger_.open();
     // The first backward pass needs the weight of the whole step. The first micro-batch gives its
     // own during its forward pass, so without accumulation nothing runs twice.
     context_.begin(Pass::weigh);
     for (int micro = 1; micro < micro_batches_; ++micro) {
-      ledger_.add_weights(loss_of(context_, batch_[micro]));
+      ledger_.add_weights(loss_of(context_, batch[micro]));
     }
     for (int micro = 0; micro < micro_batches_; ++micro) {
       state_.storage().begin_micro_batch(micro == 0, micro + 1 == micro_batches_);
-      forward(loss_of, micro);
+      forward(loss_of, batch[micro], micro == 0);
       const typename B::ProfileRange range("backward");
       context_.run_backward();
       state_.storage().end_micro_batch();
@@ -119,11 +120,20 @@ class Runner {
     optimizer_.update(step_state(), ledger_.totals());
   }
 
-  void forward(const LossFunction& loss_of, int micro) {
+  /// Throws what `train` would about the batch, without touching the device.
+  void check(const StagedBatch<B>& batch, const LossFunction& loss_of) {
+    context_.begin(Pass::check);
+    for (int micro = 0; micro < micro_batches_; ++micro) loss_of(context_, batch[micro]);
+  }
+
+ private:
+  kernels::StepState* step_state() const { return step_state_.data<kernels::StepState>(); }
+
+  void forward(const LossFunction& loss_of, Fields micro, bool first) {
     const typename B::ProfileRange range("forward");
     context_.begin(Pass::train);
-    const Loss loss = loss_of(context_, batch_[micro]);
-    if (micro == 0) {
+    const Loss loss = loss_of(context_, micro);
+    if (first) {
       ledger_.add_weights(loss);
       ledger_.share_weights();
     }

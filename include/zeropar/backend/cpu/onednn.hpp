@@ -2,6 +2,7 @@
 
 #ifdef ZEROPAR_WITH_ONEDNN
 
+#include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
 #include <algorithm>

@@ -1,0 +1,6 @@
+#include "backends.hpp"
+#include "loop.hpp"
+
+bool train::has_gpu() { return zeropar::Cuda::device_count() > 0; }
+
+void train::train_on_cuda(const Job& job) { train_on<zeropar::Cuda>(job); }

@@ -1,0 +1,124 @@
+#pragma once
+
+#ifndef __CUDACC__
+#error "zeropar: only a unit that is compiled as CUDA can use the Cuda back end"
+#endif
+
+#include <nvtx3/nvToolsExt.h>
+
+#include "zeropar/backend/cuda/attention.hpp"
+#include "zeropar/backend/cuda/device.hpp"
+#include "zeropar/backend/cuda/elementwise.hpp"
+#include "zeropar/backend/cuda/embedding.hpp"
+#include "zeropar/backend/cuda/gemm.hpp"
+#include "zeropar/backend/cuda/loss.hpp"
+#include "zeropar/backend/cuda/memory.hpp"
+#include "zeropar/backend/cuda/norm.hpp"
+#include "zeropar/backend/cuda/optimizer.hpp"
+#include "zeropar/backend/cuda/reduce.hpp"
+#include "zeropar/backend/cuda/rotary.hpp"
+#include "zeropar/backend/cuda/serial.hpp"
+#include "zeropar/backend/cuda/uploader.hpp"
+
+namespace zeropar {
+namespace detail::cuda {
+
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+/// A side stream has the higher priority, so that a collective starts as soon as a block retires.
+class Stream {
+ public:
+  Stream(Device& device, StreamRole role)
+      : device_(device), queue_(role == StreamRole::side), uploader_(device) {}
+
+  cudaStream_t handle() const { return queue_.stream(); }
+  bool capturing() const { return queue_.capturing(); }
+
+  template <class Kernel>
+  void run(const Kernel& kernel) {
+    compute(queue_, kernel);
+  }
+
+  template <class Work>
+  void compose(const Work& work) {
+    work(*this);
+  }
+
+  void upload(void* device, const void* host, Index bytes) {
+    require(!capturing(),
+            "a captured step cannot upload data, because a replay would not; it must take the same "
+            "path as its warm-up steps");
+    uploader_.upload(device, host, bytes, handle());
+  }
+  void download(void* host, const void* device, Index bytes) const {
+    if (bytes == 0) return;
+    check(cudaMemcpyAsync(host, device, to_size(bytes), cudaMemcpyDeviceToHost, handle()),
+          "cudaMemcpyAsync");
+  }
+
+  void record(Event& event) const { event.record(handle()); }
+  void wait(const Event& event) const {
+    check(cudaStreamWaitEvent(handle(), event.handle(), 0), "cudaStreamWaitEvent");
+  }
+  void synchronize() const {
+    device_.wait([&] { return cudaStreamQuery(handle()); }, "work on the GPU");
+  }
+
+  /// Records what `work` issues, without running it. Other threads may go on using CUDA meanwhile.
+  template <class Work>
+  Graph capture(const Work& work) {
+    check(cudaStreamBeginCapture(handle(), cudaStreamCaptureModeThreadLocal),
+          "cudaStreamBeginCapture");
+    cudaGraph_t recorded = nullptr;
+    try {
+      work();
+    } catch (...) {
+      if (cudaStreamEndCapture(handle(), &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
+      cudaGetLastError();
+      throw;
+    }
+    check(cudaStreamEndCapture(handle(), &recorded), "cudaStreamEndCapture");
+    const Owned<cudaGraph_t, cudaGraphDestroy> owned(recorded);
+    cudaGraphExec_t graph = nullptr;
+    check(cudaGraphInstantiate(&graph, recorded, cudaGraphInstantiateFlagUseNodePriority),
+          "cudaGraphInstantiate");
+    return Graph(graph);
+  }
+
+  void replay(const Graph& graph) const {
+    device_.rethrow_failure();
+    check(cudaGraphLaunch(graph.get(), handle()), "cudaGraphLaunch");
+    if (device_.after_replay) device_.after_replay(handle());
+  }
+
+ private:
+  Device& device_;
+  Queue queue_;
+  Uploader uploader_;
+};
+
+}  // namespace detail::cuda
+
+/// NVIDIA GPUs of sm_80 and newer as a back end.
+struct Cuda {
+  using Device = detail::cuda::Device;
+  using Stream = detail::cuda::Stream;
+  using Event = detail::cuda::Event;
+  using Graph = detail::cuda::Graph;
+
+  /// An NVTX range, which costs next to nothing unless a profiler is attached.
+  struct ProfileRange {
+    explicit ProfileRange(const char* name) { nvtxRangePushA(name); }
+    ProfileRange(const ProfileRange&) = delete;
+    ProfileRange& operator=(const ProfileRange&) = delete;
+    ~ProfileRange() { nvtxRangePop(); }
+  };
+
+  /// 0 on a machine with no GPU or no driver.
+  static int device_count() { return detail::cuda::take_inventory().devices; }
+  static bool prefers_bf16() { return true; }
+};
+
+static_assert(GraphBackend<Cuda>);
+
+}  // namespace zeropar

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "zeropar/backend/backend.hpp"
+#include "zeropar/backend/cuda/runtime.hpp"
+
+namespace zeropar::detail::cuda {
+
+struct Inventory {
+  int devices = 0;
+  std::string why_none;
+};
+
+/// Safe to call on a machine with no driver.
+inline Inventory take_inventory() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess && count > 0) return {count, ""};
+  cudaGetLastError();
+  if (status == cudaErrorInsufficientDriver) {
+    return {0,
+            concat("there is no NVIDIA driver, or it is too old for CUDA ", CUDART_VERSION / 1000)};
+  }
+  return {0, cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status)};
+}
+
+/// One rank's GPU. Constructing it makes it the current device of the calling thread.
+class Device {
+ public:
+  explicit Device(const DeviceOptions& options)
+      : ordinal_(options.share_device ? 0 : options.local_rank) {
+    const Inventory found = take_inventory();
+    require(found.devices > 0, "the CUDA back end needs a GPU, but found none: ", found.why_none);
+    const int needed = options.share_device ? 1 : options.local_ranks;
+    require(needed <= found.devices, needed, " ranks on this host need ", needed,
+            " GPUs, but found ", found.devices,
+            "; use a smaller mesh, or let them share one (share_device, --share-device)");
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, ordinal_), "cudaGetDeviceProperties");
+    name_ = concat("GPU ", ordinal_, " (", &properties.name[0], ", sm_", properties.major,
+                   properties.minor, ", ", properties.totalGlobalMem >> 20, " MiB)");
+    require(properties.major >= 8, "the CUDA back end needs sm_80 or newer, but found ", name_);
+    capacity_ = static_cast<Index>(properties.totalGlobalMem) /
+                (options.share_device ? options.local_ranks : 1);
+    make_current();
+  }
+
+  void make_current() const { check(cudaSetDevice(ordinal_), "cudaSetDevice"); }
+  Index capacity() const { return capacity_; }
+  std::string describe() const { return name_; }
+
+  /// Only the pool's segments come from here, and only during warm-up.
+  static void* allocate(Index bytes) {
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, to_size(bytes));
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      return nullptr;
+    }
+    check(status, "cudaMalloc");
+    return data;
+  }
+  static void release(void* data, Index /*bytes*/) { cudaFree(data); }
+
+  static void* allocate_host(Index bytes) {
+    void* data = nullptr;
+    check(cudaMallocHost(&data, to_size(bytes)), "cudaMallocHost");
+    return data;
+  }
+  static void release_host(void* data, Index /*bytes*/) { cudaFreeHost(data); }
+
+  /// Declares everything computed from now on void, as after an aborted collective. Any thread may
+  /// call it; the first cause is kept.
+  void fail(const std::exception_ptr& cause) {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = cause;
+    failed_ = true;
+  }
+
+  void rethrow_failure() const {
+    if (failed_) std::rethrow_exception(failure_);
+  }
+
+  /// Polls `query`, because a blocking wait could never notice a failure. After one, it gives the
+  /// aborted work a moment to end, so that its buffers can be freed, and then throws.
+  template <class Query>
+  void wait(const Query& query, const char* call) const {
+    using Clock = std::chrono::steady_clock;
+    const Clock::time_point start = Clock::now();
+    Clock::time_point last_healthy = start;
+    cudaError_t status = query();
+    for (; status == cudaErrorNotReady; status = query()) {
+      const Clock::time_point now = Clock::now();
+      if (!failed_) last_healthy = now;
+      if (now - last_healthy > std::chrono::seconds(5)) break;
+      if (now - start > std::chrono::microseconds(200)) {
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+      }
+    }
+    rethrow_failure();
+    check(status, call);
+  }
+
+  /// Told of each replayed graph, whose collectives pass no communicator on the way.
+  std::function<void(cudaStream_t)> after_replay;
+
+ private:
+  int ordinal_;
+  std::string name_;
+  Index capacity_ = 0;
+  std::mutex mutex_;
+  std::exception_ptr failure_;  // written once, before `failed_`
+  std::atomic<bool> failed_ = false;
+};
+
+class Event {
+ public:
+  explicit Event(const Device& device) : device_(device) {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
+    event_.reset(event);
+  }
+
+  cudaEvent_t handle() const { return event_.get(); }
+  void record(cudaStream_t stream) { check(cudaEventRecord(handle(), stream), "cudaEventRecord"); }
+  void synchronize() const {
+    device_.wait([&] { return cudaEventQuery(handle()); }, "work on the GPU");
+  }
+
+ private:
+  const Device& device_;
+  Owned<cudaEvent_t, cudaEventDestroy> event_;
+};
+
+}  // namespace zeropar::detail::cuda

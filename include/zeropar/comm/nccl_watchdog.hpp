@@ -1,0 +1,185 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "zeropar/backend/cuda/device.hpp"
+#include "zeropar/comm/thread_job.hpp"
+
+static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 18, 0), "zeropar: NCCL 2.18 or newer is needed");
+
+namespace zeropar::detail {
+
+/// Owns one rank's NCCL communicators, and makes sure that none of them hangs it.
+///
+/// A stuck collective stalls the GPU and, once the launch queue is full, the rank's own thread. So
+/// another thread polls for asynchronous errors, for the failure of a peer in this process, and for
+/// the deadline, and then aborts every communicator. They are non-blocking, as NCCL requires for
+/// that, and a mutex keeps the two threads from being inside NCCL at once.
+class NcclWatchdog {
+ public:
+  NcclWatchdog(ThreadJob& job, cuda::Device& device, int rank, std::chrono::milliseconds deadline)
+      : job_(job),
+        device_(device),
+        rank_(rank),
+        deadline_(deadline),
+        probes_{Probe{cuda::Event(device)}, Probe{cuda::Event(device)}},
+        thread_([this](const std::stop_token& stop) { patrol(stop); }) {
+    device.after_replay = [this](cudaStream_t stream) { watch(stream, "a captured step"); };
+  }
+  NcclWatchdog(const NcclWatchdog&) = delete;
+  NcclWatchdog& operator=(const NcclWatchdog&) = delete;
+
+  ~NcclWatchdog() {
+    device_.after_replay = nullptr;
+    thread_.request_stop();
+    thread_.join();  // from here on, `call` keeps the deadline by itself
+    try {
+      job_.rethrow();
+      while (!communicators_.empty()) close_newest();
+    } catch (...) {
+      abort(std::current_exception());
+    }
+  }
+
+  /// Makes NCCL calls on `communicator`, and returns once their work is on its stream. `calls`
+  /// returns their status; one that creates a communicator passes it to `adopt`.
+  template <class What, class Calls>
+  void call(const ncclComm_t& communicator, const What& what, const Calls& calls) {
+    const auto locked = [&](const auto& action) {
+      const std::lock_guard lock(mutex_);
+      device_.rethrow_failure();
+      return action();
+    };
+    try {
+      const Clock::time_point start = Clock::now();
+      ncclResult_t status = locked(calls);
+      while (status == ncclInProgress) {
+        job_.rethrow();
+        require_in_time(start, what);
+        if (Clock::now() - start > std::chrono::milliseconds(2)) {
+          std::this_thread::sleep_for(std::chrono::microseconds(200));
+        }
+        status = locked([&] { return state_of(communicator); });
+      }
+      require_success(status, what);
+    } catch (...) {
+      abort(std::current_exception());
+      throw;
+    }
+  }
+
+  /// Only from within `call`.
+  void adopt(ncclComm_t communicator) {
+    if (communicator != nullptr) communicators_.push_back(communicator);
+  }
+
+  /// Puts what has been issued to `stream` under the deadline.
+  void watch(cudaStream_t stream, const char* subject) {
+    const std::lock_guard lock(mutex_);
+    Probe& newest = probes_[1 - timed_];
+    newest.event.record(stream);
+    newest.pending = true;
+    newest.subject = subject;
+  }
+
+  void abort(const std::exception_ptr& cause) noexcept {
+    job_.fail(cause);
+    const std::lock_guard lock(mutex_);
+    device_.fail(cause);
+    // Each on a thread of its own: an abort can wait for the kernels of another communicator, and
+    // for graphs that the rank's thread has yet to destroy.
+    for (ncclComm_t communicator : std::exchange(communicators_, {})) {
+      aborts_.emplace_back([communicator] { ncclCommAbort(communicator); });
+    }
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  /// Two events cover all work in flight: one is timed while the other follows the newest launch.
+  struct Probe {
+    cuda::Event event;
+    bool pending = false;
+    std::string subject{};
+  };
+
+  static ncclResult_t state_of(ncclComm_t communicator) {
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t status = ncclCommGetAsyncError(communicator, &state);
+    return status == ncclSuccess ? state : status;
+  }
+
+  template <class What>
+  void require_success(ncclResult_t status, const What& what) const {
+    if (status == ncclSuccess || status == ncclInProgress) return;
+    fail("rank ", rank_, ": NCCL failed in ", what, ": ", ncclGetErrorString(status), " (",
+         ncclGetLastError(nullptr), ")");
+  }
+
+  template <class What>
+  void require_in_time(Clock::time_point start, const What& what) const {
+    require(Clock::now() - start < deadline_, "rank ", rank_, " did not get through ", what,
+            " within ", deadline_.count(),
+            " ms; a peer has died, stalled or issued a different collective");
+  }
+
+  void patrol(const std::stop_token& stop) {
+    try {
+      device_.make_current();
+      std::unique_lock lock(mutex_);
+      while (!stop.stop_requested()) {
+        job_.rethrow();
+        inspect();
+        wake_.wait_for(lock, stop, std::chrono::milliseconds(20), [] { return false; });
+      }
+    } catch (...) {
+      abort(std::current_exception());
+    }
+  }
+
+  void inspect() {
+    for (ncclComm_t communicator : communicators_) {
+      require_success(state_of(communicator), "a collective");
+    }
+    Probe& timed = probes_[timed_];
+    const cudaError_t status = timed.pending ? cudaEventQuery(timed.event.handle()) : cudaSuccess;
+    if (status == cudaErrorNotReady) {
+      require_in_time(timed_since_, concat("its collectives (the last for ", timed.subject, ")"));
+      return;
+    }
+    cuda::check(status, "work on the GPU");
+    timed.pending = false;
+    timed_ = 1 - timed_;
+    timed_since_ = Clock::now();
+  }
+
+  void close_newest() {
+    ncclComm_t communicator = communicators_.back();
+    call(communicator, "its shutdown", [&] { return ncclCommFinalize(communicator); });
+    communicators_.pop_back();
+    ncclCommDestroy(communicator);
+  }
+
+  ThreadJob& job_;
+  cuda::Device& device_;
+  int rank_;
+  std::chrono::milliseconds deadline_;
+  std::mutex mutex_;
+  std::condition_variable_any wake_;
+  std::vector<ncclComm_t> communicators_;
+  std::array<Probe, 2> probes_;
+  std::size_t timed_ = 0;
+  Clock::time_point timed_since_;
+  std::vector<std::jthread> aborts_;
+  std::jthread thread_;  // last: it starts at once
+};
+
+}  // namespace zeropar::detail

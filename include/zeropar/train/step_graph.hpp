@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "zeropar/train/runner.hpp"
+
+namespace zeropar::detail {
+
+/// A step that runs twice to warm up, is then recorded as a graph, and from there on is replayed.
+template <Backend B>
+class StepGraph {
+ public:
+  using LossFunction = typename Runner<B>::LossFunction;
+
+  explicit StepGraph(Runner<B>& runner) : rank_(runner.rank()), runner_(runner), inputs_(rank_) {
+    const char* obstacle = rank_.why_not_capturable();
+    if (obstacle != nullptr) fail("a step cannot be captured here: ", obstacle);
+  }
+  StepGraph(const StepGraph&) = delete;
+  StepGraph& operator=(const StepGraph&) = delete;
+  ~StepGraph() { rank_.drain(); }
+
+  StepReport step(std::span<const HostField> fields, const LossFunction& loss_of) {
+    runner_.together([&] { require_same_shapes(fields); });
+    // The second step is the first that prefetches; it leaves the pool as every later one needs it.
+    if (warm_steps_ < 2) {
+      StepReport report = runner_.step(fields, loss_of);
+      ++warm_steps_;
+      return report;
+    }
+    runner_.together([&] {
+      if (!replay_) inputs_.release();
+      inputs_.stage(fields, runner_.micro_batches());
+      runner_.check(inputs_, loss_of);
+      if (!replay_) {
+        replay_ = rank_.capture([&] { runner_.train(inputs_, loss_of); });
+        addresses_ = rank_.memory().hold_free_memory();
+      }
+      replay_();
+    });
+    return runner_.report();
+  }
+
+ private:
+  void require_same_shapes(std::span<const HostField> fields) {
+    if (warm_steps_ == 0) {
+      shapes_.clear();
+      for (const HostField& field : fields) shapes_.push_back(field.shape);
+    }
+    require(fields.size() == shapes_.size(), "a captured step takes batches of ", shapes_.size(),
+            " fields, but got one of ", fields.size());
+    for (std::size_t f = 0; f < fields.size(); ++f) {
+      require(fields[f].shape == shapes_[f], "a captured step takes batches of one shape: field ",
+              f, " was ", shapes_[f], " and is now ", fields[f].shape,
+              "; have all ranks use engine.step for such a batch");
+    }
+  }
+
+  Rank<B>& rank_;
+  Runner<B>& runner_;
+  std::vector<Shape> shapes_;
+  int warm_steps_ = 0;
+  StagedBatch<B> inputs_;          // refilled in place, because the graph has their addresses
+  std::vector<Buffer> addresses_;  // of the graph's activations, which nothing else may take
+  std::function<void()> replay_;
+};
+
+}  // namespace zeropar::detail
