@@ -1,0 +1,77 @@
+# The GPU simulator: see README.md. Usable through add_subdirectory or configured on its own.
+cmake_minimum_required(VERSION 3.25)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  project(zeropar_gpusim LANGUAGES CXX)
+  enable_testing()
+endif()
+
+option(ZEROPAR_GPUSIM_SELF_TESTS "Build the simulator's own tests" ON)
+
+find_program(ZEROPAR_GPUSIM_CLANG clang++-22 REQUIRED DOC "Compiles CUDA units to PTX")
+find_program(ZEROPAR_GPUSIM_CCACHE ccache)
+find_path(ZEROPAR_GPUSIM_CUDA_ROOT include/cuda_runtime_api.h
+  HINTS ${CUDAToolkit_ROOT} ENV CUDA_PATH ENV CUDA_HOME PATHS /usr/local/cuda
+  REQUIRED DOC "The CUDA toolkit; only its headers and libdevice are used")
+find_path(ZEROPAR_GPUSIM_NCCL_INCLUDE nccl.h HINTS ${ZEROPAR_GPUSIM_CUDA_ROOT}/include REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(zeropar_gpusim STATIC
+  memory/access.cpp
+  memory/address_space.cpp
+  memory/history.cpp
+  ptx/decoder.cpp
+  ptx/grid.cpp
+  ptx/join_points.cpp
+  ptx/opcode.cpp
+  ptx/ops/conversion.cpp
+  ptx/ops/cooperative.cpp
+  ptx/ops/floating.cpp
+  ptx/ops/integer.cpp
+  ptx/ops/matrix.cpp
+  ptx/ops/memory.cpp
+  ptx/ops/move.cpp
+  ptx/ops/system.cpp
+  ptx/parser.cpp
+  ptx/shared_memory.cpp
+  ptx/transfer.cpp
+  ptx/warp.cpp
+  runtime/allocation.cpp
+  runtime/capture.cpp
+  runtime/control.cpp
+  runtime/copies.cpp
+  runtime/devices.cpp
+  runtime/errors.cpp
+  runtime/kernels.cpp
+  runtime/launch.cpp
+  runtime/machine.cpp
+  runtime/scheduler.cpp
+  runtime/streams_and_events.cpp
+)
+target_compile_features(zeropar_gpusim PUBLIC cxx_std_20)
+target_compile_definitions(zeropar_gpusim INTERFACE ZEROPAR_GPUSIM=1)
+target_include_directories(zeropar_gpusim PUBLIC include PRIVATE .)
+target_include_directories(zeropar_gpusim SYSTEM PUBLIC
+  ${ZEROPAR_GPUSIM_CUDA_ROOT}/include ${ZEROPAR_GPUSIM_NCCL_INCLUDE})
+if(EXISTS ${ZEROPAR_GPUSIM_CUDA_ROOT}/include/cccl)
+  target_include_directories(zeropar_gpusim SYSTEM INTERFACE
+    ${ZEROPAR_GPUSIM_CUDA_ROOT}/include/cccl)
+endif()
+target_link_libraries(zeropar_gpusim PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# Optimised in every build type, because an unoptimised interpreter makes every test time out.
+# PTX says where a multiply and an add are fused, so the host compiler must not.
+target_compile_options(zeropar_gpusim PRIVATE
+  -O2 -fopenmp-simd -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror)
+
+include(CheckCXXSourceRuns)
+check_cxx_source_runs(
+  "int main() { return !(__builtin_cpu_supports(\"avx2\") && __builtin_cpu_supports(\"fma\")); }"
+  ZEROPAR_GPUSIM_HOST_HAS_AVX2)
+if(ZEROPAR_GPUSIM_HOST_HAS_AVX2)
+  target_compile_options(zeropar_gpusim PRIVATE -mavx2 -mfma)
+endif()
+
+include(executable.cmake)
+
+if(ZEROPAR_GPUSIM_SELF_TESTS)
+  add_subdirectory(tests)
+endif()
