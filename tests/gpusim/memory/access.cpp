@@ -31,6 +31,12 @@ const std::vector<Range>& RangeSet::merged() {
   return ranges_;
 }
 
+std::uint64_t RangeSet::bytes() {
+  std::uint64_t total = 0;
+  for (const Range range : merged()) total += range.end - range.begin;
+  return total;
+}
+
 Allocation& Access::validate(std::uint64_t address, std::size_t bytes, bool is_write) const {
   const auto what = [&] {
     return text(is_write ? "write" : "read", " of ", bytes, " bytes at ", hex(address));
@@ -124,9 +130,7 @@ void Access::copy(std::uint64_t to, std::uint64_t from, std::size_t bytes) {
 std::uint64_t Access::distinct_bytes(bool written) {
   std::uint64_t total = 0;
   for (Footprint& footprint : footprints_) {
-    for (const Range range : (written ? footprint.writes : footprint.reads).merged()) {
-      total += range.end - range.begin;
-    }
+    total += (written ? footprint.writes : footprint.reads).bytes();
   }
   return total;
 }

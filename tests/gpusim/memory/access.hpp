@@ -15,6 +15,7 @@ class RangeSet {
   void add(Range range);
   /// Sorted and disjoint.
   const std::vector<Range>& merged();
+  std::uint64_t bytes();
 
  private:
   std::vector<Range> ranges_;
@@ -34,7 +35,8 @@ class Access {
   std::byte* write(std::uint64_t address, std::size_t bytes);
   /// Counts as a write, and leaves the bytes uninitialised and filled with NaNs.
   void discard(std::uint64_t address, std::size_t bytes);
-  /// Counts as a write of the whole allocation, without touching it.
+  /// These count as writes, without touching the bytes.
+  void claim(std::uint64_t address, std::size_t bytes) { touch(address, bytes, true); }
   void claim(Allocation& allocation);
   /// Copies bytes together with their state: moving uninitialised padding is no error.
   void copy(std::uint64_t to, std::uint64_t from, std::size_t bytes);
