@@ -16,9 +16,19 @@ find_path(ZEROPAR_GPUSIM_NCCL_INCLUDE nccl.h HINTS ${ZEROPAR_GPUSIM_CUDA_ROOT}/i
 find_package(Threads REQUIRED)
 
 add_library(zeropar_gpusim STATIC
+  cublas/entry_points.cpp
+  cublas/gemm.cpp
   memory/access.cpp
   memory/address_space.cpp
   memory/history.cpp
+  nccl/communicator.cpp
+  nccl/deadlock.cpp
+  nccl/entry_points.cpp
+  nccl/group.cpp
+  nccl/launch.cpp
+  nccl/mailbox.cpp
+  nccl/operation.cpp
+  nccl/reduction.cpp
   ptx/decoder.cpp
   ptx/grid.cpp
   ptx/join_points.cpp

@@ -59,6 +59,8 @@ class Machine {
   /// Adds `work` to the stream, or to its graph if it is capturing, when the result is null.
   MarkerPtr submit(const StreamPtr& stream, const Work& work, std::vector<MarkerPtr> after = {});
 
+  /// Finishes one operation of some stream, if any can.
+  bool run_one();
   /// Makes some progress, and tells whether `marker` has completed.
   bool poll(const MarkerPtr& marker);
   /// Runs work until `done` holds, releasing the lock while only others can advance.
@@ -75,7 +77,6 @@ class Machine {
  private:
   Machine();
 
-  bool run_one();
   bool try_to_finish(Stream& stream);
   void pause();
   void start_background_thread();

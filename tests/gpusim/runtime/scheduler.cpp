@@ -38,7 +38,7 @@ MarkerPtr Machine::submit(const StreamPtr& stream, const Work& work, std::vector
   start_background_thread();
 
   // Odd seeds defer everything for as long as possible. Even ones run some work, or all, at once.
-  if (settings.seed % 2 == 0) {
+  if (settings.runs_unasked && settings.seed % 2 == 0) {
     while ((settings.seed % 4 == 0 || random() % 2 == 0) && run_one()) continue;
   }
   return done;
@@ -156,7 +156,8 @@ void Machine::start_background_thread() {
       const std::lock_guard lock(mutex);
       if (seen == finished_operations_) {
         // It stays for a moment after each operation, for the answer of a peer in another process.
-        for (int idle = 0; idle < 100 && !exiting_ && !busy_streams_.empty(); pause()) {
+        for (int idle = 0;
+             idle < 100 && settings.runs_unasked && !exiting_ && !busy_streams_.empty(); pause()) {
           idle = run_one() ? 0 : idle + 1;
         }
       }

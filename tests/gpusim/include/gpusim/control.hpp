@@ -18,7 +18,8 @@ struct Settings {
   int multiprocessors = 4;      ///< GPUSIM_MULTIPROCESSORS: few, so that grid-stride loops do loop
   std::size_t memory_bytes = std::size_t{8} << 30;  ///< GPUSIM_MEMORY_MB: of each device
   bool peer_access = true;                          ///< GPUSIM_PEER_ACCESS=0 forbids it
-  int stall_ms = 60'000;  ///< GPUSIM_STALL_MS: a blocking call gives up after this long idle
+  int stall_ms = 60'000;     ///< GPUSIM_STALL_MS: a blocking call gives up after this long idle
+  bool runs_unasked = true;  ///< if false, work runs only while a host thread waits or polls
 };
 
 Settings settings();
