@@ -61,6 +61,28 @@ class Stream {
   cudaStream_t stream_ = nullptr;
 };
 
+/// What `record` issues to `stream`, ready to be replayed.
+class Graph {
+ public:
+  template <class F>
+  Graph(cudaStream_t stream, F record) {
+    REQUIRE_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+    record();
+    cudaGraph_t graph = nullptr;
+    REQUIRE_CUDA(cudaStreamEndCapture(stream, &graph));
+    REQUIRE_CUDA(cudaGraphInstantiate(&executable_, graph));
+    REQUIRE_CUDA(cudaGraphDestroy(graph));
+  }
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph() { cudaGraphExecDestroy(executable_); }
+
+  void launch(cudaStream_t stream) const { REQUIRE_CUDA(cudaGraphLaunch(executable_, stream)); }
+
+ private:
+  cudaGraphExec_t executable_ = nullptr;
+};
+
 /// Finishes the current device's work and returns the faults so far, one a line.
 inline std::string faults() {
   cudaDeviceSynchronize();
