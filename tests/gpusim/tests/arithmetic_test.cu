@@ -144,6 +144,7 @@ TEST_CASE("conversions round and clamp as the vendor's host code does") {
                               __bfloat16_as_ushort(__floats2bfloat162_rn(a, b).y));
   CHECK_LIKE_HOST(values, __high2float(__hmul2(__floats2half2_rn(b, a), __floats2half2_rn(a, b))));
   CHECK_LIKE_HOST(values, float(__nv_bfloat16(a) + __nv_bfloat16(b)));
+  CHECK_LIKE_HOST(values, float(__hsub_sat(__half(a), __half(b))));
   CHECK_LIKE_HOST(values, float(__hmax(__half(a), __hneg(__half(b)))) + (__half(a) < __half(b)));
   CHECK_AGAINST(values, __float2int_rn(a),
                 int(std::fmin(std::fmax(std::rint(double(a)), -0x1p31), 0x1p31 - 1)));

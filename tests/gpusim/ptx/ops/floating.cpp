@@ -64,6 +64,7 @@ Handler select_arithmetic(Opcode& opcode) {
   using T = decltype(Format::get(0));
   if (opcode.take("sat")) {
     if (opcode.is("add")) return binary<Format>([](T a, T b) { return saturate(a + b); });
+    if (opcode.is("sub")) return binary<Format>([](T a, T b) { return saturate(a - b); });
     if (opcode.is("mul")) return binary<Format>([](T a, T b) { return saturate(a * b); });
     if (!opcode.is("fma")) return nullptr;
     return ternary<Format>([](T a, T b, T c) { return saturate(std::fma(a, b, c)); });

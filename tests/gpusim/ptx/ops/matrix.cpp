@@ -54,41 +54,53 @@ void transpose_matrix(Warp& warp, const Instruction& instruction, LaneMask lanes
   scatter(gather(warp.row(instruction.in[0])), true, warp.row(instruction.out[0]));
 }
 
+/// Widens a fragment into a row-major tile.
+template <float (*Widen)(std::uint16_t)>
+void widen_tile(const Bits* fragment, float* tile) {
+#pragma omp simd
+  for (std::size_t lane = 0; lane < warp_size; ++lane) {
+    tile[2 * lane] = Widen(static_cast<std::uint16_t>(fragment[lane]));
+    tile[2 * lane + 1] = Widen(static_cast<std::uint16_t>(fragment[lane] >> 16));
+  }
+}
+
 /// D[16,8] = A[16,K] B[K,8] + C in f32. A's tiles go down, then across; B's tiles are transposed.
+/// C and D are two tiles, each in two registers with one element apiece.
 template <float (*Widen)(std::uint16_t), int K>
 void multiply_accumulate(Warp& warp, const Instruction& instruction, LaneMask lanes) {
   require_whole_warp(lanes);
   constexpr int a_tiles = K / 4;
   constexpr int b_tiles = K / 8;
-  float a[16][K];
+  float tiles[a_tiles + b_tiles][64];
+  for (int t = 0; t < a_tiles + b_tiles; ++t)
+    widen_tile<Widen>(warp.row(instruction.in[t]), tiles[t]);
   float b[K][8];
-  for (int t = 0; t < a_tiles + b_tiles; ++t) {
-    const Tile tile = gather(warp.row(instruction.in[t]));
-    for (int row = 0; row < 8; ++row) {
-      for (int column = 0; column < 8; ++column) {
-        float& to = t < a_tiles ? a[t % 2 * 8 + row][t / 2 * 8 + column]
-                                : b[(t - a_tiles) * 8 + column][row];
-        to = Widen(tile[row][column]);
-      }
+  for (int k = 0; k < K; ++k) {
+#pragma GCC unroll 8
+    for (int column = 0; column < 8; ++column)
+      b[k][column] = tiles[a_tiles + k / 8][column * 8 + k % 8];
+  }
+  float products[2][64];
+  for (int row = 0; row < 16; ++row) {
+#pragma omp simd
+    for (int column = 0; column < 8; ++column) {
+      float sum = 0;
+#pragma GCC unroll 16
+      for (int k = 0; k < K; ++k)
+        sum += tiles[k / 8 * 2 + row / 8][row % 8 * 8 + k % 8] * b[k][column];
+      products[row / 8][row % 8 * 8 + column] = sum;
     }
   }
-  float d[16][8];
-  const auto element = [&](int i, int lane) -> float& {
-    return d[i / 2 * 8 + lane / 4][lane % 4 * 2 + i % 2];
-  };
+  // All of C is read before any of D is written, because they may share registers in any order.
   for (int i = 0; i < 4; ++i) {
     const Bits* c = warp.row(instruction.in[a_tiles + b_tiles + i]);
-    for (int lane = 0; lane < warp_size; ++lane) element(i, lane) = F32::get(c[lane]);
-  }
-  for (int k = 0; k < K; ++k) {
-    for (int row = 0; row < 16; ++row) {
-#pragma omp simd
-      for (int column = 0; column < 8; ++column) d[row][column] += a[row][k] * b[k][column];
-    }
+    for (int lane = 0; lane < warp_size; ++lane)
+      products[i / 2][2 * lane + i % 2] += F32::get(c[lane]);
   }
   for (int i = 0; i < 4; ++i) {
-    Bits* out = warp.row(instruction.out[i]);
-    for (int lane = 0; lane < warp_size; ++lane) out[lane] = F32::put(element(i, lane));
+    Bits* d = warp.row(instruction.out[i]);
+    for (int lane = 0; lane < warp_size; ++lane)
+      d[lane] = F32::put(products[i / 2][2 * lane + i % 2]);
   }
 }
 
