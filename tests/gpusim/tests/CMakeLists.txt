@@ -31,9 +31,12 @@ set_source_files_properties(program_test.cpp PROPERTIES
   COMPILE_DEFINITIONS GPUSIM_PROGRAM="$<TARGET_FILE:gpusim_program>")
 add_dependencies(gpusim_self_test gpusim_program)
 
+# Ranks that fail on purpose leave messages behind, which should not pile up in the system's folder.
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/messages)
 foreach(file IN LISTS suite_files)
   string(REGEX REPLACE "_test\\..*" "" suite ${file})
   add_test(NAME gpusim.${suite} COMMAND gpusim_self_test --test-suite=${suite})
   set_tests_properties(gpusim.${suite} PROPERTIES
-    LABELS gpusim TIMEOUT 60 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+    LABELS gpusim TIMEOUT 60 FAIL_REGULAR_EXPRESSION "test cases: +0 "
+    ENVIRONMENT TMPDIR=${CMAKE_CURRENT_BINARY_DIR}/messages)
 endforeach()

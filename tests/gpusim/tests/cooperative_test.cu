@@ -59,6 +59,18 @@ __global__ void shuffle_among(int* out, int arriving, unsigned mask) {
   out[lane] = value;
 }
 
+__global__ void syncwarp_per_branch(int* out) {
+  __shared__ int staged[32];
+  const int lane = static_cast<int>(threadIdx.x);
+  if (lane % 2 == 0) {
+    staged[lane] = collatz_steps(lane);
+    __syncwarp();
+  } else {
+    __syncwarp();
+    out[lane / 2] = staged[lane - 1];
+  }
+}
+
 __global__ void barrier_per_branch(int* out, int split) {
   if (static_cast<int>(threadIdx.x) < split) {
     out[threadIdx.x] = __syncthreads_count(threadIdx.x % 2);
@@ -142,6 +154,13 @@ TEST_CASE("a shuffle must be reached by the lanes that it names and reads") {
   check_fault({"shuffle_among", "not in its own member mask"});
   shuffle_among<<<1, 32>>>(out, 15, 0x7FFF);
   check_fault({"shuffle_among", "absent lane", "thread (14,0,0)"});
+}
+
+TEST_CASE("__syncwarp calls in different branches meet each other") {
+  const Buffer<int> out(16);
+  syncwarp_per_branch<<<1, 32>>>(out);
+  CHECK(out.read()[7] == collatz_steps(14));
+  check_clean();
 }
 
 TEST_CASE("a block must meet at one barrier") {
