@@ -32,7 +32,6 @@ function(_zeropar_gpusim_populate name visibility)
     find_library(ZEROPAR_GPUSIM_LIBOMP NAMES omp libomp.so.5 HINTS ${resources}/../.. REQUIRED)
     target_link_options(${name} ${visibility}
       "LINKER:--push-state,--no-as-needed,${ZEROPAR_GPUSIM_LIBOMP},--pop-state")
-    target_link_libraries(${name} ${visibility} ${ZEROPAR_GPUSIM_LIBOMP})
   endif()
 
   set(cuda ${ZEROPAR_GPUSIM_CUDA_ROOT})
