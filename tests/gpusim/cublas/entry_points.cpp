@@ -118,7 +118,7 @@ void submit_gemm(const char* name, Machine& machine, const Handle& handle, const
   if (gemm.c.rows == 0 || gemm.c.columns == 0 || gemm.batches == 0) return;
   require_disjoint_outputs(gemm);
 
-  const Step step = [=](Execution& execution) {
+  Step step = [=](Execution& execution) {
     Access& memory = execution.memory;
     if (handle.workspace_bytes > 0) memory.claim(handle.workspace, handle.workspace_bytes);
     run(gemm, alpha.get(memory), beta.get(memory), memory);
@@ -131,7 +131,7 @@ void submit_gemm(const char* name, Machine& machine, const Handle& handle, const
                     ++counters.gemms;
                     counters.gemm_flops += flops;
                     counters.misaligned_gemms += aligned ? 0 : 1;
-                    return Step(step);
+                    return step;
                   }});
 }
 

@@ -140,7 +140,8 @@ void begin_split(const CommunicatorPtr& parent, int color, int key, bool blockin
     for (int peer = 0; peer < self.size(); ++peer) {
       if (gathering.headers[peer].color == color) members.push_back(peer);
     }
-    std::ranges::stable_sort(members, {}, [&](int peer) { return gathering.headers[peer].key; });
+    std::ranges::sort(members, {},
+                      [&](int peer) { return std::pair(gathering.headers[peer].key, peer); });
     const auto rank = static_cast<int>(std::ranges::find(members, self.rank) - members.begin());
     const auto child = std::make_shared<Communicator>(
         text(self.mailbox.communicator(), "-", topic, "-", color), rank,

@@ -111,11 +111,11 @@ class Decoder {
 
   Row lookup(std::string_view name, Frame& frame) {
     const std::string_view family = name.substr(0, name.find_last_not_of("0123456789") + 1);
-    for (auto scope = frame.scopes.rbegin(); scope != frame.scopes.rend(); ++scope) {
-      if (const auto found = scope->rows.find(name); found != scope->rows.end())
-        return found->second;
-      if (std::ranges::count(scope->register_families, family) > 0) {
-        return scope->rows[name] = program_.rows++;
+    for (std::size_t depth = frame.scopes.size(); depth-- > 0;) {
+      Scope& scope = frame.scopes[depth];
+      if (const auto found = scope.rows.find(name); found != scope.rows.end()) return found->second;
+      if (std::ranges::count(scope.register_families, family) > 0) {
+        return scope.rows[name] = program_.rows++;
       }
     }
     if (const auto row = special_register(name)) return *row;

@@ -74,7 +74,7 @@ cudaError_t cudaMallocAsync(void** pointer, std::size_t bytes, cudaStream_t hand
         allocate_on_device(machine, Kind::StreamOrdered, stream->device, bytes, pointer);
     if (!allocation) return;
     allocation->state = Allocation::State::Promised;
-    const Step step = [allocation](Execution& execution) {
+    Step step = [allocation](Execution& execution) {
       if (allocation->state == Allocation::State::Freed) {
         reject("stream hazard: ", allocation->describe(),
                " was freed first, with no event between them");
@@ -91,7 +91,7 @@ cudaError_t cudaFreeAsync(void* pointer, cudaStream_t handle) {
   return cuda_call(__func__, [&](Machine& machine) {
     if (pointer == nullptr) return;
     const StreamPtr stream = uncaptured_stream(machine, handle);
-    const Step step = [&machine, allocation = begin_free(machine, pointer)](Execution& execution) {
+    Step step = [&machine, allocation = begin_free(machine, pointer)](Execution& execution) {
       execution.memory.claim(*allocation);
       execution.commit();
       machine.memory.release(*allocation);

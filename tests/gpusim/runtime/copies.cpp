@@ -144,7 +144,7 @@ cudaError_t fill_rows(const char* name, void* pointer, std::size_t pitch, int va
     if (width == 0 || height == 0) return;
     const Side side = make_side(machine, "destination", pointer, pitch, width, height);
     if (side.is_pageable()) reject("the destination is a host pointer");
-    const Step step = [=](Execution& execution) {
+    Step step = [=](Execution& execution) {
       for (std::size_t i = 0; i < height; ++i)
         std::memset(execution.memory.write(side.row(i), width), value, width);
       return true;

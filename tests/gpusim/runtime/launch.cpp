@@ -63,7 +63,7 @@ void check_limits(Kernel& kernel, dim3 grid, dim3 block, std::size_t shared_byte
 }
 
 Work kernel_work(Machine& machine, Kernel& kernel, std::shared_ptr<const ptx::Launch> launch) {
-  const Step step = [&machine, &kernel, launch = std::move(launch)](Execution& execution) {
+  Step step = [&machine, &kernel, launch = std::move(launch)](Execution& execution) {
     kernel.has_run = true;
     kernel.statistics +=
         ptx::run_grid(kernel.program(), *launch, execution.memory, machine.random());
