@@ -40,13 +40,13 @@ void for_all_pairs(const std::vector<In>& values, F function, Check check) {
   check_clean();
 }
 
-#define CHECK_AGAINST(values, on_device, on_host)                      \
-  do {                                                                 \
-    INFO(#on_device);                                                  \
-    using Value = typename decltype(values)::value_type;               \
-    for_all_pairs(                                                     \
-        values, [] __device__(Value a, Value b) { return on_device; }, \
-        [](Value a, Value b) { return on_host; });                     \
+#define CHECK_AGAINST(values, on_device, on_host)                                       \
+  do {                                                                                  \
+    INFO(#on_device);                                                                   \
+    using Value = typename decltype(values)::value_type;                                \
+    for_all_pairs(                                                                      \
+        values, [] __device__(Value a, [[maybe_unused]] Value b) { return on_device; }, \
+        [](Value a, [[maybe_unused]] Value b) { return on_host; });                     \
   } while (false)
 #define CHECK_LIKE_HOST(values, expression) CHECK_AGAINST(values, expression, expression)
 
@@ -75,7 +75,8 @@ struct Polynomial {
 
 __host__ __device__ __noinline__ double2 evaluate(Polynomial p, const float* x) {
   double sum = 0;
-  for (int i = p.degree; i >= 0; --i) sum = sum * *x + p.coefficients[i];
+  for (int i = static_cast<unsigned char>(p.degree); i >= 0; --i)
+    sum = sum * *x + p.coefficients[i];
   return {sum, p.shift};
 }
 
@@ -88,7 +89,7 @@ __global__ void evaluate_in_each_space(Polynomial p, const float* in, double* ou
   const unsigned t = threadIdx.x;
   staged[t] = in[t];
   const double2 value = evaluate(p, t % 3 == 0 ? &in[t] : t % 3 == 1 ? &staged[t] : &local[t]);
-  out[t] = value.x + value.y + p.coefficients[t] * primes[t];
+  out[t] = value.x + value.y + double{p.coefficients[t]} * primes[t];
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ __global__ void shuffle_in_halves(int* out) {
   if (lane < 16) {
     out[lane] = __shfl_sync(0xFFFF, lane, 3, 8);
   } else {
-    out[lane] = __reduce_add_sync(0xFF0000, lane);
+    out[lane] = static_cast<int>(__reduce_add_sync(0xFF0000, threadIdx.x));
   }
   out[24 + lane] =
       __popc(__ballot_sync(everyone, lane % 2)) + 100 * __shfl_up_sync(everyone, lane, 2);
@@ -73,7 +73,7 @@ __global__ void syncwarp_per_branch(int* out) {
 
 __global__ void barrier_per_branch(int* out, int split) {
   if (static_cast<int>(threadIdx.x) < split) {
-    out[threadIdx.x] = __syncthreads_count(threadIdx.x % 2);
+    out[threadIdx.x] = __syncthreads_count(static_cast<int>(threadIdx.x % 2));
   } else {
     __syncthreads();
   }

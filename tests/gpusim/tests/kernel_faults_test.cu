@@ -29,8 +29,8 @@ __global__ void reuse_buffer(int* out, bool barrier) {
 }
 
 __global__ void swap_neighbours(int* out, unsigned mask) {
-  __shared__ volatile char staged[32];
-  staged[threadIdx.x] = static_cast<char>(threadIdx.x);
+  __shared__ volatile unsigned char staged[32];
+  staged[threadIdx.x] = static_cast<unsigned char>(threadIdx.x);
   if (((mask >> threadIdx.x) & 1) != 0) __syncwarp(mask);
   out[threadIdx.x] = staged[threadIdx.x ^ 1];
 }

@@ -24,6 +24,7 @@ __global__ void multiply_fragments(const T* a_values, const T* b_values, float* 
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                 \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
   if constexpr (std::is_same_v<T, __half>) {
     GPUSIM_MMA("f16");
   } else {

@@ -15,6 +15,7 @@ __global__ void store_strided(int stride) {
   extern __shared__ __align__(16) char bytes[];
   const auto address =
       static_cast<unsigned>(__cvta_generic_to_shared(bytes + sizeof(T) * threadIdx.x * stride));
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare assembly text.
   if constexpr (sizeof(T) == 4) {
     asm volatile("st.shared.b32 [%0], 0;" ::"r"(address));
   } else {
