@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "zeropar/backend/cuda/memory.hpp"
+
+namespace zeropar::detail::cuda {
+
+template <Real T>
+inline constexpr cudaDataType cublas_type = dtype_of<T> == DType::fp32   ? CUDA_R_32F
+                                            : dtype_of<T> == DType::bf16 ? CUDA_R_16BF
+                                                                         : CUDA_R_16F;
+
+/// cuBLAS is column-major, where a row-major c = a b reads as c' = b' a'.
+template <class T, class Out>
+void compute(Queue& queue, const kernels::Gemm<T, Out>& k) {
+  if (k.m == 0 || k.n == 0) return;
+  if (k.k == 0) {
+    if (!k.accumulate) compute(queue, kernels::Clear{k.c, k.m * k.n * bytes_of<Out>});
+    return;
+  }
+  const float alpha = 1.0F;
+  const float beta = k.accumulate ? 1.0F : 0.0F;
+  const auto multiply = [&]<class Size>(Size /*type*/, const auto& gemm) {
+    const auto m = static_cast<Size>(k.m);
+    const auto n = static_cast<Size>(k.n);
+    const auto depth = static_cast<Size>(k.k);
+    return gemm(queue.cublas(), k.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N,
+                k.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N, n, m, depth, &alpha, k.b, cublas_type<T>,
+                k.transpose_b ? depth : n, k.a, cublas_type<T>, k.transpose_a ? m : depth, &beta,
+                k.c, cublas_type<Out>, n, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+  };
+  if (std::max({k.m, k.n, k.k}) <= std::numeric_limits<int>::max()) {
+    check(multiply(int{}, [](auto... arguments) { return cublasGemmEx(arguments...); }),
+          "cublasGemmEx");
+  } else {
+    check(multiply(Index{}, cublasGemmEx_64), "cublasGemmEx_64");
+  }
+}
+
+}  // namespace zeropar::detail::cuda

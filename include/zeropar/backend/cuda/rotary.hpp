@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+
+#include "zeropar/backend/cuda/columns.hpp"
+#include "zeropar/backend/kernels.hpp"
+
+namespace zeropar::detail::cuda {
+
+/// A warp keeps the angles of one position in registers and turns that position of every head, in
+/// every `gridDim.y`-th sequence. Its lanes are x across half a head and y over the heads.
+template <class T, int Width>
+__global__ void rotary_kernel(kernels::Rotary<T> k) {
+  const Index position = (Index{blockIdx.x} * blockDim.z) + threadIdx.z;
+  if (position >= k.sequence) return;
+  const Index half = k.head_size / 2;
+  const float* angles = k.table + (position * k.head_size);
+  const Turns rows{position + (blockIdx.y * k.sequence), gridDim.y * k.sequence};
+  const Turns heads{threadIdx.y, blockDim.y};
+
+  Turns::in_block().until(half / Width, [&](Index pack) {
+    const Lanes<Width> lanes{pack * Width};
+    const Vec<Width> cosine = lanes.load(angles);
+    const Vec<Width> sine = lanes.load(angles + half) * (k.inverse ? -1.0F : 1.0F);
+    rows.until(k.rows, [&](Index row) {
+      heads.until(k.heads, [&](Index head) {
+        const Index start = ((row * k.heads) + head) * k.head_size;
+        const Vec<Width> low = lanes.load(k.x + start);
+        const Vec<Width> high = lanes.load(k.x + start + half);
+        lanes.store(k.y + start, (low * cosine) - (high * sine));
+        lanes.store(k.y + start + half, (high * cosine) + (low * sine));
+      });
+    });
+  });
+}
+
+template <class T>
+void compute(Queue& queue, const kernels::Rotary<T>& k) {
+  if (k.rows == 0 || k.heads == 0 || k.head_size == 0) return;
+  constexpr Index warps = sweep_threads / warp_threads;
+  const Index blocks = ceil_div(std::min(k.sequence, k.rows), warps);
+  // Sequences go to different blocks, which read the table again, only to fill the GPU.
+  const Index wanted = Index{queue.multiprocessors()} * resident_sweep_blocks;
+  const Index slices = std::min(ceil_div(k.rows, k.sequence), ceil_div(wanted, blocks));
+  const Index half = k.head_size / 2;
+  const auto launch = [&]<int Width>(std::integral_constant<int, Width>) {
+    const Index across = threads_across(half / Width, warp_threads);
+    queue.launch(rotary_kernel<T, Width>,
+                 {extents(blocks, slices), extents(across, warp_threads / across, warps)}, k);
+  };
+  with_row_width<pack_width<T>>(launch, half, k.y, k.x, k.table);
+}
+
+}  // namespace zeropar::detail::cuda
