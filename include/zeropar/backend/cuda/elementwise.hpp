@@ -21,8 +21,7 @@ template <class T>
 __global__ void add_many_kernel(kernels::AddMany<T> k, SweepOf<T> sweep) {
   sweep.for_each([&](auto lanes) {
     auto sum = lanes.load(k.x[0]);
-#pragma unroll 4
-    for (int s = 1; s < k.summands; ++s) sum = sum + lanes.load(k.x[s]);
+    Turns{1, 1}.until<4>(k.summands, [&](Index s) { sum = sum + lanes.load(k.x[s]); });
     lanes.store(k.y, sum);
   });
 }

@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(sweep_threads)
 
 /// Block (x, y) takes strip x of the columns in chunk y.
 template <class T, int Width>
-__global__ void __launch_bounds__(chunk_tokens)
+__global__ void __launch_bounds__(chunk_tokens, 4)
     add_token_runs_kernel(kernels::EmbeddingBackward<T> k, const SortedToken* sorted,
                           float* carries) {
   constexpr SortedToken none{absent_row, 0};

@@ -19,7 +19,7 @@ struct RowPart {
   Pack<T, width> packs[norm_packs];
 
   static ZEROPAR_DEVICE unsigned column(int pack) {
-    return ((pack * blockDim.x) + threadIdx.x) * width;
+    return ((static_cast<unsigned>(pack) * blockDim.x) + threadIdx.x) * width;
   }
 
   /// Zeros from `columns` onwards, so a row that is absent has 0 columns.
@@ -200,9 +200,10 @@ __global__ void __launch_bounds__(norm_threads, 1)
   if (partial == nullptr) return;
 
   __shared__ Pack<float, Part::width> tile[norm_threads * norm_packs];
+  auto* own_tile_row = &tile[threadIdx.y * norm_packs * blockDim.x];
 #pragma unroll
   for (int p = 0; p < norm_packs; ++p) {
-    tile[(((threadIdx.y * norm_packs) + p) * blockDim.x) + threadIdx.x] = narrow<float>(dweight[p]);
+    own_tile_row[Part::column(p) / Part::width] = narrow<float>(dweight[p]);
   }
   sum_tile_columns(partial + (blockIdx.x * k.columns), reinterpret_cast<const float*>(tile),
                    blockDim.x * norm_packs * Part::width, all_columns, false);

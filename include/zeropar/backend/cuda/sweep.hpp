@@ -55,7 +55,7 @@ class Sweep {
   template <class Lead, class... Others>
   __host__ __device__ Sweep(Index count, const Lead* lead, const Others*... others)
       : count_(count),
-        head_((Width - phase(lead)) % Width),
+        head_((line - phase(lead)) % line),
         packs_(count > head_ ? (count - head_) / Width : 0) {
     (include(others), ...);
   }
@@ -84,9 +84,12 @@ class Sweep {
   }
 
  private:
+  /// Packs start on a 128-byte line, so that no two warps share a sector.
+  static constexpr int line = 8 * Width;
+
   template <class T>
   static __host__ __device__ int phase(const T* array) {
-    return static_cast<int>(reinterpret_cast<std::uintptr_t>(array) / sizeof(T) % Width);
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(array) / sizeof(T) % line);
   }
 
   Index count_;

@@ -2,9 +2,9 @@
 
 // A thread's few neighbouring elements: as stored (`Pack`) and as fp32 values (`Vec`).
 
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -99,9 +99,18 @@ ZEROPAR_DEVICE Pack<T, Width> load_pack(const T* from) {
   return *reinterpret_cast<const Pack<T, Width>*>(from);
 }
 
+/// To global memory. Spelled in PTX because nvcc 13 splits a plain assignment into 4-byte stores in
+/// some loops, rotary's and the cross-entropy gradient's among them.
 template <class T, int Width>
 ZEROPAR_DEVICE void store_pack(T* to, const Pack<T, Width>& pack) {
-  *reinterpret_cast<Pack<T, Width>*>(to) = pack;
+  if constexpr (sizeof pack == 16) {
+    const auto w = from_bits<uint4>(pack);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+                 "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w)
+                 : "memory");
+  } else {
+    *reinterpret_cast<Pack<T, Width>*>(to) = pack;
+  }
 }
 
 /// Two 2-byte elements in one word, the first in the low half.
