@@ -1,0 +1,291 @@
+// The kernels in which each result depends on a few elements: memory, element-wise, rotary, AdamW.
+
+#include <doctest/doctest.h>
+
+#include "harness.hpp"
+#include "zeropar/backend/cpu/elementwise.hpp"
+#include "zeropar/backend/cpu/memory.hpp"
+#include "zeropar/backend/cpu/optimizer.hpp"
+#include "zeropar/backend/cpu/rotary.hpp"
+#include "zeropar/backend/cuda/elementwise.hpp"
+#include "zeropar/backend/cuda/memory.hpp"
+#include "zeropar/backend/cuda/optimizer.hpp"
+#include "zeropar/backend/cuda/rotary.hpp"
+#include "zeropar/backend/cuda/serial.hpp"
+
+namespace zeropar::kernel_test {
+namespace {
+
+/// Nothing, less than a pack, one pack, and several blocks with a tail.
+constexpr Index counts[] = {0, 1, 7, 8, 2 * 2048 + 13};
+
+std::vector<std::uint8_t> random_bytes(std::uint64_t stream, Index count) {
+  std::vector<std::uint8_t> bytes(to_size(count));
+  for (Index i = 0; i < count; ++i) {
+    bytes[to_size(i)] = static_cast<std::uint8_t>(random_bits(stream, i));
+  }
+  return bytes;
+}
+
+/// Ordinary values after those at which an activation saturates, bends or fails.
+Values with_extremes(std::uint64_t stream) {
+  return [ordinary = uniform(stream, -6.0F, 6.0F)](Index i) {
+    constexpr float extremes[] = {0.0F, -0.0F, -100.0F, 12.0F, -88.0F, not_a_number};
+    return i < 6 ? extremes[i] : ordinary(i);
+  };
+}
+
+TEST_CASE("CUDA Clear and Fill") {
+  Harness harness;
+  for (const Index n : counts) {
+    CAPTURE(n);
+    harness.compare<float>(Match::exact, [&](Memory& memory) {
+      return kernels::Clear{memory.copy_of(random_bytes(1, n)), n};
+    });
+    harness.compare<float>(
+        Match::exact, [&](Memory& memory) { return kernels::Fill{memory.floats(n), n, 0.3F}; });
+  }
+}
+
+TEST_CASE("CUDA Copy moves its rows and leaves the gaps") {
+  struct Case {
+    Index bytes, rows, to_pitch, from_pitch;
+  };
+  Harness harness;
+  for (const Case c : {Case{0, 3, 4, 4}, Case{5, 0, 8, 8}, Case{1001, 1, 0, 0}, Case{24, 5, 24, 24},
+                       Case{48, 70, 48, 160}, Case{4112, 3, 8224, 4112}, Case{6, 300, 10, 6},
+                       Case{7, 9, 7, 11}, Case{32, 4, 32, 0}}) {
+    CAPTURE(c.bytes);
+    const auto span = [&](Index pitch) {
+      return (std::max<Index>(c.rows - 1, 0) * pitch) + c.bytes;
+    };
+    harness.compare<float>(Match::exact, [&](Memory& memory) {
+      return kernels::Copy{memory.copy_of(random_bytes(1, span(c.to_pitch))),
+                           memory.copy_of(random_bytes(2, span(c.from_pitch))),
+                           c.bytes,
+                           c.rows,
+                           c.to_pitch,
+                           c.from_pitch};
+    });
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA Convert rounds to nearest even", T, float, BFloat16, Float16) {
+  const Values values = [ordinary = uniform(1)](Index i) {
+    // Ties of both 2-byte types in both directions, fp16's two ends, and what is not finite.
+    constexpr float edges[] = {0x1.01p0F, 0x1.03p0F, 0x1.002p0F, 0x1.006p0F, 65519.0F,
+                               65520.0F,  0x3p-25F,  1e-40F,     -infinity,  not_a_number};
+    return i < 10 ? edges[i] : ordinary(i);
+  };
+  Harness harness;
+  for (const Index n : counts) {
+    CAPTURE(n);
+    harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::Convert<float, S>{a.output(n), a.floats(n, values), n};
+    });
+    harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::Convert<S, float>{a.floats(n), a.input(n, values), n};
+    });
+  }
+}
+
+TEST_CASE("CUDA Initialize draws the CPU's weights") {
+  using kernels::Distribution;
+  Harness harness;
+  for (const auto kind : {Distribution::constant, Distribution::uniform, Distribution::normal}) {
+    const Match match = kind == Distribution::normal ? Match::close : Match::exact;
+    for (const Index n : {0, 1, 777}) {
+      const detail::ShardMap map{.run = 24, .stride = 96, .offset = Index{1} << 33};
+      harness.compare<float>(Alignment::shifted, match, [&](Memory& memory) {
+        return kernels::Initialize{memory.floats(n), n, 5, map, 42, 7, kind, 0.02F};
+      });
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA Add and AddMany", T, float, BFloat16, Float16) {
+  Harness harness;
+  for (const Index n : counts) {
+    CAPTURE(n);
+    for (const bool in_place : {false, true}) {
+      harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+        S* x = a.input(n, with_extremes(1));
+        return kernels::Add<S>{in_place ? x : a.output(n), x, a.input(n, uniform(2)), n};
+      });
+    }
+    for (const int summands : {1, 6, n < 100 ? kernels::max_summands : 2}) {
+      harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+        kernels::AddMany<S> k{nullptr, {}, summands, n};
+        for (int s = 0; s < summands; ++s) k.x[s] = k.y = a.input(n, uniform(to_size(s)));
+        if (summands == 1) k.y = a.output(n);  // the others run in place on the last summand
+        return k;
+      });
+    }
+  }
+}
+
+TEST_CASE("CUDA sweeps loop when the grid is at its limit") {
+  Harness harness;
+  const Index threads = detail::cuda::sweep_shape(harness.queue(), Index{1} << 40).grid.x *
+                        Index{detail::cuda::sweep_threads};
+  const Index n = (threads * 4) + 1234;
+  harness.compare<float>(Match::exact, [&](Memory& memory) {
+    float* x = memory.floats(n, uniform(1));
+    return kernels::Add<float>{x, x, memory.floats(n, uniform(2)), n};
+  });
+}
+
+template <class T, Activation Kind>
+void check_activation(Harness& harness, Index n) {
+  CAPTURE(static_cast<int>(Kind));
+  harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+    return kernels::ActivationForward<S, Kind>{a.output(n), a.input(n, with_extremes(1)), n};
+  });
+  harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+    S* dy = a.input(n, uniform(2));
+    return kernels::ActivationBackward<S, Kind>{dy, dy, a.input(n, with_extremes(1)), n};
+  });
+}
+
+TEST_CASE_TEMPLATE("CUDA activations", T, float, BFloat16, Float16) {
+  Harness harness;
+  for (const Index n : counts) {
+    CAPTURE(n);
+    check_activation<T, Activation::relu>(harness, n);
+    check_activation<T, Activation::silu>(harness, n);
+    check_activation<T, Activation::gelu>(harness, n);
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA SwiGLU", T, float, BFloat16, Float16) {
+  Harness harness;
+  for (const Index n : counts) {
+    CAPTURE(n);
+    harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::SwiGluForward<S>{a.output(n), a.input(n, with_extremes(1)),
+                                       a.input(n, uniform(2)), n};
+    });
+    for (const bool in_place : {false, true}) {
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        S* gate = a.input(n, with_extremes(1));
+        S* up = a.input(n, uniform(2));
+        return kernels::SwiGluBackward<S>{in_place ? gate : a.output(n),
+                                          in_place ? up : a.output(n),
+                                          a.input(n, uniform(3)),
+                                          gate,
+                                          up,
+                                          n};
+      });
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA ColumnAffine", T, float, BFloat16, Float16) {
+  Harness harness;
+  for (const MatrixSize size :
+       {MatrixSize{0, 8}, {3, 0}, {0, 1}, {1, 1}, {301, 1}, {5, 7}, {1100, 24}, {19, 2056}}) {
+    CAPTURE(size.rows);
+    CAPTURE(size.columns);
+    const Index n = size.rows * size.columns;
+    for (const auto& [scales, shifts] : {std::pair{true, true}, {true, false}, {false, true}}) {
+      harness.compare<T>(
+          Match::close, [&, scales = scales, shifts = shifts]<class S>(Arrays<S, T>& a) {
+            S* x = a.input(n, uniform(1));
+            return kernels::ColumnAffine<S>{scales ? a.output(n) : x,
+                                            x,
+                                            scales ? a.input(size.columns, uniform(2)) : nullptr,
+                                            shifts ? a.input(size.columns, uniform(3)) : nullptr,
+                                            size.rows,
+                                            size.columns};
+          });
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA Rotary", T, float, BFloat16, Float16) {
+  struct Case {
+    Index rows, sequence, heads, head_size;
+  };
+  Harness harness;
+  const Index long_sequence = harness.multiprocessors() * 33;  // so that warps take several rows
+  for (const Case c : {Case{0, 0, 2, 16}, Case{4, 2, 0, 16}, Case{1, 1, 1, 2}, Case{22, 11, 5, 128},
+                       Case{13, 5, 3, 48}, Case{3, 9, 37, 6}, Case{4, 2, 2, 528},
+                       Case{5 * long_sequence, long_sequence, 1, 16}}) {
+    CAPTURE(c.rows);
+    CAPTURE(c.head_size);
+    const Index n = c.rows * c.heads * c.head_size;
+    for (const bool inverse : {false, true}) {
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        S* x = a.input(n, uniform(1));
+        return kernels::Rotary<S>{inverse ? x : a.output(n),
+                                  x,
+                                  a.floats(c.sequence * c.head_size, uniform(2, -1.0F, 1.0F)),
+                                  c.rows,
+                                  c.sequence,
+                                  c.heads,
+                                  c.head_size,
+                                  inverse};
+      });
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA AdamWUpdate", T, float, BFloat16, Float16) {
+  Harness harness;
+  for (const Index n : counts) {
+    CAPTURE(n);
+    for (const int skipped : {0, 1}) {
+      const kernels::StepState state{3, 0.1F, 0.0F, 0.0F, 0.0F, 0.7F, 3.69F, 2.65F, skipped};
+      harness.compare<T>(skipped != 0 ? Match::exact : Match::close, [&]<class S>(Arrays<S, T>& a) {
+        // The first element has never had a gradient: only epsilon is left in its denominator.
+        return kernels::AdamWUpdate<S>{a.floats(n, uniform(1)),
+                                       std::is_same_v<T, float> ? nullptr : a.input(n, uniform(1)),
+                                       a.floats(n, planted(uniform(2), 0, 0.0F)),
+                                       a.floats(n, planted(uniform(3, 0.5F, 2.0F), 0, 0.0F)),
+                                       a.floats(n, planted(uniform(4), 0, 0.0F)),
+                                       n,
+                                       a.copy_of(std::vector{state}),
+                                       0.9,
+                                       0.95,
+                                       1e-8F,
+                                       0.1F,
+                                       0.5F};
+      });
+    }
+  }
+}
+
+// The step's structs are compared as floats: their two integers are small, so as floats they are
+// subnormal, and only `Match::exact` tells them apart.
+template <class Struct>
+Struct* as_floats(Memory& memory, const Struct& value) {
+  std::vector<float> words(sizeof value / sizeof(float));
+  std::memcpy(words.data(), &value, sizeof value);
+  return reinterpret_cast<Struct*>(
+      memory.floats(static_cast<Index>(words.size()), [&](Index i) { return words[to_size(i)]; }));
+}
+
+TEST_CASE("CUDA serial kernels") {
+  Harness harness;
+  for (const float weight : {0.0F, 12.0F}) {
+    harness.compare<float>(Match::exact, [&](Memory& memory) {
+      return kernels::SeedLoss{{}, memory.floats(1), memory.floats(1, constant(weight)), 0.5F};
+    });
+  }
+  const kernels::StepState state{4, 0.1F, 0.0F, 0.0F, 0.0F, 1.0F, 1.0F, 1.0F, 0};
+  for (const float squared_norm : {0.25F, 9.0F, infinity, not_a_number}) {
+    CAPTURE(squared_norm);
+    const kernels::StepTotals totals{{12.0F, 0.0F, 3.0F}, {30.0F, 5.0F, 2.0F}, squared_norm};
+    harness.compare<float>(Alignment::aligned, Match::exact, [&](Memory& memory) {
+      return kernels::FinishLoss{
+          {}, as_floats(memory, state), as_floats(memory, totals), 3, {1.0F, 2.0F, 0.25F}};
+    });
+    harness.compare<float>(Alignment::aligned, Match::exact, [&](Memory& memory) {
+      return kernels::PlanUpdate{
+          {}, as_floats(memory, state), as_floats(memory, totals), 1.0F, 0.9, 0.95};
+    });
+  }
+}
+
+}  // namespace
+}  // namespace zeropar::kernel_test
