@@ -1,0 +1,187 @@
+// The traffic of each memory-bound CUDA kernel in bf16, at the row widths of a 1B-parameter Llama.
+// Runs only in the simulator. Fails if a kernel moves more than 1.1 times the bytes it must.
+//
+// What a block does once weighs less the more rows it takes, so the rows are scaled with the
+// machine: 4 multiprocessors with 512 tokens stand for an H100's 132 with about 16,384.
+
+#include <cmath>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "traffic.hpp"
+#include "zeropar/backend/cuda/elementwise.hpp"
+#include "zeropar/backend/cuda/embedding.hpp"
+#include "zeropar/backend/cuda/loss.hpp"
+#include "zeropar/backend/cuda/memory.hpp"
+#include "zeropar/backend/cuda/norm.hpp"
+#include "zeropar/backend/cuda/optimizer.hpp"
+#include "zeropar/backend/cuda/reduce.hpp"
+#include "zeropar/backend/cuda/rotary.hpp"
+
+namespace zeropar::benchmark {
+namespace {
+
+using T = BFloat16;
+using detail::concat;
+
+constexpr int multiprocessors = 4;
+constexpr Index tokens = 512;
+constexpr Index hidden = 2048;
+constexpr Index n = tokens * hidden;
+constexpr Index narrow = bytes_of<T>;
+constexpr Index wide = bytes_of<float>;
+
+std::string matrix(Index rows, Index columns) { return concat(rows, " x ", columns); }
+
+void measure_elementwise(TrafficTable& t) {
+  const std::string size = matrix(tokens, hidden);
+  const auto array = [&] { return t.ones<T>(n); };
+  constexpr Index row = hidden * narrow;
+  constexpr Activation gelu = Activation::gelu;
+  t.measure("Copy, half of each row", size, n * narrow,
+            kernels::Copy{array(), array(), row / 2, tokens, row / 2, row});
+  t.measure("Fill", size, n * wide, kernels::Fill{t.ones(n), n, 0.0F});
+  t.measure("Convert from fp32", size, n * (wide + narrow),
+            kernels::Convert<float, T>{array(), t.ones(n), n});
+  t.measure("Add", size, 3 * n * narrow, kernels::Add<T>{array(), array(), array(), n});
+  t.measure("AddMany of 4", size, 5 * n * narrow,
+            kernels::AddMany<T>{array(), {array(), array(), array(), array()}, 4, n});
+  t.measure("ActivationForward", size, 2 * n * narrow,
+            kernels::ActivationForward<T, gelu>{array(), array(), n});
+  t.measure("ActivationBackward", size, 3 * n * narrow,
+            kernels::ActivationBackward<T, gelu>{array(), array(), array(), n});
+  t.measure("SwiGluForward", size, 3 * n * narrow,
+            kernels::SwiGluForward<T>{array(), array(), array(), n});
+  t.measure("SwiGluBackward", size, 5 * n * narrow,
+            kernels::SwiGluBackward<T>{array(), array(), array(), array(), array(), n});
+  t.measure("ColumnAffine", size, 2 * (n + hidden) * narrow,
+            kernels::ColumnAffine<T>{array(), array(), t.ones<T>(hidden), t.ones<T>(hidden), tokens,
+                                     hidden});
+}
+
+void measure_rotary(TrafficTable& t) {
+  constexpr Index sequence = tokens / 4;
+  constexpr Index head_size = 64;
+  for (const Index heads : {32, 8}) {
+    const Index count = tokens * heads * head_size;
+    t.measure("Rotary, 4 sequences", concat(tokens, " x ", matrix(heads, head_size)),
+              (2 * count * narrow) + (sequence * head_size * wide),
+              kernels::Rotary<T>{t.ones<T>(count), t.ones<T>(count), t.ones(sequence * head_size),
+                                 tokens, sequence, heads, head_size, false});
+  }
+}
+
+void measure_sums(TrafficTable& t) {
+  const std::string size = matrix(tokens, hidden);
+  const auto array = [&] { return t.ones<T>(n); };
+  t.measure("ColumnSum", size, (n * narrow) + (hidden * wide),
+            kernels::ColumnSum<T>{t.ones(hidden), array(), nullptr, tokens, hidden, false});
+  t.measure("Total", size, n * narrow, kernels::Total<T>{t.ones(1), array(), n});
+  t.measure("TotalBackward", size, n * narrow, kernels::TotalBackward<T>{array(), t.ones(1), n});
+  t.measure("SquaredDistance", size, n * (narrow + wide),
+            kernels::SquaredDistance<T>{t.ones(1), array(), t.ones(n), n});
+  t.measure("SquaredDistanceBackward", size, n * (narrow + wide + narrow),
+            kernels::SquaredDistanceBackward<T>{array(), array(), t.ones(n), t.ones(1), 2.0F, n});
+}
+
+void measure_norms(TrafficTable& t, Index columns) {
+  const std::string size = matrix(tokens, columns);
+  const auto array = [&] { return t.ones<T>(tokens * columns); };
+  const auto weight = [&] { return t.ones<T>(columns); };
+  const Index pass = tokens * columns * narrow;
+  const Index vectors = (tokens * wide) + (columns * narrow);
+  t.measure("RmsNormForward", size, (2 * pass) + vectors,
+            kernels::RmsNormForward<T>{array(), t.ones(tokens), array(), weight(), tokens, columns,
+                                       1e-5F});
+  t.measure("RmsNormForward with residual", size, (4 * pass) + vectors,
+            kernels::RmsNormForward<T>{array(), t.ones(tokens), array(), weight(), tokens, columns,
+                                       1e-5F, array(), array()});
+  for (const bool adds : {false, true}) {
+    const Index touches = adds ? 2 : 1;
+    t.measure(adds ? "RmsNormBackward, accumulating" : "RmsNormBackward", size,
+              (2 * pass) + vectors + (touches * (pass + (columns * wide))),
+              kernels::RmsNormBackward<T>{array(), t.ones(columns), array(), array(),
+                                          t.ones(tokens), weight(), tokens, columns, adds, adds});
+  }
+}
+
+/// Zipf's law, as in text: the frequency of an id is about inverse to its rank.
+std::vector<Token> zipf_ids(Index count, Index vocabulary) {
+  std::vector<Token> ids;
+  for (std::uint64_t i = 0; i < detail::to_size(count); ++i) {
+    const float draw = detail::unit_uniform(detail::philox(1, 0, i).x);
+    ids.push_back(static_cast<Token>(std::pow(static_cast<float>(vocabulary), draw)) - 1);
+  }
+  return ids;
+}
+
+/// The sort's traffic depends on the number of tokens, so that is not scaled down.
+void measure_embedding(TrafficTable& t) {
+  constexpr Index vocabulary = 8192;
+  constexpr Index count = 16384;
+  t.measure("EmbeddingForward", matrix(tokens, hidden),
+            (2 * n * narrow) + (tokens * bytes_of<Token>),
+            kernels::EmbeddingForward<T>{t.ones<T>(n), t.ones<T>(vocabulary * hidden),
+                                         t.copy_of(zipf_ids(tokens, vocabulary)), tokens, hidden, 0,
+                                         vocabulary});
+  const std::vector<Token> ids = zipf_ids(count, vocabulary);
+  const auto rows = static_cast<Index>(std::set<Token>(ids.begin(), ids.end()).size());
+  t.measure("EmbeddingBackward", concat(matrix(count, hidden), ", ", rows, " ids"),
+            (count * ((hidden * narrow) + bytes_of<Token>)) + (2 * rows * hidden * wide),
+            kernels::EmbeddingBackward<T>{t.ones(vocabulary * hidden), t.ones<T>(count * hidden),
+                                          t.copy_of(ids), count, hidden, 0, vocabulary});
+}
+
+void measure_cross_entropy(TrafficTable& t, Index vocabulary) {
+  constexpr Index rows = 16;  // each block takes one, so their number does not matter
+  const std::string size = matrix(rows, vocabulary);
+  const Index pass = rows * vocabulary * narrow;
+  const Index vectors = rows * (bytes_of<Token> + wide);
+  const auto targets = [&] {
+    return kernels::Targets{t.copy_of(zipf_ids(rows, vocabulary)), nullptr, rows};
+  };
+  auto* summaries = t.copy_of(std::vector<kernels::RowSummary>(rows));
+  t.measure("SummarizeLogits and CrossEntropyForward", size, pass + vectors,
+            kernels::SummarizeLogits<T>{summaries, t.ones<T>(rows * vocabulary), targets(),
+                                        vocabulary, 0},
+            kernels::CrossEntropyForward{t.ones(1), t.ones(rows), summaries, 1, targets()});
+  T* logits = t.ones<T>(rows * vocabulary);
+  t.measure("CrossEntropyBackward", size, (2 * pass) + vectors,
+            kernels::CrossEntropyBackward<T>{logits, logits, t.ones(rows), t.ones(1), targets(),
+                                             vocabulary, 0});
+}
+
+/// A ZeRO shard can start at any element of a flat buffer.
+void measure_update(TrafficTable& t, Index offset) {
+  const std::string size = concat(n, " from element ", offset);
+  const auto shard = [&] { return t.ones(n + offset) + offset; };
+  t.measure("Gradient norm", size, n * wide,
+            kernels::SquaredDistance<float>{t.ones(1), shard(), nullptr, n});
+  const kernels::StepState state{1, 1e-3F, 0.0F, 0.0F, 0.0F, 1.0F, 1.0F, 1.0F, 0};
+  t.measure(
+      "AdamWUpdate", size, n * ((7 * wide) + narrow),
+      kernels::AdamWUpdate<T>{shard(), t.ones<T>(n + offset) + offset, shard(), shard(), shard(), n,
+                              t.copy_of(std::vector{state}), 0.9, 0.95, 1e-8F, 0.1F, 1.0F});
+}
+
+bool measure_all() {
+  gpusim::Settings settings = gpusim::settings();
+  settings.multiprocessors = multiprocessors;
+  gpusim::configure(settings);
+
+  TrafficTable table;
+  measure_elementwise(table);
+  measure_rotary(table);
+  measure_sums(table);
+  for (const Index columns : {hidden, Index{8192}}) measure_norms(table, columns);
+  measure_embedding(table);
+  for (const Index vocabulary : {128'256, 50'257}) measure_cross_entropy(table, vocabulary);
+  for (const Index offset : {0, 3}) measure_update(table, offset);
+  return table.within_limit();
+}
+
+}  // namespace
+}  // namespace zeropar::benchmark
+
+int main() { return zeropar::benchmark::measure_all() ? 0 : 1; }

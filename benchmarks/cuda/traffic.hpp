@@ -1,0 +1,84 @@
+#pragma once
+
+// Counts the global-memory traffic of CUDA kernels in the simulator.
+
+#include <cstdint>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "gpusim/control.hpp"
+#include "zeropar/backend/cuda/queue.hpp"
+
+namespace zeropar::benchmark {
+
+/// Prints one row of a Markdown table for each measurement.
+///
+/// "Moved" assumes no cache at all: it is 32 bytes for each sector that each access of each warp
+/// touches, working memory and repeated reads included. "Coalescing" is those sectors against the
+/// fewest that could hold the bytes of the same accesses.
+class TrafficTable {
+ public:
+  static constexpr double most_moved_per_needed = 1.1;
+
+  TrafficTable() {
+    std::puts("| Kernel | Size | Bytes needed | Bytes moved | Ratio | Coalescing | Launches |");
+    std::puts("|---|---|--:|--:|--:|--:|--:|");
+  }
+
+  /// A device array that lives until the end of the next measurement.
+  template <class T>
+  T* copy_of(const std::vector<T>& elements) {
+    using detail::cuda::check;
+    const std::size_t bytes = elements.size() * sizeof(T);
+    void* data = nullptr;
+    check(cudaMalloc(&data, bytes), "cudaMalloc");
+    arrays_.emplace_back(data);
+    check(cudaMemcpyAsync(data, elements.data(), bytes, cudaMemcpyHostToDevice, queue_.stream()),
+          "cudaMemcpyAsync");
+    synchronize();
+    return static_cast<T*>(data);
+  }
+
+  template <Real T = float>
+  T* ones(Index count) {
+    return copy_of(std::vector<T>(detail::to_size(count), from_float<T>(1.0F)));
+  }
+
+  /// `needed` counts each byte of the inputs and the outputs once.
+  template <class... Kernels>
+  void measure(const char* name, const std::string& size, Index needed, const Kernels&... kernels) {
+    gpusim::reset_statistics();
+    (compute(queue_, kernels), ...);
+    synchronize();
+    arrays_.clear();
+    print_row(name, size, static_cast<double>(needed), gpusim::kernel_statistics(""));
+  }
+
+  bool within_limit() const { return within_limit_; }
+
+ private:
+  void synchronize() const {
+    detail::cuda::check(cudaStreamSynchronize(queue_.stream()), "cudaStreamSynchronize");
+  }
+
+  void print_row(const char* name, const std::string& size, double needed,
+                 const gpusim::KernelStatistics& counted) {
+    constexpr double sector_bytes = 32.0;
+    const auto sectors = static_cast<double>(counted.sectors);
+    const double moved = sectors * sector_bytes;
+    // Below 1, the kernel skipped work or `needed` is wrong.
+    const bool passes = moved >= needed && moved <= needed * most_moved_per_needed;
+    within_limit_ = within_limit_ && passes;
+    std::printf("| %s | %s | %.0f | %.0f | %.3f%s | %.3f | %d |\n", name, size.c_str(), needed,
+                moved, moved / needed, passes ? "" : " (fails)",
+                sectors / static_cast<double>(counted.ideal_sectors),
+                static_cast<int>(counted.launches));
+  }
+
+  detail::cuda::Queue queue_;
+  std::vector<detail::cuda::Owned<void*, cudaFree>> arrays_;
+  bool within_limit_ = true;
+};
+
+}  // namespace zeropar::benchmark
