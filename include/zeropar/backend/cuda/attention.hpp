@@ -1,0 +1,44 @@
+#pragma once
+
+// Attention with memory linear in the sequence: on tensor cores where the dtype, the head size and
+// the alignment allow it, and in plain fp32 arithmetic otherwise.
+
+#include <cstdint>
+#include <type_traits>
+
+#include "zeropar/backend/cuda/attention/flash_backward.hpp"
+#include "zeropar/backend/cuda/attention/flash_forward.hpp"
+#include "zeropar/backend/cuda/attention/general.hpp"
+#include "zeropar/backend/cuda/queue.hpp"
+#include "zeropar/backend/kernels.hpp"
+
+namespace zeropar::detail::cuda {
+namespace attention {
+
+template <class T, class Kernel, class... Arrays>
+void dispatch(Queue& queue, const Kernel& k, const Arrays*... arrays) {
+  if (k.shape.batch == 0 || k.shape.sequence == 0) return;
+  const Geometry g(k.shape);
+  if constexpr (!std::is_same_v<T, float>) {
+    const bool aligned = ((reinterpret_cast<std::uintptr_t>(arrays) % 16 == 0) && ...);
+    if (aligned && g.group > 0) {
+      if (g.head_size == 64) return run_flash<64>(queue, k, g);
+      if (g.head_size == 128) return run_flash<128>(queue, k, g);
+    }
+  }
+  general::run(queue, k, g);
+}
+
+}  // namespace attention
+
+template <class T>
+void compute(Queue& queue, const kernels::AttentionForward<T>& k) {
+  attention::dispatch<T>(queue, k, k.out, k.q, k.k, k.v);
+}
+
+template <class T>
+void compute(Queue& queue, const kernels::AttentionBackward<T>& k) {
+  attention::dispatch<T>(queue, k, k.dq, k.dk, k.dv, k.dout, k.q, k.k, k.v, k.out);
+}
+
+}  // namespace zeropar::detail::cuda
