@@ -161,6 +161,31 @@ ZEROPAR_ATTENTION_DEVICE void mask_earlier_queries(WarpTile<Keys, Queries>& scor
   });
 }
 
+/// Scores become p and dp becomes ds, both [keys, queries]. The queries' totals are in shared
+/// memory.
+template <int Keys, int Queries>
+ZEROPAR_ATTENTION_DEVICE void differentiate_softmax(WarpTile<Keys, Queries>& scores,
+                                                    WarpTile<Keys, Queries>& dp, float scale,
+                                                    unsigned totals_address) {
+  using Scores = WarpTile<Keys, Queries>;
+#pragma unroll
+  for (int j = 0; j < Scores::pairs; ++j) {
+    const uint4 bits = load_shared(
+        totals_address + static_cast<unsigned>(Scores::column(j) * bytes_of<QueryTotals>));
+    const QueryTotals totals[] = {{__uint_as_float(bits.x), __uint_as_float(bits.y)},
+                                  {__uint_as_float(bits.z), __uint_as_float(bits.w)}};
+#pragma unroll
+    for (int i = 0; i < Scores::rows; ++i) {
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        float& p = scores.at[i][j][e];
+        p = fast_exp2(fmaf(p, scale, -totals[e].log2_sum_exp));
+        dp.at[i][j][e] = p * (dp.at[i][j][e] - totals[e].overlap);
+      }
+    }
+  }
+}
+
 template <int HeadSize, int Rows, int Padded>
 ZEROPAR_ATTENTION_DEVICE void store_unrounded(HeadRows<float> target,
                                               const WarpTile<Rows, Padded>& values) {
@@ -239,17 +264,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
     Scores p = dot_rows<warp_keys, queries>(own_k, q_tile(stage));
     mask_earlier_queries(p, g, first_key, first_query);
     Scores ds = dot_rows<warp_keys, queries>(own_v, dout_tile);
-    QueryTotals totals[2];
-    ds.for_each([&](float& x, int i, int j, int e) {
-      if (i + e == 0) {
-        const auto offset = static_cast<unsigned>(Scores::column(j) * bytes_of<QueryTotals>);
-        const uint4 bits = load_shared(dout_tile.from(queries).address + offset);
-        totals[0] = {__uint_as_float(bits.x), __uint_as_float(bits.y)};
-        totals[1] = {__uint_as_float(bits.z), __uint_as_float(bits.w)};
-      }
-      p.at[i][j][e] = fast_exp2(fmaf(p.at[i][j][e], scale, -totals[e].log2_sum_exp));
-      x = p.at[i][j][e] * (x - totals[e].overlap);
-    });
+    differentiate_softmax(p, ds, scale, dout_tile.from(queries).address);
     add_weighted_rows(dv, rounded<T>(p), dout_tile);
     add_weighted_rows(dk, rounded<T>(ds), q_tile(stage));
   }

@@ -81,7 +81,7 @@ class Products {
       load(right_, right.from(0, first), columns);
       __syncthreads();
       if (own_row(0) >= left.count) continue;
-#pragma unroll 2
+#pragma unroll 1
       for (int run = 0; 4 * run < columns; ++run) {
         Run a[4];
         Run b[4];
@@ -97,7 +97,7 @@ class Products {
     return dots;
   }
 
-  /// sum += weights[tile, tile] terms[tile, this block's columns]. Weights must be finite.
+  /// sum += weights[tile, tile] terms[tile, this block's columns].
   template <class T>
   ZEROPAR_ATTENTION_DEVICE void add_weighted_rows(Result& sum, Scores& weights,
                                                   HeadRows<const T> terms, int head_size) {
@@ -110,7 +110,7 @@ class Products {
       }
       load(right_, terms.from(0, first), head_size - first);
       __syncthreads();
-#pragma unroll 2
+#pragma unroll 1
       for (int run = 0; 4 * run < min(tile, terms.count); ++run) {
         Run a[4];
         Run b[4];
@@ -158,7 +158,7 @@ ZEROPAR_ATTENTION_DEVICE bool writes_row_totals(int query, const Geometry& g) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(threads, 1)
+__global__ void __launch_bounds__(threads, 2)
     forward(kernels::AttentionForward<T> k, Geometry g, BlockOrder order) {
   __shared__ Products products;
   const BlockOrder::Tile block = order.query_tile();
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(threads, 1)
 
 /// Writes dq, and dout . out to overlaps[batch, heads, sequence].
 template <class T>
-__global__ void __launch_bounds__(threads, 1)
+__global__ void __launch_bounds__(threads, 2)
     query_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                     float* overlaps) {
   __shared__ Products products;

@@ -96,7 +96,7 @@ class Geometry {
     return x + (Index{head} * sequence);
   }
 
-  /// A query sees the keys below this. One past the end of the sequence sees them all.
+  /// A query sees the keys below this. A query that only pads a tile sees them all.
   ZEROPAR_ATTENTION_DEVICE int keys_seen_by(int query) const {
     return causal && query < sequence ? query + 1 : sequence;
   }
