@@ -18,6 +18,8 @@
 
 namespace zeropar::detail::cuda::attention {
 
+// NOLINTBEGIN(bugprone-branch-clone): the check takes any two asm statements for the same.
+
 /// Two 16-bit numbers; the one with the lower index is in the low half.
 using Pair = std::uint32_t;
 
@@ -90,6 +92,8 @@ ZEROPAR_ATTENTION_DEVICE void load_matrices(Pair (&x)[4], unsigned address) {
                  : "memory");
   }
 }
+
+// NOLINTEND(bugprone-branch-clone)
 
 ZEROPAR_ATTENTION_DEVICE unsigned dynamic_shared_memory() {
   extern __shared__ uint4 attention_shared_memory[];
