@@ -22,6 +22,30 @@ target_compile_options(zeropar_warnings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wconversion -Wshadow
     $<$<BOOL:${ZEROPAR_WARNINGS_AS_ERRORS}>:-Werror>>)
 
+if(TARGET zeropar::cuda)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # This machine's GPU, or else sm_80 with the PTX that newer ones compile for themselves.
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE capabilities ERROR_QUIET)
+    set(architecture 80)
+    if(capabilities MATCHES "^([89]|[1-9][0-9])\\.([0-9])")
+      set(architecture ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES ${architecture} CACHE STRING "")
+  endif()
+  if(PROJECT_IS_TOP_LEVEL)
+    set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
+  endif()
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  enable_language(CUDA)
+  target_compile_options(zeropar_warnings INTERFACE
+    $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Xcompiler=-Wall
+      $<$<BOOL:${ZEROPAR_WARNINGS_AS_ERRORS}>:--Werror=all-warnings>>)
+endif()
+
 # zeropar_program(NAME SOURCES... [LIBRARIES ...])
 function(zeropar_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LIBRARIES)
@@ -34,4 +58,15 @@ macro(zeropar_development_dependency package repository tag)
   FetchContent_Declare(${package} GIT_REPOSITORY https://github.com/${repository}.git
                        GIT_TAG ${tag} GIT_SHALLOW ON SYSTEM FIND_PACKAGE_ARGS CONFIG)
   FetchContent_MakeAvailable(${package})
+endmacro()
+
+# The same for a library of headers only, where loose headers on the search path will do too.
+macro(zeropar_header_dependency package header repository tag)
+  find_path(ZEROPAR_${package}_HEADERS ${header})
+  if(NOT ZEROPAR_${package}_HEADERS)
+    zeropar_development_dependency(${package} ${repository} ${tag})
+  elseif(NOT TARGET ${package}::${package})
+    add_library(${package}::${package} INTERFACE IMPORTED GLOBAL)
+    target_include_directories(${package}::${package} INTERFACE ${ZEROPAR_${package}_HEADERS})
+  endif()
 endmacro()

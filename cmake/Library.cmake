@@ -2,6 +2,7 @@
 #
 #   zeropar::headers   the headers, threads and Boost.JSON
 #   zeropar::cpu       those, with OpenMP and oneDNN
+#   zeropar::cuda      those, with the CUDA runtime, cuBLAS and NCCL; name `Cuda` in .cu units
 #   zeropar::zeropar   every back end that was found
 
 include(FetchContent)
@@ -47,6 +48,9 @@ zeropar_interface(cpu zeropar::headers)
 find_package(OpenMP QUIET COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(zeropar_cpu INTERFACE OpenMP::OpenMP_CXX)
+  # CUDA units must see the same CPU back end as the others.
+  target_compile_options(zeropar_cpu INTERFACE
+                         $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Xcompiler=${OpenMP_CXX_FLAGS}>)
 else()
   message(WARNING "zeropar: no OpenMP, so each CPU rank has one thread and oneDNN is not used")
 endif()
@@ -67,3 +71,30 @@ if(ZEROPAR_ONEDNN)
 endif()
 
 zeropar_interface(zeropar zeropar::cpu)
+
+if(ZEROPAR_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+  if(CUDAToolkit_FOUND)
+    find_path(ZEROPAR_NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME
+              PATH_SUFFIXES include)
+    find_library(ZEROPAR_NCCL_LIBRARY NAMES nccl libnccl.so.2
+                 HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_HOME PATH_SUFFIXES lib)
+  endif()
+  if(CUDAToolkit_FOUND AND ZEROPAR_NCCL_HEADERS AND ZEROPAR_NCCL_LIBRARY)
+    # The static runtime opens the driver on first use, so a program still starts without one.
+    zeropar_interface(cuda zeropar::headers CUDA::cudart_static CUDA::cublas
+                      ${ZEROPAR_NCCL_LIBRARY} ${CMAKE_DL_LIBS})
+    target_include_directories(zeropar_cuda SYSTEM INTERFACE ${ZEROPAR_NCCL_HEADERS})
+    if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know that nvcc has C++20
+      target_compile_options(zeropar_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+    else()
+      target_compile_features(zeropar_cuda INTERFACE cuda_std_20)
+    endif()
+    target_link_libraries(zeropar_zeropar INTERFACE zeropar::cuda)
+  elseif(NOT ZEROPAR_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "zeropar: ZEROPAR_CUDA is ON, but the CUDA toolkit (12 or newer) or NCCL "
+                        "is missing; CUDAToolkit_ROOT and NCCL_HOME say where to look")
+  elseif(CUDAToolkit_FOUND)
+    message(WARNING "zeropar: found CUDA but no NCCL (set NCCL_HOME), so there is no CUDA back end")
+  endif()
+endif()

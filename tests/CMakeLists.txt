@@ -1,5 +1,5 @@
 set(DOCTEST_NO_INSTALL ON)
-zeropar_development_dependency(doctest doctest/doctest v2.4.11)
+zeropar_header_dependency(doctest doctest/doctest.h doctest/doctest v2.4.11)
 
 # Every test has a time limit, so that a hang fails.
 function(zeropar_test name)
@@ -75,6 +75,7 @@ zeropar_test(layering ${CMAKE_CURRENT_SOURCE_DIR}/compile/layering.sh
 # Each header alone, as the target `header_check`. Linking them together finds a missing `inline`.
 file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/include CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/include/*.hpp)
+list(FILTER headers EXCLUDE REGEX "cuda|nccl")  # .ci/lint_cuda.sh compiles those
 foreach(header ${headers})
   file(CONFIGURE OUTPUT headers/${header}.cpp CONTENT "#include <${header}>\n")
   list(APPEND header_units ${CMAKE_CURRENT_BINARY_DIR}/headers/${header}.cpp)
@@ -90,4 +91,8 @@ if(TARGET train)
                $<TARGET_FILE:train> ${fixtures})
   zeropar_test(mlp_example mlp)
   set_tests_properties(mlp_example PROPERTIES PASS_REGULAR_EXPRESSION "^loss 0\\.[1-9].*loss 0\\.000")
+endif()
+
+if(TARGET zeropar::cuda)
+  include(gpu.cmake)
 endif()

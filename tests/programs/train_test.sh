@@ -1,30 +1,10 @@
 #!/usr/bin/env bash
 # train_test.sh TRAIN FIXTURES: the train program, as a user runs it.
 set -euo pipefail
-train=$1 fixtures=$2
-cd "$(mktemp -d)"
-trap 'rm -rf "$PWD"' EXIT
-
-fail() { echo "FAILED: $*"; exit 1; }
-field() { sed -E "s/.*\"$1\": ([^,}]*).*/\1/" "$2"; }
-run() { "$train" --backend cpu --metrics "$@" >output || fail "train $*"; }
-
-# refuses TEXT ARGS...: a non-zero status, and one line on standard error that has TEXT.
-refuses() {
-  local text=$1
-  shift
-  if "$train" "$@" >/dev/null 2>error; then fail "train $* succeeded"; fi
-  [[ $(wc -l <error) == 1 && $(<error) == *"$text"* ]] || fail "train $* said: $(<error)"
-}
-
-# agree A B TOLERANCE: the same steps, with losses and gradient norms that close.
-agree() {
-  for name in loss grad_norm; do
-    paste <(field $name "$1") <(field $name "$2") |
-      awk -v t="$3" 'NF != 2 || !(($1 - $2)^2 <= (t * $1)^2) { bad = 1 } END { exit bad || !NR }' ||
-      fail "$name differs between $1 and $2"
-  done
-}
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+fixtures=$2
+export CUDA_VISIBLE_DEVICES="" # with no GPU in sight, the default back end is the CPU
 
 [[ $("$train" --help) == *--micro-batch*--mesh* ]] || fail "--help lists no flags"
 
@@ -72,6 +52,8 @@ refuses "neither a folder" --model llama-huge
 refuses "4 key/value heads (of 4 heads) cannot be split over tp=3" --mesh tp=3
 refuses "there is no axis xp" --mesh xp=2
 refuses "dp must be a positive integer" --mesh dp=0
+refuses "has no graphs" --capture
+refuses CUDA --backend cuda
 refuses "--zero" --zero 4
 refuses "--lr" --lr nan
 refuses "--steps" --steps 99999999999999999999

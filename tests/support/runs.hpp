@@ -80,14 +80,14 @@ struct Run {
   }
 };
 
-/// Takes one step for each global batch.
-template <class Rank, class Engine, class Batch, class LossFunction>
-Run train(Rank& rank, Engine& engine, const std::vector<Batch>& batches, const LossFunction& loss) {
+/// Calls `step(share)` for each global batch. Reports are read last, so that a GPU runs ahead.
+template <class Rank, class Engine, class Batch, class Step>
+Run train_by(Rank& rank, Engine& engine, const std::vector<Batch>& batches, const Step& step) {
   Run run;
   run.initial = all_weights(engine);
   std::vector<zp::StepReport> reports;
   for (const Batch& batch : batches) {
-    reports.push_back(engine.step(my_share(batch, rank), loss));
+    reports.push_back(step(my_share(batch, rank)));
     if (reports.size() == 1) run.gradients = all_gradients(engine);
   }
   for (const zp::StepReport& report : reports) {
@@ -96,6 +96,12 @@ Run train(Rank& rank, Engine& engine, const std::vector<Batch>& batches, const L
   }
   run.final = all_weights(engine);
   return run;
+}
+
+template <class Rank, class Engine, class Batch, class LossFunction>
+Run train(Rank& rank, Engine& engine, const std::vector<Batch>& batches, const LossFunction& loss) {
+  return train_by(rank, engine, batches,
+                  [&](const Batch& mine) { return engine.step(mine, loss); });
 }
 
 /// Returns what `body(rank, engine)` returns, after checking that all ranks got the same bits.

@@ -60,10 +60,11 @@ class NcclWatchdog {
     };
     try {
       const Clock::time_point start = Clock::now();
+      Deadline limit(deadline_);
       ncclResult_t status = locked(calls);
       while (status == ncclInProgress) {
         job_.rethrow();
-        require_in_time(start, what);
+        require_in_time(limit, what);
         if (Clock::now() - start > std::chrono::milliseconds(2)) {
           std::this_thread::sleep_for(std::chrono::microseconds(200));
         }
@@ -125,10 +126,9 @@ class NcclWatchdog {
   }
 
   template <class What>
-  void require_in_time(Clock::time_point start, const What& what) const {
-    require(Clock::now() - start < deadline_, "rank ", rank_, " did not get through ", what,
-            " within ", deadline_.count(),
-            " ms; a peer has died, stalled or issued a different collective");
+  void require_in_time(Deadline& limit, const What& what) const {
+    require(!limit.expired(), "rank ", rank_, " did not get through ", what, " within ",
+            deadline_.count(), " ms; a peer has died, stalled or issued a different collective");
   }
 
   void patrol(const std::stop_token& stop) {
@@ -152,13 +152,13 @@ class NcclWatchdog {
     Probe& timed = probes_[timed_];
     const cudaError_t status = timed.pending ? cudaEventQuery(timed.event.handle()) : cudaSuccess;
     if (status == cudaErrorNotReady) {
-      require_in_time(timed_since_, concat("its collectives (the last for ", timed.subject, ")"));
+      require_in_time(timed_limit_, concat("its collectives (the last for ", timed.subject, ")"));
       return;
     }
     cuda::check(status, "work on the GPU");
     timed.pending = false;
     timed_ = 1 - timed_;
-    timed_since_ = Clock::now();
+    timed_limit_ = Deadline(deadline_);
   }
 
   void close_newest() {
@@ -177,7 +177,7 @@ class NcclWatchdog {
   std::vector<ncclComm_t> communicators_;
   std::array<Probe, 2> probes_;
   std::size_t timed_ = 0;
-  Clock::time_point timed_since_;
+  Deadline timed_limit_{deadline_};
   std::vector<std::jthread> aborts_;
   std::jthread thread_;  // last: it starts at once
 };

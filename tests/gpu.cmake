@@ -1,0 +1,61 @@
+# The CUDA back end's tests. The same sources are built twice: by nvcc for real GPUs (label `gpu`,
+# skipped where there are too few), and by clang for the simulator (label `gpusim`).
+
+set(ZEROPAR_GPUSIM AUTO CACHE STRING "Run the CUDA tests in the simulator: AUTO, ON or OFF")
+
+set(kernel_tests
+    backend/cuda/attention_test.cu
+    backend/cuda/elementwise_test.cu
+    backend/cuda/matrix_test.cu
+    backend/cuda/reduction_test.cu)
+set(train_cuda_test ${CMAKE_CURRENT_SOURCE_DIR}/programs/train_cuda_test.sh)
+
+add_library(gpu_tests_host OBJECT gpu/on_cpu.cpp gpu/training_test.cpp)
+target_compile_options(gpu_tests_host PRIVATE -O0)
+target_link_libraries(gpu_tests_host PUBLIC zeropar::headers test_settings)
+
+add_executable(gpu_tests gpu/on_gpu.cu ${kernel_tests} gpu/main.cpp)
+target_compile_options(gpu_tests PRIVATE -O0)  # of host code; nvcc always optimises kernels
+target_link_libraries(gpu_tests PRIVATE gpu_tests_host zeropar::cuda)
+zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
+zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
+set(on_hardware gpu.one gpu.four)
+if(TARGET train)
+  zeropar_test(gpu.train ${train_cuda_test} $<TARGET_FILE:train> ${fixtures})
+  list(APPEND on_hardware gpu.train)
+endif()
+set_tests_properties(${on_hardware} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 RESOURCE_LOCK gpus)
+
+find_program(ZEROPAR_GPUSIM_CLANG clang++-22)
+if(NOT ZEROPAR_GPUSIM)
+  return()
+elseif(ZEROPAR_GPUSIM STREQUAL "AUTO" AND NOT ZEROPAR_GPUSIM_CLANG)
+  message(WARNING "zeropar: no clang++-22, so the CUDA back end is not tested in the simulator")
+  return()
+endif()
+
+cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH toolkit)
+set(ZEROPAR_GPUSIM_CUDA_ROOT ${toolkit} CACHE PATH "")
+set(ZEROPAR_GPUSIM_NCCL_INCLUDE ${ZEROPAR_NCCL_HEADERS} CACHE PATH "")
+add_subdirectory(gpusim)
+
+zeropar_gpusim_library(simulated_scenarios SOURCES gpu/on_gpu.cu
+                       LIBRARIES zeropar::headers test_settings HOST_OPTIONS -O0)
+zeropar_gpusim_executable(simulated_tests SOURCES ${kernel_tests} gpu/main.cpp gpu/simulated_test.cpp
+                          LIBRARIES gpu_tests_host simulated_scenarios HOST_OPTIONS -O1)
+target_compile_options(simulated_tests PRIVATE -O0)
+zeropar_test(gpusim.back_end ${CMAKE_CURRENT_SOURCE_DIR}/gpu/every_kernel.sh
+             $<TARGET_FILE:simulated_tests> ${PROJECT_SOURCE_DIR}/include)
+set(simulated gpusim.back_end)
+if(TARGET train)
+  zeropar_gpusim_library(simulated_train_cuda SOURCES ${PROJECT_SOURCE_DIR}/examples/train/cuda.cu
+                         LIBRARIES zeropar::headers HOST_OPTIONS -O0)
+  add_executable(simulated_train)
+  target_link_libraries(simulated_train PRIVATE train_host simulated_train_cuda)
+  zeropar_test(gpusim.train ${train_cuda_test} $<TARGET_FILE:simulated_train> ${fixtures})
+  list(APPEND simulated gpusim.train)
+endif()
+# Ranks that fail on purpose leave their messages behind.
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/messages)
+set_tests_properties(${simulated} PROPERTIES LABELS gpusim TIMEOUT 900
+                     ENVIRONMENT TMPDIR=${CMAKE_CURRENT_BINARY_DIR}/messages)

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# every_kernel.sh SIMULATED_TESTS INCLUDE_FOLDER
+# Runs all GPU tests in one process. Every kernel in that program must have been launched, and every
+# kernel in the headers must be in that program.
+set -euo pipefail
+output=$("$1" 4 2>&1) || { echo "$output"; exit 1; }
+echo "$output"
+[[ $output != *"never launched"* ]]
+
+symbols=$(nm -C "$1")
+kernels=$(find "$2" -name '*.hpp' -exec cat {} + | tr '\n' ' ' |
+  grep -oP '__global__ void\s+(__launch_bounds__\([^)]*\)\s+)?\K\w+' | sort -u)
+for kernel in $kernels; do
+  [[ $symbols == *"__device_stub__$kernel<"* ]] || { echo "no test has the kernel $kernel"; exit 1; }
+done
+echo "all $(wc -w <<<"$kernels") kernels of the headers were launched"

@@ -1,0 +1,4 @@
+#include "gpu/scenario.hpp"
+
+test::Run test::llama_on_cpu(const Scenario& scenario) { return llama_on<zp::Cpu>(scenario); }
+test::Run test::detours_on_cpu(const Layout& layout) { return detours_on<zp::Cpu>(layout); }

@@ -1,0 +1,83 @@
+#pragma once
+
+// Whole training runs, compiled for the CPU by the C++ compiler and for the GPU as CUDA.
+
+#include <functional>
+
+#include "support/runs.hpp"
+
+namespace test {
+
+struct Scenario {
+  Layout layout{};
+  /// Sizes that no tp divides. In bf16, heads of 64 take flash attention.
+  zp::LlamaConfig config{.vocabulary = 37,
+                         .hidden = 24,
+                         .intermediate = 35,
+                         .layers = 2,
+                         .heads = 4,
+                         .kv_heads = 2,
+                         .head_size = 6,
+                         .attention_bias = true,
+                         .tied_head = true,
+                         .init_deviation = 0.2F,
+                         .padding_id = 3};
+  std::vector<Text> batches = text_batches({5, 9}, 37);
+  bool bf16 = false;
+  bool captured = false;
+  /// An evaluation of another shape and length after each step, to disturb the pool.
+  bool evaluates = false;
+  std::function<void(int rank, int step)> before_step = [](int, int) {};
+};
+
+Run llama_on_cpu(const Scenario& scenario);
+Run llama_on_gpu(const Scenario& scenario);
+
+/// A small model whose activations pass through every collective.
+Run detours_on_cpu(const Layout& layout);
+Run detours_on_gpu(const Layout& layout);
+
+template <class B>
+Run llama_on(const Scenario& scenario) {
+  const auto body = [&](auto& rank, auto& engine) {
+    std::optional<decltype(engine.capture(text_loss))> captured;
+    if (scenario.captured) captured.emplace(engine.capture(text_loss));
+    int step = 0;
+    return train_by(rank, engine, scenario.batches, [&](const Text& mine) {
+      scenario.before_step(rank.index(), step++);
+      zp::StepReport report = captured ? (*captured)(mine) : engine.step(mine, text_loss);
+      if (scenario.evaluates) {
+        const Text other = text_batches({1, Index{4} * step}, scenario.config.vocabulary)[0];
+        CHECK(std::isfinite(engine.evaluate(other, text_loss)));
+      }
+      return report;
+    });
+  };
+  using Llama = zp::Llama<zp::LlamaTensorParallel>;
+  Layout layout = scenario.layout;
+  layout.options.clip = 1.0F;
+  // A larger epsilon than usual, so that rounding in a tiny gradient does not become a whole step.
+  const zp::AdamW optimizer{.epsilon = 1e-5F, .weight_decay = 0.1F};
+  return scenario.bf16 ? run_on<Llama, zp::Bf16, B>(layout, optimizer, body, scenario.config)
+                       : run_on<Llama, zp::Fp32, B>(layout, optimizer, body, scenario.config);
+}
+
+template <class B>
+Run detours_on(const Layout& layout) {
+  const auto loss = [](auto& bag, auto& micro) {
+    using Positions = zp::Shard<zp::seq>;
+    const auto x = zp::rms_norm(zp::redistribute<Positions>(micro.x), bag["norm"], 1e-6F);
+    const auto y = zp::redistribute<zp::Shard<zp::feature>>(zp::gelu(x));
+    const auto z =
+        zp::linear(zp::redistribute<zp::Fanout>(zp::scale(y, bag["gain"])), bag["matrix"]);
+    const auto whole = zp::redistribute<zp::Replicate>(z);
+    return zp::mse(whole, micro.y) + zp::mean(whole);
+  };
+  const auto body = [&](auto& rank, auto& engine) {
+    return train(rank, engine, regression_batches({3, 5, 7}, {3, 5, 7}), loss);
+  };
+  return run_on<Bag, zp::Fp32, B>(layout, {}, body,
+                                  Bag::Items{{"norm", {7}}, {"gain", {}}, {"matrix", {7, 7}}});
+}
+
+}  // namespace test

@@ -1,0 +1,85 @@
+// What only the simulator can arrange or count.
+
+#include <thread>
+
+#include "gpu/scenario.hpp"
+#include "gpusim/control.hpp"
+
+using namespace test;
+
+TEST_SUITE_BEGIN("simulated");
+
+namespace {
+
+std::string error_on(const gpusim::Settings& machine, const Scenario& scenario = {}) {
+  const gpusim::ScopedSettings scope(machine);
+  return error_of([&] { llama_on_gpu(scenario); });
+}
+
+/// Everything that the host asked for during the fourth step.
+gpusim::Counters counters_of_a_step(Scenario scenario) {
+  gpusim::Counters counted;
+  scenario.before_step = [&](int, int step) {
+    if (step == 3) gpusim::reset_statistics();
+    if (step == 4) counted = gpusim::counters();
+  };
+  llama_on_gpu(scenario);
+  return counted;
+}
+
+}  // namespace
+
+TEST_CASE("a machine that cannot run the job says what was needed and what was found") {
+  check_mentions(error_on({.has_driver = false}), {"needs a GPU", "no NVIDIA driver"});
+  check_mentions(error_on({.devices = 0}), {"needs a GPU", "found none"});
+  check_mentions(error_on({.devices = 3}, {{{.dp = 2, .tp = 2}}}),
+                 {"need 4 GPUs", "found 3", "share"});
+  check_mentions(error_on({.compute_capability = 75}), {"sm_80 or newer", "sm_75"});
+
+  Scenario large;
+  large.config.intermediate = 100000;
+  check_mentions(error_on({.memory_bytes = 64 << 20}, large), {"needs 219 MiB", "64 MiB"});
+  Scenario long_batch{.batches = text_batches({4000, 512}, 37, 1)};
+  check_mentions(error_on({.memory_bytes = 64 << 20}, long_batch),
+                 {"out of memory", "more bytes are needed", "64 MiB", "of activations"});
+}
+
+TEST_CASE("a warm step neither waits for the device nor allocates on it") {
+  const gpusim::Counters plain = counters_of_a_step({});
+  const gpusim::Counters replayed = counters_of_a_step({.captured = true});
+  for (const gpusim::Counters& step : {plain, replayed}) {
+    CHECK(step.host_synchronizations == 0);
+    CHECK(step.host_queries == 0);
+    CHECK(step.device_allocations == 0);
+  }
+  CHECK(plain.graph_launches == 0);
+  CHECK(replayed.graph_launches == 1);
+}
+
+TEST_CASE("no order of the streams changes a bit") {
+  const Scenario scenario{.layout = {{.dp = 2, .tp = 2}, 3},
+                          .batches = text_batches({4, 5}, 37, 3)};
+  const auto run_with = [&](std::uint64_t seed) {
+    const gpusim::ScopedSettings scope({.seed = seed});
+    return llama_on_gpu(scenario);
+  };
+  const Run first = run_with(2);
+  for (std::uint64_t seed = 3; seed < 6; ++seed) CHECK(run_with(seed).same_bits_as(first));
+}
+
+TEST_CASE("an asynchronous NCCL error ends every rank") {
+  const auto sever = [](int rank, int step) {
+    if (rank == 1 && step == 2) gpusim::inject_nccl_error(1);
+  };
+  check_mentions(error_on({}, {.layout = {{.dp = 2, .tp = 2}, 3}, .before_step = sever}),
+                 {"rank 1", "NCCL failed", "remote"});
+}
+
+TEST_CASE("a rank that stalls past the deadline ends the job") {
+  Scenario scenario{.layout = {{.dp = 2}, 1}, .batches = text_batches({2, 3}, 37)};
+  scenario.layout.launch.deadline = std::chrono::seconds(3);
+  scenario.before_step = [](int rank, int step) {
+    if (rank == 1 && step == 2) std::this_thread::sleep_for(std::chrono::seconds(6));
+  };
+  check_mentions(error_on({}, scenario), {"rank 0", "within 3000 ms"});
+}
