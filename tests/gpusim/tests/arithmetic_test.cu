@@ -45,8 +45,8 @@ void for_all_pairs(const std::vector<In>& values, F function, Check check) {
     INFO(#on_device);                                                                   \
     using Value = typename decltype(values)::value_type;                                \
     for_all_pairs(                                                                      \
-        values, [] __device__(Value a, [[maybe_unused]] Value b) { return on_device; }, \
-        [](Value a, [[maybe_unused]] Value b) { return on_host; });                     \
+        values, [] __device__(Value a, Value b [[maybe_unused]]) { return on_device; }, \
+        [](Value a, Value b [[maybe_unused]]) { return on_host; });                     \
   } while (false)
 #define CHECK_LIKE_HOST(values, expression) CHECK_AGAINST(values, expression, expression)
 
