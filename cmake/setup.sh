@@ -40,7 +40,7 @@ install_packages() {
 # configure CMAKE_ARGUMENT...
 configure() {
   local generator=()
-  [[ -e $build/CMakeCache.txt ]] || generator=(-G Ninja)
+  if [[ ! -e $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then generator=(-G Ninja); fi
   cmake -S "$root" -B "$build" "${generator[@]}" --log-level=WARNING "$@" >/dev/null
 }
 

@@ -1,10 +1,53 @@
 #!/usr/bin/env bash
-# Installs what is missing, builds everything and runs the tests. Arguments go to ctest.
+# tests/run.sh [CTEST_ARGUMENTS]  installs what is missing, builds everything and runs the tests
+# tests/run.sh --gpu              tests and times the CUDA back end on a real GPU, installing nothing
+# tests/run.sh --bundle           copies the headers that --gpu needs to build-deps/, to take along
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
+bundle=$root/build-deps
 
-install_packages "${test_packages[@]}"
-configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
-build_targets all
-ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "$@"
+test_everything() {
+  install_packages "${test_packages[@]}"
+  if command -v nvcc >/dev/null || [[ -d /usr/local/cuda ]]; then install_packages clang-22; fi
+  configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
+  build_targets all
+  ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "$@"
+}
+
+make_bundle() {
+  install_packages "${test_packages[@]}"
+  mkdir -p "$bundle/include"
+  printf '#include <%s>\n' doctest/doctest.h CLI/CLI.hpp boost/json/src.hpp |
+    g++ -std=c++20 -x c++ -M - | grep -oP '/usr/include/\K(boost|CLI|doctest)/\S+' |
+    # Boost chooses among its configuration headers by compiler, and nvcc is another one.
+    (cd /usr/include && xargs cp -rL --parents -t "$bundle/include" boost/config)
+  echo "The headers are in $bundle"
+}
+
+test_on_gpu() {
+  local headers missing=()
+  for headers in doctest/doctest.h CLI/CLI.hpp boost/json/src.hpp; do
+    [[ -e $bundle/include/$headers ]] || g++ -std=c++20 -x c++ -E - <<<"#include <$headers>" &>/dev/null ||
+      missing+=("$headers")
+  done
+  if ((${#missing[@]})); then
+    echo "Missing ${missing[*]}. Install doctest-dev, libcli11-dev and libboost-json1.81-dev, or run" >&2
+    echo "tests/run.sh --bundle on a machine with a network and bring build-deps/ along." >&2
+    exit 1
+  fi
+  build=$root/build-gpu
+  configure -DZEROPAR_CUDA=ON -DZEROPAR_GPUSIM=OFF -DZEROPAR_ONEDNN=OFF -DZEROPAR_BUILD_BENCHMARKS=OFF \
+    -DCMAKE_PREFIX_PATH="$bundle" -DFETCHCONTENT_FULLY_DISCONNECTED=ON
+  build_targets gpu_tests train
+  local status=0
+  ctest --test-dir "$build" --label-regex '^gpu$' --output-on-failure || status=$?
+  "$root/benchmarks/cuda/on_gpu.sh" "$build/examples/train" # fails if there is no GPU
+  return $status
+}
+
+case ${1-} in
+  --gpu) test_on_gpu ;;
+  --bundle) make_bundle ;;
+  *) test_everything "$@" ;;
+esac

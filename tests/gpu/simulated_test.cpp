@@ -2,8 +2,7 @@
 
 #include <thread>
 
-#include "gpu/scenario.hpp"
-#include "gpusim/control.hpp"
+#include "gpu/counters.hpp"
 
 using namespace test;
 
@@ -14,17 +13,6 @@ namespace {
 std::string error_on(const gpusim::Settings& machine, const Scenario& scenario = {}) {
   const gpusim::ScopedSettings scope(machine);
   return error_of([&] { llama_on_gpu(scenario); });
-}
-
-/// Everything that the host asked for during the fourth step.
-gpusim::Counters counters_of_a_step(Scenario scenario) {
-  gpusim::Counters counted;
-  scenario.before_step = [&](int, int step) {
-    if (step == 3) gpusim::reset_statistics();
-    if (step == 4) counted = gpusim::counters();
-  };
-  llama_on_gpu(scenario);
-  return counted;
 }
 
 }  // namespace
