@@ -204,6 +204,7 @@ TEST_CASE("CUDA CountTargets and CrossEntropyForward") {
                                      make_targets(memory, {rows, 50}, masked)};
       });
       std::vector<kernels::RowSummary> summaries;
+      summaries.reserve(to_size(shards * rows));
       for (Index i = 0; i < shards * rows; ++i) {
         summaries.push_back(i / rows == 1 ? kernels::RowSummary{-infinity, 0.0F, 0.0F}
                                           : kernels::RowSummary{uniform(1, 2.0F, 9.0F)(i),

@@ -13,22 +13,22 @@ template <class T, int Width>
 __global__ void rotary_kernel(kernels::Rotary<T> k) {
   const Index position = (Index{blockIdx.x} * blockDim.z) + threadIdx.z;
   if (position >= k.sequence) return;
-  const Index half = k.head_size / 2;
+  const Index pairs = k.head_size / 2;
   const float* angles = k.table + (position * k.head_size);
   const Turns rows{position + (blockIdx.y * k.sequence), gridDim.y * k.sequence};
   const Turns heads{threadIdx.y, blockDim.y};
 
-  Turns::in_block().until(half / Width, [&](Index pack) {
+  Turns::in_block().until(pairs / Width, [&](Index pack) {
     const Lanes<Width> lanes{pack * Width};
     const Vec<Width> cosine = lanes.load(angles);
-    const Vec<Width> sine = lanes.load(angles + half) * (k.inverse ? -1.0F : 1.0F);
+    const Vec<Width> sine = lanes.load(angles + pairs) * (k.inverse ? -1.0F : 1.0F);
     rows.until(k.rows, [&](Index row) {
       heads.until(k.heads, [&](Index head) {
         const Index start = ((row * k.heads) + head) * k.head_size;
         const Vec<Width> low = lanes.load(k.x + start);
-        const Vec<Width> high = lanes.load(k.x + start + half);
+        const Vec<Width> high = lanes.load(k.x + start + pairs);
         lanes.store(k.y + start, (low * cosine) - (high * sine));
-        lanes.store(k.y + start + half, (high * cosine) + (low * sine));
+        lanes.store(k.y + start + pairs, (high * cosine) + (low * sine));
       });
     });
   });
@@ -42,13 +42,13 @@ void compute(Queue& queue, const kernels::Rotary<T>& k) {
   // Sequences go to different blocks, which read the table again, only to fill the GPU.
   const Index wanted = Index{queue.multiprocessors()} * resident_sweep_blocks;
   const Index slices = std::min(ceil_div(k.rows, k.sequence), ceil_div(wanted, blocks));
-  const Index half = k.head_size / 2;
+  const Index pairs = k.head_size / 2;
   const auto launch = [&]<int Width>(std::integral_constant<int, Width>) {
-    const Index across = threads_across(half / Width, warp_threads);
+    const Index across = threads_across(pairs / Width, warp_threads);
     queue.launch(rotary_kernel<T, Width>,
                  {extents(blocks, slices), extents(across, warp_threads / across, warps)}, k);
   };
-  with_row_width<pack_width<T>>(launch, half, k.y, k.x, k.table);
+  with_row_width<pack_width<T>>(launch, pairs, k.y, k.x, k.table);
 }
 
 }  // namespace zeropar::detail::cuda
