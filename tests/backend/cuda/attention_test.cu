@@ -68,19 +68,6 @@ void give_forward_results(Arrays<S, T>& arrays, const Case& c, kernels::Attentio
   to.log_sum_exp = arrays.floats(c.queries(), [&](Index i) { return from.log_sum_exp[i]; });
 }
 
-void replay_as_graph(const Queue& queue, const std::function<void()>& issue) {
-  check(cudaStreamBeginCapture(queue.stream(), cudaStreamCaptureModeThreadLocal), "a capture");
-  issue();
-  cudaGraph_t graph = nullptr;
-  check(cudaStreamEndCapture(queue.stream(), &graph), "ending a capture");
-  const Owned<cudaGraph_t, cudaGraphDestroy> owned_graph(graph);
-  cudaGraphExec_t executable = nullptr;
-  check(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
-  const Owned<cudaGraphExec_t, cudaGraphExecDestroy> owned_executable(executable);
-  check(cudaGraphLaunch(executable, queue.stream()), "cudaGraphLaunch");
-  check(cudaStreamSynchronize(queue.stream()), "cudaStreamSynchronize");
-}
-
 void check_within(const char* name, const Block& actual, const Block& expected,
                   const std::vector<float>& bounds) {
   CHECK(actual.margins_are_untouched());
@@ -118,7 +105,7 @@ void compare(Queue& queue, const Case& c, bool causal) {
       compute(queue, passes.forward);
       compute(queue, passes.backward);
     };
-    captured ? replay_as_graph(queue, issue) : issue();
+    run_on(queue, issue, captured);
     return std::move(device).finish();
   };
   const std::vector<Block> actual = on_gpu(false);

@@ -213,6 +213,26 @@ inline void check_block(const Block& actual, const Block& expected, Match match)
   }
 }
 
+/// Calls `issue`, or captures what it issues and replays that.
+inline void run_on(const detail::cuda::Queue& queue, const std::function<void()>& issue,
+                   bool captured) {
+  cudaStream_t stream = queue.stream();
+  if (!captured) {
+    issue();
+    return;
+  }
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "beginning a capture");
+  issue();
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamEndCapture(stream, &graph), "ending a capture");
+  const Owned<cudaGraph_t, cudaGraphDestroy> owned_graph(graph);
+  cudaGraphExec_t executable = nullptr;
+  check(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
+  const Owned<cudaGraphExec_t, cudaGraphExecDestroy> owned_executable(executable);
+  check(cudaGraphLaunch(executable, stream), "cudaGraphLaunch");
+  check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+}
+
 class Harness {
  public:
   Index multiprocessors() const { return queue_.multiprocessors(); }
@@ -234,7 +254,7 @@ class Harness {
     const auto on_gpu = [&](bool captured) {
       Arrays<T, T> device(&queue_, alignment);
       const auto kernel = make(device);
-      run([&] { compute(queue_, kernel); }, captured);
+      run_on(queue_, [&] { compute(queue_, kernel); }, captured);
       return std::move(device).finish();
     };
     const std::vector<Block> direct = on_gpu(false);
@@ -248,24 +268,6 @@ class Harness {
   }
 
  private:
-  void run(const std::function<void()>& issue, bool captured) {
-    cudaStream_t stream = queue_.stream();
-    if (!captured) {
-      issue();
-      return;
-    }
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "beginning a capture");
-    issue();
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamEndCapture(stream, &graph), "ending a capture");
-    const Owned<cudaGraph_t, cudaGraphDestroy> owned_graph(graph);
-    cudaGraphExec_t executable = nullptr;
-    check(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
-    const Owned<cudaGraphExec_t, cudaGraphExecDestroy> owned_executable(executable);
-    check(cudaGraphLaunch(executable, stream), "cudaGraphLaunch");
-    check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
-  }
-
   static void check_runs(const std::vector<Block>& direct, const std::vector<Block>& replayed,
                          const std::vector<Block>& expected, Alignment alignment, Match match) {
     CAPTURE(static_cast<int>(alignment));
