@@ -6,6 +6,7 @@ set(ZEROPAR_GPUSIM AUTO CACHE STRING "Run the CUDA tests in the simulator: AUTO,
 set(kernel_tests
     backend/cuda/attention_test.cu
     backend/cuda/elementwise_test.cu
+    backend/cuda/large_test.cu
     backend/cuda/matrix_test.cu
     backend/cuda/reduction_test.cu)
 set(train_cuda_test ${CMAKE_CURRENT_SOURCE_DIR}/programs/train_cuda_test.sh)
@@ -21,8 +22,10 @@ zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
 zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
 set(on_hardware gpu.one gpu.four)
 if(TARGET train)
-  zeropar_test(gpu.train ${train_cuda_test} $<TARGET_FILE:train> ${fixtures})
-  list(APPEND on_hardware gpu.train)
+  foreach(ranks processes threads)
+    zeropar_test(gpu.train_${ranks} ${train_cuda_test} $<TARGET_FILE:train> ${fixtures} ${ranks})
+    list(APPEND on_hardware gpu.train_${ranks})
+  endforeach()
 endif()
 set_tests_properties(${on_hardware} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 RESOURCE_LOCK gpus)
 
@@ -52,8 +55,14 @@ if(TARGET train)
                          LIBRARIES zeropar::headers HOST_OPTIONS -O0)
   add_executable(simulated_train)
   target_link_libraries(simulated_train PRIVATE train_host simulated_train_cuda)
-  zeropar_test(gpusim.train ${train_cuda_test} $<TARGET_FILE:simulated_train> ${fixtures})
-  list(APPEND simulated gpusim.train)
+  foreach(ranks processes threads)
+    zeropar_test(gpusim.train_${ranks} ${train_cuda_test} $<TARGET_FILE:simulated_train> ${fixtures}
+                 ${ranks})
+    list(APPEND simulated gpusim.train_${ranks})
+  endforeach()
+  zeropar_test(gpusim.train_on_one_gpu ${CMAKE_COMMAND} -E env GPUSIM_DEVICES=1 ${train_cuda_test}
+               $<TARGET_FILE:simulated_train> ${fixtures} processes)
+  list(APPEND simulated gpusim.train_on_one_gpu)
 endif()
 # Ranks that fail on purpose leave their messages behind.
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/messages)

@@ -43,6 +43,9 @@ row() {
 median_step() {
   "$train" --backend cuda --precision bf16 --model "$scratch" --seq "$seq" --micro-batch "$micro_batch" \
     --lr 1e-4 --steps $steps --metrics "$scratch/metrics" "$@" >/dev/null || return
+  sed 's/.*"loss": \([^,]*\),.*/\1/' "$scratch/metrics" |
+    awk 'NR == 1 { first = $1 } END { exit !($1 + 0 > 0 && $1 + 0 < first) }' ||
+    { echo "the loss does not fall, so the time means nothing" >&2; return 1; }
   sed 's/.*"step_ms": \([^}]*\)}/\1/' "$scratch/metrics" | tail -n +$((warmup + 1)) | sort -g |
     sed -n "$(((steps - warmup) / 2))p"
 }
@@ -59,7 +62,10 @@ if ! python3 -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/
 elif peer=$(timeout 200 python3 "$here/peer.py" "$vocabulary" "$hidden" "$inner" "$layers" "$heads" \
   "$kv_heads" "$seq" "$micro_batch" $steps 2>"$scratch/error"); then
   row "PyTorch, torch.compile" "$peer"
+  awk -v a="$plain" -v b="$captured" -v peer="$peer" \
+    'BEGIN { printf "\nzeropar is %.2f times as fast as PyTorch.", peer / (a < b ? a : b) }'
 else
   echo "| PyTorch, torch.compile | failed or timed out | | | |"
   tail -n 5 "$scratch/error" >&2
 fi
+printf '\n%s\n' "The aim on an H100: faster than PyTorch, and 50% of peak."

@@ -85,8 +85,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
   const auto amount = [&](const char* name, double& value, const char* help) {
     app.add_option(name, value, help)->type_name("X")->check(not_negative())->capture_default_str();
   };
-  const auto choice = [&](const char* name, std::string& value, std::vector<std::string> names,
-                          const char* help) {
+  const auto choice = [&](const char* name, std::string& value,
+                          const std::vector<std::string>& names, const char* help) {
     const std::string listed = CLI::detail::join(names, "|");
     app.add_option(name, value, help)
         ->type_name(listed)
@@ -130,6 +130,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv) {
       ->type_name("dp=N,tp=N");
   choice("--backend", flags.backend, {"cpu", "cuda"}, "Default: CUDA if there is a GPU");
   count("--threads", flags.threads, 1, 1024, "Per rank. Default: the cores, shared evenly");
+
+  count("--deadline", flags.deadline, 1, 1 << 24, "Seconds that a rank waits for its peers")
+      ->capture_default_str();
 
   app.option_defaults()->group("CUDA");
   app.add_flag("--share-device", flags.share_device, "Put all ranks on the first GPU");

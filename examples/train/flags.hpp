@@ -32,6 +32,7 @@ struct Flags {
   zeropar::Mesh mesh;
   std::string backend;
   int threads = 0;
+  int deadline = 600;
   bool share_device = false;
   bool capture = false;
   std::string rendezvous;

@@ -61,8 +61,8 @@ void train_rank(const Job& job, zp::Rank<B>& rank) {
     const zp::Range all = job.samples_of(step);
     const zp::Range mine = rank.share(zp::Axis::dp, all.size());
     job.samples.fill(batch, {all.begin + mine.begin, all.begin + mine.end});
-    const bool replays = captured && all.size() == job.samples_per_step;
-    const zp::StepReport report = replays ? (*captured)(batch) : engine.step(batch, loss);
+    if (all.size() < job.samples_per_step) captured.reset();  // the last step needs its memory
+    const zp::StepReport report = captured ? (*captured)(batch) : engine.step(batch, loss);
     if (progress) unread.emplace_back(report, all.size() * flags.seq);
     for (; unread.size() > (step + 1 < job.steps() ? reports_in_flight : 0); unread.pop_front()) {
       progress->add(unread.front().first, unread.front().second);
@@ -74,6 +74,7 @@ template <zp::Backend B>
 void train_on(const Job& job) {
   const bool bf16 = job.flags.precision.empty() ? B::prefers_bf16() : job.flags.precision == "bf16";
   const zp::LaunchOptions options{.threads = job.flags.threads,
+                                  .deadline = std::chrono::seconds(job.flags.deadline),
                                   .share_device = job.flags.share_device,
                                   .rendezvous = job.flags.rendezvous};
   zp::launch<B>(job.flags.mesh, options, [&](zp::Rank<B>& rank) {

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # every_kernel.sh SIMULATED_TESTS INCLUDE_FOLDER
-# Runs all GPU tests in one process. Every kernel in that program must have been launched, and every
-# kernel in the headers must be in that program.
+# Runs the GPU tests, but for those too large to simulate, in one process. Every kernel in that
+# program must have been launched, and every kernel in the headers must be in that program.
 set -euo pipefail
-output=$("$1" 4 2>&1) || { echo "$output"; exit 1; }
+output=$("$1" 4 --test-suite-exclude=large 2>&1) || { echo "$output"; exit 1; }
 echo "$output"
 [[ $output != *"never launched"* ]]
 

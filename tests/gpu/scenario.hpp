@@ -2,6 +2,7 @@
 
 // Whole training runs, compiled for the CPU by the C++ compiler and for the GPU as CUDA.
 
+#include <deque>
 #include <functional>
 
 #include "support/runs.hpp"
@@ -24,7 +25,8 @@ struct Scenario {
                          .padding_id = 3};
   std::vector<Text> batches = text_batches({5, 9}, 37);
   bool bf16 = false;
-  bool captured = false;
+  /// How many captured steps take turns; with none, `engine.step` runs.
+  int captures = 0;
   /// An evaluation of another shape and length after each step, to disturb the pool.
   bool evaluates = false;
   std::function<void(int rank, int step)> before_step = [](int, int) {};
@@ -40,12 +42,14 @@ Run detours_on_gpu(const Layout& layout);
 template <class B>
 Run llama_on(const Scenario& scenario) {
   const auto body = [&](auto& rank, auto& engine) {
-    std::optional<decltype(engine.capture(text_loss))> captured;
-    if (scenario.captured) captured.emplace(engine.capture(text_loss));
+    std::deque<decltype(engine.capture(text_loss))> captured;
+    while (std::ssize(captured) < scenario.captures) captured.push_back(engine.capture(text_loss));
     int step = 0;
     return train_by(rank, engine, scenario.batches, [&](const Text& mine) {
       scenario.before_step(rank.index(), step++);
-      zp::StepReport report = captured ? (*captured)(mine) : engine.step(mine, text_loss);
+      zp::StepReport report = captured.empty()
+                                  ? engine.step(mine, text_loss)
+                                  : captured[zp::detail::to_size(step) % captured.size()](mine);
       if (scenario.evaluates) {
         const Text other = text_batches({1, Index{4} * step}, scenario.config.vocabulary)[0];
         CHECK(std::isfinite(engine.evaluate(other, text_loss)));

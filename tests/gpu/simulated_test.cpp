@@ -34,14 +34,23 @@ TEST_CASE("a machine that cannot run the job says what was needed and what was f
 
 TEST_CASE("a warm step neither waits for the device nor allocates on it") {
   const gpusim::Counters plain = counters_of_a_step({});
-  const gpusim::Counters replayed = counters_of_a_step({.captured = true});
+  const gpusim::Counters replayed = counters_of_a_step({.captures = 1});
   for (const gpusim::Counters& step : {plain, replayed}) {
     CHECK(step.host_synchronizations == 0);
     CHECK(step.host_queries == 0);
-    CHECK(step.device_allocations == 0);
+    CHECK(step.device_allocations + step.host_allocations == 0);
   }
   CHECK(plain.graph_launches == 0);
   CHECK(replayed.graph_launches == 1);
+}
+
+TEST_CASE(
+    "with sizes that are multiples of 8, every GEMM's operands are aligned for tensor cores") {
+  Scenario scenario{.bf16 = true};
+  CHECK(counters_of_a_step(scenario).misaligned_gemms > 0);
+  scenario.config.vocabulary = scenario.config.intermediate = 40;
+  scenario.config.head_size = 8;
+  CHECK(counters_of_a_step(scenario).misaligned_gemms == 0);
 }
 
 TEST_CASE("no order of the streams changes a bit") {

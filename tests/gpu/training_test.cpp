@@ -51,14 +51,21 @@ TEST_CASE("ranks that share one GPU agree with the CPU at every stage") {
 
 TEST_CASE("a captured step agrees with the CPU, and has the bits of a step that is not captured") {
   const Layout layout{.micro_batches = 2};
-  check_against_cpu({.layout = layout, .captured = true});
+  check_against_cpu({.layout = layout, .captures = 1});
   const Run plain = llama_on_gpu({.layout = layout, .bf16 = true});
-  CHECK(llama_on_gpu({.layout = layout, .bf16 = true, .captured = true, .evaluates = true})
+  CHECK(llama_on_gpu({.layout = layout, .bf16 = true, .captures = 1, .evaluates = true})
             .same_bits_as(plain));
 }
 
+TEST_CASE("two captured steps can take turns on one engine") {
+  Scenario scenario{.batches = text_batches({2, 5}, 37, 9)};
+  const Run plain = llama_on_gpu(scenario);
+  scenario.captures = 2;
+  CHECK(llama_on_gpu(scenario).same_bits_as(plain));
+}
+
 TEST_CASE("a replay still refuses a bad id, and a batch of another shape") {
-  Scenario scenario{.captured = true};
+  Scenario scenario{.captures = 1};
   scenario.batches[4].x[2] = 37;
   check_mentions(error_of([&] { llama_on_gpu(scenario); }), {"token id 37", "position 2"});
   scenario.batches[3] = text_batches({4, 9}, 37)[0];
@@ -66,9 +73,8 @@ TEST_CASE("a replay still refuses a bad id, and a batch of another shape") {
 }
 
 TEST_CASE("capture is refused, with the reason, for ranks that share a GPU") {
-  check_mentions(
-      error_of([] { llama_on_gpu({.layout = on_one_gpu({{.dp = 2}}), .captured = true}); }),
-      {"cannot be captured", "share a device"});
+  check_mentions(error_of([] { llama_on_gpu({.layout = on_one_gpu({{.dp = 2}}), .captures = 1}); }),
+                 {"cannot be captured", "share a device"});
 }
 
 TEST_SUITE_BEGIN("nccl");
@@ -85,7 +91,7 @@ TEST_CASE("NCCL serves an axis that spans the job, idle ranks, all-to-all, and n
 }
 
 TEST_CASE("capture is refused, with the reason, for NCCL ranks that are threads") {
-  check_mentions(error_of([] { llama_on_gpu({.layout = {{.dp = 2}}, .captured = true}); }),
+  check_mentions(error_of([] { llama_on_gpu({.layout = {{.dp = 2}}, .captures = 1}); }),
                  {"cannot be captured", "one process per GPU"});
 }
 

@@ -232,6 +232,7 @@ using Regression = zp::Batch<Floats, Floats>;
 inline std::vector<Regression> regression_batches(const zp::Shape& x, const zp::Shape& y,
                                                   unsigned steps = 5) {
   std::vector<Regression> batches;
+  batches.reserve(steps);
   for (unsigned step = 0; step < steps; ++step) {
     batches.push_back({random_floats(x, 2 * step), random_floats(y, (2 * step) + 1)});
   }

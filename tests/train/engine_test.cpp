@@ -134,7 +134,7 @@ TEST_CASE("options must settle a dynamic policy, and must not contradict a fixed
 }
 
 TEST_CASE("a report keeps its own step's values after later steps and after the job") {
-  const auto batches = text_batches({2, 3}, 2, 9);
+  const auto batches = text_batches({2, 3}, 2, 20);
   std::vector<zp::StepReport> late;
   std::vector<float> prompt;
   with_engine<Bag>(

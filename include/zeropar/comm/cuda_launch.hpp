@@ -42,7 +42,7 @@ struct Launcher<Cuda> {
       std::call_once(created, [&] { id = new_id(); });  // after the device has been checked
       return std::make_unique<Nccl>(
           std::make_shared<NcclWatchdog>(job, device, rank, options.deadline), id, rank,
-          mesh.size(), true);
+          mesh.size(), &job);
     };
     run_rank_threads<Cuda>(mesh, options, thread_devices(mesh, options), connect, body);
   }
@@ -66,7 +66,7 @@ struct Launcher<Cuda> {
       }
       return std::make_unique<Nccl>(
           std::make_shared<NcclWatchdog>(job, device, place.rank, options.deadline), id, place.rank,
-          place.size, false);
+          place.size, nullptr);
     };
     // A scheduler may show each process only its own GPU.
     const bool own_view =

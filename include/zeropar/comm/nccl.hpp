@@ -1,8 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
+#include <numeric>
 #include <utility>
+#include <vector>
 
 #include "zeropar/backend/cuda/cuda.hpp"
 #include "zeropar/comm/nccl_watchdog.hpp"
@@ -12,25 +15,31 @@ namespace zeropar {
 /// Collectives between GPUs, one for each rank, whether the ranks are threads or processes.
 class Nccl final : public Communicator<Cuda> {
  public:
-  /// Joins the job's communicator. `ranks_are_threads` rules out graph capture.
+  /// Joins the job's communicator. `threads` is the job if its ranks are threads, and else null.
   Nccl(std::shared_ptr<detail::NcclWatchdog> watchdog, const ncclUniqueId& id, int rank, int size,
-       bool ranks_are_threads)
-      : watchdog_(std::move(watchdog)), rank_(rank), size_(size), threads_(ranks_are_threads) {
+       detail::ThreadJob* threads)
+      : watchdog_(std::move(watchdog)), rank_(rank), size_(size), threads_(threads) {
+    std::vector<int> everyone(detail::to_size(size));
+    std::iota(everyone.begin(), everyone.end(), 0);
+    find_barrier(everyone);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    watchdog_->call(handle_, "its start-up", [&] {
+    call("its start-up", [&] {
       const ncclResult_t status = ncclCommInitRankConfig(&handle_, size, id, rank, &config);
       watchdog_->adopt(handle_);
       return status;
     });
   }
 
+  /// A subgroup of the job's communicator.
   Nccl(Nccl& parent, std::span<const int> members)
       : watchdog_(parent.watchdog_),
         rank_(static_cast<int>(std::find(members.begin(), members.end(), parent.rank_) -
                                members.begin())),
         size_(static_cast<int>(members.size())),
-        threads_(parent.threads_) {
+        threads_(parent.threads_),
+        generation_(++parent.subgroups_) {
+    find_barrier({members.begin(), members.end()});
     // An axis that spans the job needs no second set of NCCL's buffers.
     if (size_ == parent.size_) {
       handle_ = parent.handle_;
@@ -38,30 +47,32 @@ class Nccl final : public Communicator<Cuda> {
     }
     // NCCL's own thread writes the child, perhaps after this constructor has thrown.
     ncclComm_t& child = parent.child_ = nullptr;
-    watchdog_->call(parent.handle_, "splitting the mesh", [&] {
+    const auto split = [&] {
       return ncclCommSplit(parent.handle_, members.front(), rank_, &child, nullptr);
+    };
+    watchdog_->call(parent.handle_, "splitting the mesh", split, [&] {
+      handle_ = std::atomic_ref(child).load();
+      return handle_ != nullptr && parent.close_call();
     });
-    handle_ = child;
-    detail::require(handle_ != nullptr, "ncclCommSplit finished without a communicator");
-    watchdog_->call(handle_, "splitting the mesh", [&] {
-      watchdog_->adopt(handle_);
-      return ncclInProgress;  // the child has a state of its own to wait for
-    });
+    watchdog_->adopt(handle_);
+    call("splitting the mesh", [] { return ncclSuccess; });  // the child has a state of its own
   }
 
   int size() const override { return size_; }
   int rank() const override { return rank_; }
 
   void run(std::span<const Collective> calls, Cuda::Stream& stream) override {
-    watchdog_->call(handle_, calls.front(), [&] {
+    meet(calls.front());
+    call(calls.front(), [&] {
       ncclResult_t status = ncclGroupStart();
       if (status != ncclSuccess) return status;
-      for (const Collective& call : calls) {
-        if (went_well(status) && call.count > 0) status = issue(call, stream.handle());
+      for (const Collective& one : calls) {
+        if (went_well(status) && one.count > 0) status = issue(one, stream.handle());
       }
       const ncclResult_t ended = ncclGroupEnd();
       return went_well(status) ? ended : status;
     });
+    meet(calls.front());
     if (!stream.capturing()) watchdog_->watch(stream.handle(), calls.front().subject);
   }
 
@@ -72,38 +83,69 @@ class Nccl final : public Communicator<Cuda> {
   void abort(const std::exception_ptr& cause) noexcept override { watchdog_->abort(cause); }
 
   const char* why_not_capturable() const override {
-    return threads_ ? "NCCL can deadlock in graphs when one process drives several GPUs; start one "
-                      "process per GPU"
-                    : nullptr;
+    return threads_ != nullptr
+               ? "NCCL can deadlock in graphs when one process drives several GPUs; start one "
+                 "process per GPU"
+               : nullptr;
   }
 
  private:
+  struct Shared {
+    explicit Shared(const std::vector<int>& members) : barrier(members) {}
+
+    detail::ThreadJob::Barrier barrier;
+  };
+
+  void find_barrier(const std::vector<int>& members) {
+    if (threads_ == nullptr) return;
+    barrier_ = &threads_->group<Shared>({generation_, members.front()}, members).barrier;
+  }
+
+  /// Threads launch a collective together. One that went on alone could enter a call that waits for
+  /// its GPU, such as an allocation or a kernel's first load, while holding a lock of the driver
+  /// that its peers need for their half of the collective.
+  void meet(const Collective& launched) const {
+    if (threads_ != nullptr) threads_->meet(*barrier_, rank_, launched);
+  }
+
+  template <class What, class Calls>
+  void call(const What& what, const Calls& calls) {
+    watchdog_->call(handle_, what, calls, [&] { return close_call(); });
+  }
+
+  /// Some versions of NCCL clear a finished call's thread-local state only in the next call on the
+  /// same communicator, and crash if another one comes first (NVIDIA/nccl#1605). Any call will do.
+  bool close_call() const {
+    int size = 0;
+    return ncclCommCount(handle_, &size) == ncclSuccess;
+  }
+
   static bool went_well(ncclResult_t status) {
     return status == ncclSuccess || status == ncclInProgress;
   }
 
-  ncclResult_t issue(const Collective& call, cudaStream_t stream) const {
-    const std::size_t count = detail::to_size(call.count);
-    const ncclDataType_t type = call.dtype == DType::fp32   ? ncclFloat32
-                                : call.dtype == DType::bf16 ? ncclBfloat16
-                                                            : ncclFloat16;
-    switch (call.kind) {
+  ncclResult_t issue(const Collective& one, cudaStream_t stream) const {
+    const std::size_t count = detail::to_size(one.count);
+    const ncclDataType_t type = one.dtype == DType::fp32   ? ncclFloat32
+                                : one.dtype == DType::bf16 ? ncclBfloat16
+                                                           : ncclFloat16;
+    switch (one.kind) {
       case Collective::Kind::all_reduce:
-        return ncclAllReduce(call.from, call.to, count, type, ncclSum, handle_, stream);
+        return ncclAllReduce(one.from, one.to, count, type, ncclSum, handle_, stream);
       case Collective::Kind::reduce_scatter:
-        return ncclReduceScatter(call.from, call.to, count, type, ncclSum, handle_, stream);
+        return ncclReduceScatter(one.from, one.to, count, type, ncclSum, handle_, stream);
       case Collective::Kind::all_gather:
-        return ncclAllGather(call.from, call.to, count, type, handle_, stream);
+        return ncclAllGather(one.from, one.to, count, type, handle_, stream);
       case Collective::Kind::all_to_all: break;
     }
     ncclResult_t status = ncclSuccess;
     for (int peer = 0; peer < size_ && went_well(status); ++peer) {
-      const Index offset = peer * call.count * size_of(call.dtype);
-      status = ncclSend(static_cast<const std::byte*>(call.from) + offset, count, type, peer,
+      const Index offset = peer * one.count * size_of(one.dtype);
+      status = ncclSend(static_cast<const std::byte*>(one.from) + offset, count, type, peer,
                         handle_, stream);
       if (!went_well(status)) break;
       status =
-          ncclRecv(static_cast<std::byte*>(call.to) + offset, count, type, peer, handle_, stream);
+          ncclRecv(static_cast<std::byte*>(one.to) + offset, count, type, peer, handle_, stream);
     }
     return status;
   }
@@ -112,7 +154,10 @@ class Nccl final : public Communicator<Cuda> {
   std::shared_ptr<detail::NcclWatchdog> watchdog_;  // owns the handles
   ncclComm_t handle_ = nullptr;
   int rank_, size_;
-  bool threads_;
+  detail::ThreadJob* threads_;
+  detail::ThreadJob::Barrier* barrier_ = nullptr;
+  int generation_ = 0;  // tells apart groups that have the same first member
+  int subgroups_ = 0;
 };
 
 }  // namespace zeropar

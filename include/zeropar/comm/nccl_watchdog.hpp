@@ -3,8 +3,9 @@
 #include <nccl.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
-#include <condition_variable>
+#include <cstdint>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -22,7 +23,8 @@ namespace zeropar::detail {
 /// A stuck collective stalls the GPU and, once the launch queue is full, the rank's own thread. So
 /// another thread polls for asynchronous errors, for the failure of a peer in this process, and for
 /// the deadline, and then aborts every communicator. They are non-blocking, as NCCL requires for
-/// that, and a mutex keeps the two threads from being inside NCCL at once.
+/// that, and a mutex keeps the two threads from being inside NCCL at once, unless the rank's
+/// thread is stuck in there.
 class NcclWatchdog {
  public:
   NcclWatchdog(ThreadJob& job, cuda::Device& device, int rank, std::chrono::milliseconds deadline)
@@ -49,42 +51,42 @@ class NcclWatchdog {
     }
   }
 
-  /// Makes NCCL calls on `communicator`, and returns once their work is on its stream. `calls`
-  /// returns their status; one that creates a communicator passes it to `adopt`.
-  template <class What, class Calls>
-  void call(const ncclComm_t& communicator, const What& what, const Calls& calls) {
-    const auto locked = [&](const auto& action) {
-      const std::lock_guard lock(mutex_);
-      device_.rethrow_failure();
-      return action();
-    };
+  /// Makes NCCL calls on `communicator`, and returns once their work is on its stream and `done()`.
+  /// `calls` returns their status; one that creates a communicator passes it to `adopt`.
+  template <class What, class Calls, class Done>
+  void call(const ncclComm_t& communicator, const What& what, const Calls& calls,
+            const Done& done) {
     try {
+      const std::lock_guard lock(inside_);
+      ++calls_begun_;
+      device_.rethrow_failure();
       const Clock::time_point start = Clock::now();
       Deadline limit(deadline_);
-      ncclResult_t status = locked(calls);
-      while (status == ncclInProgress) {
+      require_success(calls(), what);
+      // Always asked: a split, for one, reports success while it is still in progress.
+      for (ncclResult_t state{}; (state = state_of(communicator)) != ncclSuccess || !done();) {
+        require_success(state, what);
         job_.rethrow();
         require_in_time(limit, what);
         if (Clock::now() - start > std::chrono::milliseconds(2)) {
           std::this_thread::sleep_for(std::chrono::microseconds(200));
         }
-        status = locked([&] { return state_of(communicator); });
+        device_.rethrow_failure();
       }
-      require_success(status, what);
     } catch (...) {
       abort(std::current_exception());
       throw;
     }
   }
 
-  /// Only from within `call`.
   void adopt(ncclComm_t communicator) {
+    const std::lock_guard lock(owning_);
     if (communicator != nullptr) communicators_.push_back(communicator);
   }
 
   /// Puts what has been issued to `stream` under the deadline.
   void watch(cudaStream_t stream, const char* subject) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(inside_);
     Probe& newest = probes_[1 - timed_];
     newest.event.record(stream);
     newest.pending = true;
@@ -93,8 +95,10 @@ class NcclWatchdog {
 
   void abort(const std::exception_ptr& cause) noexcept {
     job_.fail(cause);
-    const std::lock_guard lock(mutex_);
     device_.fail(cause);
+    // Without the lock if need be: a thread that is stuck inside NCCL is freed by nothing else.
+    const std::unique_lock alone(inside_, std::chrono::seconds(2));
+    const std::lock_guard lock(owning_);
     // Each on a thread of its own: an abort can wait for the kernels of another communicator, and
     // for graphs that the rank's thread has yet to destroy.
     for (ncclComm_t communicator : std::exchange(communicators_, {})) {
@@ -104,6 +108,8 @@ class NcclWatchdog {
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  static constexpr std::chrono::milliseconds period{20};
 
   /// Two events cover all work in flight: one is timed while the other follows the newest launch.
   struct Probe {
@@ -134,11 +140,20 @@ class NcclWatchdog {
   void patrol(const std::stop_token& stop) {
     try {
       device_.make_current();
-      std::unique_lock lock(mutex_);
+      Deadline locked_out(deadline_);
+      std::uint64_t calls_seen = 0;
       while (!stop.stop_requested()) {
         job_.rethrow();
-        inspect();
-        wake_.wait_for(lock, stop, std::chrono::milliseconds(20), [] { return false; });
+        if (const std::unique_lock lock(inside_, period); lock) {
+          inspect();
+          locked_out = Deadline(deadline_);
+        } else if (const std::uint64_t begun = calls_begun_; begun != calls_seen) {
+          calls_seen = begun;
+          locked_out = Deadline(deadline_);
+        } else {
+          require_in_time(locked_out, "issuing a collective");
+        }
+        std::this_thread::sleep_for(period);
       }
     } catch (...) {
       abort(std::current_exception());
@@ -146,6 +161,7 @@ class NcclWatchdog {
   }
 
   void inspect() {
+    const std::lock_guard lock(owning_);
     for (ncclComm_t communicator : communicators_) {
       require_success(state_of(communicator), "a collective");
     }
@@ -163,7 +179,9 @@ class NcclWatchdog {
 
   void close_newest() {
     ncclComm_t communicator = communicators_.back();
-    call(communicator, "its shutdown", [&] { return ncclCommFinalize(communicator); });
+    call(
+        communicator, "its shutdown", [&] { return ncclCommFinalize(communicator); },
+        [] { return true; });
     communicators_.pop_back();
     ncclCommDestroy(communicator);
   }
@@ -172,8 +190,9 @@ class NcclWatchdog {
   cuda::Device& device_;
   int rank_;
   std::chrono::milliseconds deadline_;
-  std::mutex mutex_;
-  std::condition_variable_any wake_;
+  std::timed_mutex inside_;  // NCCL, and the probes
+  std::atomic<std::uint64_t> calls_begun_ = 0;
+  std::mutex owning_;  // the communicators and their aborts
   std::vector<ncclComm_t> communicators_;
   std::array<Probe, 2> probes_;
   std::size_t timed_ = 0;

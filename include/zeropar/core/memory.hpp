@@ -87,8 +87,18 @@ class MemoryPool {
     return allocate(elements * bytes_of<T>, use);
   }
 
-  /// Takes all the memory that a step has used and released, for a graph that will use it again.
-  std::vector<Buffer> hold_free_memory() {
+  /// Calls `record`, and then takes all the memory that it may have used and released, for a graph
+  /// that will use those addresses again.
+  template <class Record>
+  std::vector<Buffer> hold_memory_of(const Record& record) {
+    recording_ = true;
+    try {
+      record();
+    } catch (...) {
+      recording_ = false;
+      throw;
+    }
+    recording_ = false;
     std::vector<Buffer> held;
     for (detail::Arena* arena : {&small_, &passing_}) {
       while (const Index bytes = arena->first_gap()) {
@@ -100,6 +110,7 @@ class MemoryPool {
 
   /// Returns unused segments to the system.
   void trim() {
+    if (recording_) return;
     for (detail::Arena* arena : {&small_, &lasting_, &passing_}) {
       arena->drop_free_segments([&](std::byte* data, Index bytes) {
         system_.release(data, bytes);
@@ -170,6 +181,7 @@ class MemoryPool {
   detail::Arena small_, lasting_, passing_;
   MemoryUsage live_, peak_;
   Index reserved_ = 0;
+  bool recording_ = false;
   Index system_allocations_ = 0;
 };
 

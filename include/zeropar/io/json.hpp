@@ -76,7 +76,7 @@ class JsonView {
     const boost::json::value* value = find(key);
     if (value == nullptr && fallback) return *fallback;
     const double number = value != nullptr && value->is_number() ? value->to_number<double>() : 0.0;
-    if (!(number > 1e-30 && number < 1e30)) refuse(key, "a positive number");
+    if (number < 1e-30 || number > 1e30) refuse(key, "a positive number");
     return number;
   }
 

@@ -97,8 +97,7 @@ class Parallel<RowWise, Linear, Options...> : public detail::LinearParameters {
     static_assert(P::placement.whole() || std::is_same_v<P, Shard<feature>>,
                   "zeropar: a RowWise Linear needs an input that is split on features, but got one "
                   "that is Partial or split elsewhere; redistribute<Shard<feature>> it first");
-    const auto part =
-        detail::multiply_by_weight<Partial>(redistribute<Shard<feature>>(x), weight());
+    auto part = detail::multiply_by_weight<Partial>(redistribute<Shard<feature>>(x), weight());
     if constexpr (Output::placement.summed()) {
       return part;
     } else {

@@ -95,16 +95,16 @@ class Context {
 
   /// Records `closure(gradient of output)`, which gives activations their gradients.
   template <class Closure>
-  void on_backward(const NodeRef& output, Closure closure) {
-    if (output->needs_gradient) tape_.push(output, nullptr, std::move(closure));
+  void on_backward(const NodeRef& output, const Closure& closure) {
+    if (output->needs_gradient) tape_.push(output, nullptr, closure);
   }
 
   /// The same for a closure that writes `gradient(parameter)` if the parameter is trainable.
   template <class Closure>
-  void on_backward(const NodeRef& output, Parameter parameter, Closure closure) {
+  void on_backward(const NodeRef& output, Parameter parameter, const Closure& closure) {
     if (!output->needs_gradient) return;
     if (parameter->trainable) store_.expect_gradient(parameter.record());
-    tape_.push(output, parameter->trainable ? &parameter.record() : nullptr, std::move(closure));
+    tape_.push(output, parameter->trainable ? &parameter.record() : nullptr, closure);
   }
 
   /// For a kernel that can add to a gradient as it writes.

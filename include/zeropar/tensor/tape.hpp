@@ -32,11 +32,10 @@ class Tape {
 
   /// `closure(gradient)` will get the gradient of `output`. It may write that of `parameter`.
   template <class Closure>
-  void push(NodeRef output, const ParameterRecord* parameter, Closure closure) {
+  void push(NodeRef output, const ParameterRecord* parameter, const Closure& closure) {
     entries_.push_back(
         {std::move(output), parameter,
-         std::allocate_shared<Closure>(std::pmr::polymorphic_allocator<>(&objects_),
-                                       std::move(closure)),
+         std::allocate_shared<Closure>(std::pmr::polymorphic_allocator<>(&objects_), closure),
          [](void* erased, const Buffer& gradient) { (*static_cast<Closure*>(erased))(gradient); }});
   }
 

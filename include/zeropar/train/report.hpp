@@ -48,11 +48,16 @@ class StepReport {
 
 namespace detail {
 
-/// Copies step states to the host without waiting. A slot is reused once its report is dropped.
+/// Copies step states to the host without waiting, through a small ring of pinned memory. A report
+/// that is still unread when its place comes round again is fetched then, many steps late.
 template <Backend B>
 class Reporter {
  public:
-  explicit Reporter(Rank<B>& rank) : rank_(rank) {}
+  explicit Reporter(Rank<B>& rank)
+      : rank_(rank),
+        pinned_(static_cast<kernels::StepState*>(rank.device().allocate_host(ring * bytes))) {
+    for (Index i = 0; i < ring; ++i) transfers_.emplace_back(rank.device(), pinned_ + i);
+  }
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
 
@@ -61,12 +66,16 @@ class Reporter {
     for (Transfer& transfer : transfers_) {
       if (!transfer.slot->fetched) transfer.slot->state = *transfer.host;
       transfer.slot->fetched = true;
-      rank_.device().release_host(transfer.host, bytes);
     }
+    rank_.device().release_host(pinned_, ring * bytes);
   }
 
   StepReport report(const kernels::StepState* on_device) {
-    Transfer& transfer = free_transfer();
+    Transfer& transfer = transfers_[to_size(reports_++ % ring)];
+    if (transfer.slot.use_count() > 1) {
+      transfer.slot->get();
+      transfer.renew_slot();
+    }
     rank_.stream().download(transfer.host, on_device, bytes);
     rank_.stream().record(transfer.arrived);
     transfer.slot->fetched = false;
@@ -74,34 +83,32 @@ class Reporter {
   }
 
  private:
+  static constexpr Index ring = 8;
   static constexpr Index bytes = bytes_of<kernels::StepState>;
 
   struct Transfer {
-    explicit Transfer(typename B::Device& device)
-        : arrived(device), host(static_cast<kernels::StepState*>(device.allocate_host(bytes))) {
+    Transfer(typename B::Device& device, kernels::StepState* pinned)
+        : arrived(device), host(pinned) {
+      renew_slot();
+    }
+
+    void renew_slot() {
+      slot = std::make_shared<ReportSlot>();
       slot->fetch = [this] {
         arrived.synchronize();
         slot->state = *host;
       };
     }
 
-    std::shared_ptr<ReportSlot> slot = std::make_shared<ReportSlot>();
     typename B::Event arrived;
     kernels::StepState* host;
+    std::shared_ptr<ReportSlot> slot;
   };
 
-  /// Looks at a few slots in turn, so that keeping every report does not make steps slower.
-  Transfer& free_transfer() {
-    for (int tries = 0; tries < 4 && !transfers_.empty(); ++tries) {
-      next_ = (next_ + 1) % transfers_.size();
-      if (transfers_[next_].slot.use_count() == 1) return transfers_[next_];
-    }
-    return transfers_.emplace_back(rank_.device());
-  }
-
   Rank<B>& rank_;
+  kernels::StepState* pinned_;
   std::deque<Transfer> transfers_;
-  std::size_t next_ = 0;
+  Index reports_ = 0;
 };
 
 }  // namespace detail

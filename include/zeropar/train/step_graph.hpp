@@ -35,8 +35,8 @@ class StepGraph {
       inputs_.stage(fields, runner_.micro_batches());
       runner_.check(inputs_, loss_of);
       if (!replay_) {
-        replay_ = rank_.capture([&] { runner_.train(inputs_, loss_of); });
-        addresses_ = rank_.memory().hold_free_memory();
+        addresses_ = rank_.memory().hold_memory_of(
+            [&] { replay_ = rank_.capture([&] { runner_.train(inputs_, loss_of); }); });
       }
       replay_();
     });

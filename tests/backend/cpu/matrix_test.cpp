@@ -14,6 +14,7 @@ void check_gemm(Index m, Index n, Index k) {
     const bool transpose_a = (variant & 1) != 0;
     const bool transpose_b = (variant & 2) != 0;
     std::vector<double> product;
+    product.reserve(zp::detail::to_size(m * n));
     for (Index i = 0; i < m * n; ++i) {
       product.push_back(sum_over(k, [&](Index p) {
         return a[transpose_a ? (p * m) + (i / n) : (i / n * k) + p] *

@@ -99,7 +99,12 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
     forbid_unsafe_call_during_capture();
     const CommunicatorPtr parent = ready_communicator(handle);
     begin_split(parent, color, key, wants_blocking(config, parent->blocking), child);
-    finish_setup(machine, parent);
+    try {
+      finish_setup(machine, parent);
+    } catch (const Refusal& refusal) {
+      // Like NCCL's, a non-blocking split reports success at once; only the parent's state tells.
+      if (refusal.status != ncclInProgress) throw;
+    }
   });
 }
 

@@ -109,12 +109,14 @@ using Avx512 = Portable;
 
 /// Calls `body(set)` compiled for `isa`. The body and all it calls must be ZEROPAR_INLINE.
 template <class Body>
-void vectorized(Isa isa, const Body& body) {
+void vectorized([[maybe_unused]] Isa isa, [[maybe_unused]] const Body& body) {
+#ifndef __CUDA_ARCH__  // nvcc's device pass would try to build the shared mathematics for vectors
   switch (isa) {
     case Isa::avx512: Avx512::run(body); break;
     case Isa::avx2: Avx2::run(body); break;
     case Isa::portable: Portable::run(body); break;
   }
+#endif
 }
 
 }  // namespace zeropar::detail::cpu

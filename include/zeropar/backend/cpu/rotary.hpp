@@ -8,18 +8,18 @@ namespace zeropar::detail::cpu {
 template <class T>
 void compute(Workers& workers, const kernels::Rotary<T>& k) {
   workers.for_rows(k.rows, k.heads * k.head_size, [k](auto set, Index row) ZEROPAR_INLINE {
-    const Index half = k.head_size / 2;
+    const Index pairs = k.head_size / 2;
     const float* angles = k.table + (row % k.sequence * k.head_size);
     const float direction = k.inverse ? -1.0F : 1.0F;
     for (Index head = 0; head < k.heads; ++head) {
       const Index start = ((row * k.heads) + head) * k.head_size;
-      for_lanes(set, {0, half}, [&](auto lanes) ZEROPAR_INLINE {
+      for_lanes(set, {0, pairs}, [&](auto lanes) ZEROPAR_INLINE {
         const auto cosine = lanes.load(angles);
-        const auto sine = lanes.load(angles + half) * direction;
+        const auto sine = lanes.load(angles + pairs) * direction;
         const auto low = lanes.load(k.x + start);
-        const auto high = lanes.load(k.x + start + half);
+        const auto high = lanes.load(k.x + start + pairs);
         lanes.store(k.y + start, (low * cosine) - (high * sine));
-        lanes.store(k.y + start + half, (high * cosine) + (low * sine));
+        lanes.store(k.y + start + pairs, (high * cosine) + (low * sine));
       });
     }
   });

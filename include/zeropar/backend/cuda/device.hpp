@@ -57,10 +57,14 @@ class Device {
   Index capacity() const { return capacity_; }
   std::string describe() const { return name_; }
 
-  /// Only the pool's segments come from here, and only during warm-up.
+  /// Only the pool's segments come from here. A capture may need one, if something else has taken
+  /// the memory of its warm-up; that is safe, because the graph's owner keeps it.
   static void* allocate(Index bytes) {
     void* data = nullptr;
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
     const cudaError_t status = cudaMalloc(&data, to_size(bytes));
+    cudaThreadExchangeStreamCaptureMode(&mode);
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
       return nullptr;

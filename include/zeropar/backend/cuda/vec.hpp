@@ -127,11 +127,15 @@ ZEROPAR_DEVICE float2 widen_pair(std::uint32_t word) {
 template <Real T>
 ZEROPAR_DEVICE std::uint32_t narrow_pair(float first, float second) {
   std::uint32_t word = 0;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800  // so that nvcc's default target still compiles
+  word = from_float<T>(first).bits | (std::uint32_t{from_float<T>(second).bits} << 16);
+#else
   if constexpr (std::is_same_v<T, BFloat16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
   }
+#endif
   return word;
 }
 
