@@ -86,9 +86,8 @@ target_link_libraries(header_check PRIVATE zeropar::cpu zeropar_warnings)
 
 # ---- The example programs
 
-zeropar_test(readme_example sh -c
-  "sed -n '/^```cpp/,/^```$/{/^```/!p}' README.md | diff - examples/mlp.cpp")
-set_tests_properties(readme_example PROPERTIES WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+zeropar_test(readme_example ${CMAKE_CURRENT_SOURCE_DIR}/programs/readme_example.sh
+             ${PROJECT_SOURCE_DIR})
 
 if(TARGET train)
   zeropar_test(train_program ${CMAKE_CURRENT_SOURCE_DIR}/programs/train_test.sh

@@ -247,9 +247,7 @@ class Harness {
     if constexpr (std::is_base_of_v<kernels::Serial, decltype(reference)>) {
       reference();
     } else {
-#ifndef __CUDA_ARCH__  // nvcc's device pass rejects the CPU's vector types in shared mathematics
       compute(workers_, reference);
-#endif
     }
     const auto on_gpu = [&](bool captured) {
       Arrays<T, T> device(&queue_, alignment);
