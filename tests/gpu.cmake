@@ -16,7 +16,7 @@ target_compile_options(gpu_tests_host PRIVATE -O0)
 target_link_libraries(gpu_tests_host PUBLIC zeropar::headers test_settings)
 
 add_executable(gpu_tests gpu/on_gpu.cu ${kernel_tests} gpu/main.cpp)
-target_compile_options(gpu_tests PRIVATE -O0)  # of host code; nvcc always optimises kernels
+target_compile_options(gpu_tests PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
 target_link_libraries(gpu_tests PRIVATE gpu_tests_host zeropar::cuda)
 zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
 zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
