@@ -9,6 +9,8 @@
 #include "gpu/counters.hpp"
 
 int main() {
+  doctest::Context checks;  // a scenario checks its own run
+  checks.setAsDefaultForAssertsOutOfTestCases();
   std::puts("| Step | Kernels | GEMMs | Copies | Graph launches | Host waits | Allocations |");
   std::puts("|---|--:|--:|--:|--:|--:|--:|");
   for (const bool captured : {false, true}) {
