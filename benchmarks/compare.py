@@ -110,9 +110,14 @@ def report(medians: dict[tuple[str, str], list[float]], precisions: list[str]) -
     # Without bf16 instructions PyTorch is far faster in fp32, so that pairing is shown too.
     for ours, theirs in ("bf16", "bf16"), ("fp32", "fp32"), ("bf16", "fp32"):
         if ours in precisions and theirs in precisions:
-            peer = min(statistics.median(medians[name, theirs]) for name in PEERS.values())
-            ratio = peer / statistics.median(medians["zeropar ZeRO-3", ours])
-            print(f"zeropar in {ours} is {ratio:.2f} times as fast as the faster peer in {theirs}")
+            # Round by round, since neighbours in time share the machine's drift.
+            peers = zip(*(medians[name, theirs] for name in PEERS.values()), strict=False)
+            rounds = medians["zeropar ZeRO-3", ours]
+            ratios = [min(peer) / own for peer, own in zip(peers, rounds, strict=False)]
+            print(
+                f"zeropar in {ours} is {statistics.median(ratios):.2f} times as fast as the faster "
+                f"peer in {theirs} ({min(ratios):.2f} to {max(ratios):.2f})"
+            )
 
 
 def main() -> None:
