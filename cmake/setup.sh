@@ -7,6 +7,8 @@ build=$root/build
 example_packages=(g++ cmake ninja-build ccache libdnnl-dev libboost-json1.81-dev libcli11-dev)
 # shellcheck disable=SC2034 # for the scripts that source this
 test_packages=("${example_packages[@]}" doctest-dev libbenchmark-dev)
+# shellcheck disable=SC2034
+simulator_packages=(clang-22 libomp-22-dev)
 
 # install_packages NAME...: Debian packages. Without the right to install, it says which, and exits.
 install_packages() {

@@ -9,7 +9,9 @@ bundle=$root/build-deps
 
 test_everything() {
   install_packages "${test_packages[@]}"
-  if command -v nvcc >/dev/null || [[ -d /usr/local/cuda ]]; then install_packages clang-22; fi
+  if command -v nvcc >/dev/null || [[ -d /usr/local/cuda ]]; then
+    install_packages "${simulator_packages[@]}"
+  fi
   configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
   build_targets all
   ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "$@"

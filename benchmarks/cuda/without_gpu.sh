@@ -5,7 +5,7 @@ set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../cmake/setup.sh"
 
-install_packages "${test_packages[@]}" clang-22
+install_packages "${test_packages[@]}" "${simulator_packages[@]}"
 configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON -DZEROPAR_CUDA=ON -DZEROPAR_GPUSIM=ON
 programs=(kernel_traffic attention_conflicts step_counts)
 build_targets "${programs[@]}"
