@@ -114,7 +114,7 @@ class Nccl final : public Communicator<Cuda> {
   }
 
   /// Some versions of NCCL clear a finished call's thread-local state only in the next call on the
-  /// same communicator, and crash if another one comes first (NVIDIA/nccl#1605). Any call will do.
+  /// same communicator, and crash if another one comes first. Any call will do.
   bool close_call() const {
     int size = 0;
     return ncclCommCount(handle_, &size) == ncclSuccess;

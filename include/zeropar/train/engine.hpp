@@ -97,7 +97,7 @@ class Engine {
   auto capture(LossFunction loss) {
     return [this, loss, graph = std::make_unique<detail::StepGraph<B>>(*runner_)]<class TheBatch>(
                const TheBatch& batch) {
-      auto bound = bind<TheBatch>(loss);
+      auto bound = this->template bind<TheBatch>(loss);
       return graph->step(erase(batch), std::ref(bound));
     };
   }
