@@ -1,5 +1,5 @@
 """Train a Llama with a tied head on one GPU, in plain PyTorch at its best: bf16 autocast, flash
-attention, fused AdamW, and torch.compile on each block and on the loss. Prints the median step in ms.
+attention, fused AdamW, and torch.compile on each block and the loss. Prints the median step in ms.
 """
 
 import argparse
