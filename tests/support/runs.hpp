@@ -24,6 +24,7 @@ struct Layout {
     zp::EngineOptions all = options;
     all.zero_stage = stage;
     all.micro_batches = micro_batches;
+    all.zero.overlap = all.zero.overlap.value_or(true);  // as on a GPU, where more can go wrong
     return all;
   }
   std::string name() const { return concat(mesh, " ZeRO-", stage, " x", micro_batches); }

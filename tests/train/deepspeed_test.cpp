@@ -264,7 +264,7 @@ TEST_CASE("auto comes from the model, the caller, or a stated default") {
   CHECK(absent.compute == DType::fp32);
   CHECK(absent.options.clip == 1.0F);
   CHECK(absent.options.zero.reduce_bucket == 500'000'000);
-  CHECK_FALSE(absent.options.zero.overlap);
+  CHECK(absent.options.zero.overlap == false);
   CHECK(std::get<zp::AdamW>(absent.optimizer).lr == 1e-3F);
   CHECK(std::get<zp::AdamW>(absent.optimizer).beta2 == 0.999);
   CHECK(std::get<zp::AdamW>(clean("", caller).optimizer).beta2 == 0.95);
@@ -314,7 +314,7 @@ TEST_CASE("each of ZeRO's keys reaches its option") {
                z.persistence_threshold, *z.persistence_limit, *z.live_limit, *z.shard_size,
                z.secondary_size) == "123456742");
   CHECK(z.reuse_distance == Index{1} << 53);
-  CHECK((z.overlap && !z.reduce_scatter && z.offload_optimizer && z.offload_parameters &&
+  CHECK((z.overlap == true && !z.reduce_scatter && z.offload_optimizer && z.offload_parameters &&
          !z.pin_memory));
   CHECK((z.reduce_dtype == DType::bf16 && z.gradient_dtype == DType::fp32));
   CHECK(settings.steps_per_print == 100);

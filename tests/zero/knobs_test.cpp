@@ -172,3 +172,32 @@ TEST_CASE("stages that share a layer agree on which of its tensors persist") {
     check_agrees(run_tower({{.dp = 2, .pp = 2}, 3, 1, options}, batches, 4), reference);
   }
 }
+
+TEST_CASE("by default the CPU neither overlaps nor gathers ahead") {
+  const auto batch = regression_batches({4, size}, {4, size}, 1)[0];
+  zp::launch<zp::Cpu>({.dp = 2}, [&](auto& rank) {
+    const zp::EngineOptions options{.zero_stage = 3, .micro_batches = 1};
+    auto engine = zp::parallelize<AnyLayout<>, Tower>(rank, {}, options, layers, size, true);
+    const auto step = [&] { engine.step(my_share(batch, rank), regression_loss); };
+    step();
+    CHECK(std::ranges::none_of(launches_of(rank, step), &Launch::on_side_stream));
+    CHECK(rank.memory().peak()[Use::buffers] <= (8 * unit) + step_scalars);  // weights and gradient
+  });
+}
+
+TEST_CASE("without accumulation, sharded gradients exist only from backward on") {
+  const auto batch = regression_batches({4, size}, {4, size}, 1)[0];
+  for (const int micro_batches : {1, 2}) {
+    const auto body = [&](auto& rank, auto& engine) {
+      Index in_forward = -1;
+      const auto loss = [&](auto& model, auto& micro) {
+        in_forward = rank.memory().live()[Use::gradients];
+        return regression_loss(model, micro);
+      };
+      for (int step = 0; step < 2; ++step) engine.step(my_share(batch, rank), loss);
+      CHECK(in_forward == (micro_batches == 1 ? 0 : 4 * psi / 2));
+      CHECK(rank.memory().live()[Use::gradients] == 4 * psi / 2);
+    };
+    with_engine<Tower>({{.dp = 2}, 2, micro_batches}, {}, body, layers, size, true);
+  }
+}

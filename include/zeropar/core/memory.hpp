@@ -87,7 +87,8 @@ class MemoryPool {
   Buffer allocate(Index bytes, Use use) {
     const Index padded = detail::round_up(std::max<Index>(bytes, 1), alignment);
     const bool small = padded <= small_segment / 2;
-    detail::Arena& arena = small ? small_ : use <= Use::optimizer ? lasting_ : passing_;
+    const bool lasts = use == Use::parameters || use == Use::optimizer;
+    detail::Arena& arena = small ? small_ : lasts ? lasting_ : passing_;
     detail::Arena::Piece piece = arena.take(padded);
     if (piece.data == nullptr) {
       grow(arena, small ? small_segment : padded);

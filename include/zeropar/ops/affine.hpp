@@ -23,7 +23,7 @@ Matrix columns_for(const Tensor<B, T, P>& x, Parameter vector, const char* opera
   require(x.shape().rank() > 0 && vector->shape == Shape{x.shape()[feature]}, operation, ": ",
           vector->name, " is ", vector->shape, ", but needs one value, or one for each feature of ",
           x.shape());
-  require_features_apart(x, vector->name);
+  require_features_apart(x.context(), x.shape(), vector->name);
   if constexpr (!std::is_same_v<P, Shard<feature>>) require_whole_features(x, vector->name);
   return {x.rows(), x.columns()};
 }

@@ -29,7 +29,7 @@ LossTerm start_cross_entropy(const Shape& shape, const Ids<B, T>& labels, const 
   require(shape == expected, "cross_entropy: the logits are ", shape, ", but the labels are ",
           labels.shape());
   Context<B>& context = labels.context();
-  if (shape.rank() < 3) context.require_whole_sequences("cross_entropy", shape);
+  require_features_apart(context, shape, "cross_entropy");
   labels.require_within(shape[feature], true, "cross_entropy");
   LossTerm term = start_term(context, 0.0F, needs_gradient);
   context.weigh(kernels::CountTargets{term.weight.data<float>(), held.of({0, held.rows})});

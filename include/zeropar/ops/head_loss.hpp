@@ -48,6 +48,7 @@ class HeadLoss {
   }
 
  private:
+  /// A rank with no rows still runs one, because its peers gather the weight.
   Index chunks(Index chunk_rows) const { return std::max<Index>(1, ceil_div(x_.rows, chunk_rows)); }
   Range chunk(Index i, Index chunk_rows) const {
     return {i * chunk_rows, std::min(x_.rows, (i + 1) * chunk_rows)};

@@ -21,7 +21,7 @@ Loss kl_divergence(const Tensor<B, T, P>& student, const Tensor<B, T, P>& teache
                   teacher.shape(), " and the labels ", labels.shape());
   detail::require(temperature > 0.0F, "kl_divergence: the temperature must be positive, not ",
                   temperature);
-  detail::require_features_apart(student, "kl_divergence");
+  detail::require_features_apart(student.context(), student.shape(), "kl_divergence");
   labels.require_within(expected[feature], true, "kl_divergence");
 
   Context<B>& context = student.context();

@@ -13,7 +13,7 @@ template <class Out, Backend B, Real T, class P>
 Tensor<B, T, Out> multiply_by_weight(const Tensor<B, T, P>& x, Parameter weight,
                                      const Adapter& adapter) {
   require_input_of(weight, x.shape());
-  require_features_apart(x, weight->name);
+  require_features_apart(x.context(), x.shape(), weight->name);
   Context<B>& context = x.context();
   context.apply(weight, P::placement);
   Tensor<B, T, Out> y(context, x.shape().with(feature, weight->shape[0]),

@@ -24,7 +24,7 @@ void check_norm_input(const Tensor<B, T, P>& x, Parameter vector, const char* op
           vector->name, " is ", vector->shape, ", but needs one value for each feature of ",
           x.shape());
   require_whole_features(x, vector->name);
-  require_features_apart(x, vector->name);
+  require_features_apart(x.context(), x.shape(), vector->name);
 }
 
 /// Normalises `x`. With `a` and `b`, the same kernel first fills `x` with their sum.

@@ -174,9 +174,9 @@ Tap& tap(const Tensor<B, T, P>& x, Tap::Kind kind, Index ordinal) {
 }
 
 /// For operations across the last dimension, which under cp must not be the sequence.
-template <Backend B, Real T, class P, class Name>
-void require_features_apart(const Tensor<B, T, P>& x, const Name& consumer) {
-  if (x.shape().rank() < 3) x.context().require_whole_sequences(consumer, x.shape());
+template <Backend B, class Name>
+void require_features_apart(const Context<B>& context, const Shape& shape, const Name& consumer) {
+  if (shape.rank() < 3) context.require_whole_sequences(consumer, shape);
 }
 
 /// Catches a `Shard<n>` that names the last dimension by number, which its type cannot show.

@@ -42,6 +42,9 @@ class Runner : public TrainingState<B> {
   StagedBatch<B> make_batch() const { return {rank_, model_.dtype()}; }
   Context<B>& context() { return context_; }
 
+  /// For a graph, which has their addresses.
+  void keep_gradients_in_place() { drops_gradients_ = false; }
+
   void require_started() {
     require(!this->awaits_pissa(),
             "LoraOptions asks for PiSSA; call start_pissa once the weights are loaded");
@@ -217,6 +220,7 @@ class Runner : public TrainingState<B> {
   Context<B> context_;
   Executor<B> executor_;
   StagedBatch<B> batch_;
+  bool drops_gradients_ = this->micro_batches() == 1;  // with more, they are back before the peak
 };
 
 template <Backend B>
@@ -224,6 +228,7 @@ StepReport Runner<B>::step(std::span<const HostField> fields, const LossFunction
   const Phase<B> phase(rank_.stream(), phases::step);
   require_started();
   together([&] {
+    if (drops_gradients_) storage().drop_gradients();
     batch_.stage(fields, this->micro_batches(), model_.sequence());
     this->rates().before_step();
     train(batch_, loss_of);

@@ -21,6 +21,7 @@ class StepGraph {
                                                      : rank_.why_not_capturable();
     if (const char* own = runner.model().why_not_capturable()) obstacle = own;
     if (obstacle != nullptr) fail("a step cannot be captured here: ", obstacle);
+    runner.keep_gradients_in_place();
   }
   StepGraph(const StepGraph&) = delete;
   StepGraph& operator=(const StepGraph&) = delete;

@@ -16,7 +16,7 @@ class BorrowedWeights {
   explicit BorrowedWeights(const ZeroSetup<B>& zero)
       : rank_(zero.rank),
         partition_(zero.partition),
-        lane_(zero.rank, zero.options.overlap && zero.sharding.shards.size() > 1),
+        lane_(zero.rank, *zero.options.overlap && zero.sharding.shards.size() > 1),
         packed_(partition_.flats().size()) {}
 
   static Buffer value(const ParameterRecord& record) { return Buffer::borrow(record.borrowed); }

@@ -31,9 +31,6 @@ class DeviceUpdate {
       }
       state_.storage().publish(*shard.flat);
     }
-    // A copy from pageable memory may read it at once, before the stream has written it.
-    const ZeroOptions& options = state_.setup().options;
-    if (options.offload_parameters && !options.pin_memory) rank_.stream().synchronize();
   }
 
  private:

@@ -21,7 +21,7 @@ class GatheredWeights {
         partition_(zero.partition),
         order_(partition_, zero.options),
         now_(rank_, false),
-        ahead_(rank_, zero.options.overlap),
+        ahead_(rank_, *zero.options.overlap),
         copies_(partition_.flats().size()) {
     for (const Flat& flat : partition_.flats()) {
       if (!flat.gathered) continue;

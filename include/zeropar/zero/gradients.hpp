@@ -21,6 +21,7 @@ class Gradients {
   explicit Gradients(const ZeroSetup<B>& zero)
       : rank_(zero.rank),
         partition_(zero.partition),
+        dtype_(zero.options.gradient_dtype),
         transient_(Sharded || zero.options.gradient_dtype != DType::fp32),
         bucket_(zero.options.reduce_bucket.value_or(partition_.trainable_elements() /
                                                     std::max(1, partition_.units()))),
@@ -34,16 +35,24 @@ class Gradients {
         units_(to_size(partition_.units())) {
     for (const Flat& flat : partition_.flats()) {
       if (!flat.trainable) continue;
-      kept_[flat.index] = zero.allocate(Sharded ? flat.owned.size() : flat.size,
-                                        zero.options.gradient_dtype, Use::gradients);
+      kept_[flat.index] = zero.allocate(kept_size(flat), dtype_, Use::gradients);
       if (!transient_) whole_[flat.index] = kept_[flat.index].buffer;
     }
   }
 
   /// The reduced gradient of this rank's owned range, once the step has ended.
-  Held owned(const Flat& flat) const {
-    const Held& kept = kept_[flat.index];
-    return {kept.buffer.at(Sharded ? 0 : flat.owned.begin * size_of(kept.dtype)), kept.dtype};
+  Held owned(const Flat& flat) {
+    Held& kept = kept_[flat.index];
+    if (!kept)
+      kept.buffer = rank_.memory().allocate(kept_size(flat) * size_of(dtype_), Use::gradients);
+    return {kept.buffer.at(Sharded ? 0 : flat.owned.begin * size_of(dtype_)), dtype_};
+  }
+
+  /// Frees the last step's shards. Each comes back when its unit is next reduced.
+  void drop() {
+    if constexpr (Sharded) {
+      for (Held& kept : kept_) kept.buffer = {};
+    }
   }
 
   /// This also forgets a step that an exception cut short.
@@ -115,6 +124,8 @@ class Gradients {
   };
 
   Progress& progress(int unit) { return units_[to_size(unit)]; }
+
+  static Index kept_size(const Flat& flat) { return Sharded ? flat.owned.size() : flat.size; }
 
   template <class Visit>
   void for_trainable_flats(int unit, const Visit& visit) const {
@@ -211,6 +222,7 @@ class Gradients {
 
   Rank<B>& rank_;
   const Partition& partition_;
+  DType dtype_;
   bool transient_;
   Index bucket_, limit_;
   Reducer<B> reducer_;

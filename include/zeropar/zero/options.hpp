@@ -15,10 +15,11 @@ struct ZeroOptions {
   /// A unit is never split. The default is the size of an average unit.
   std::optional<Index> reduce_bucket{};
   /// Stage 3 gathers the units that come next until this many weights are on their way; 0 is off.
-  /// The default is the size of an average unit.
+  /// The default is the size of an average unit, or 0 without `overlap`.
   std::optional<Index> prefetch{};
-  /// Whether reductions and gathers run beside the computation, on the side stream.
-  bool overlap = true;
+  /// Whether reductions and gathers run beside the computation, on the side stream. By default they
+  /// do on a GPU. On the CPU they would take the same cores, and only hold more memory.
+  std::optional<bool> overlap{};
   /// Shards within each run of this many replicas, and copies across the runs. The default is all
   /// dp * cp of them.
   std::optional<int> shard_size{};

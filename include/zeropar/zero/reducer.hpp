@@ -26,7 +26,7 @@ class Reducer {
         shardings_{&zero.sharding, &zero.expert_sharding},
         dtype_(zero.options.reduce_dtype),
         scatters_(zero.options.reduce_scatter),
-        lane_(rank_, zero.options.overlap && rank_.groups().replicas().size() > 1) {}
+        lane_(rank_, *zero.options.overlap && rank_.groups().replicas().size() > 1) {}
 
   bool overlaps() const { return lane_.overlaps(); }
   bool holds_memory() const { return !wires_.empty(); }

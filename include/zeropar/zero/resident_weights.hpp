@@ -15,7 +15,7 @@ class ResidentWeights {
       : partition_(zero.partition),
         shards_(&zero.sharding.shards),
         bucket_(zero.options.gather_bucket.value_or(0)),
-        lane_(zero.rank, zero.options.overlap) {
+        lane_(zero.rank, *zero.options.overlap) {
     for (const Flat& flat : partition_.flats()) {
       whole_.push_back(
           flat.gathered ? Buffer() : zero.allocate(flat.size, flat.dtype, Use::parameters).buffer);

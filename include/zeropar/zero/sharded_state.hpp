@@ -157,6 +157,7 @@ class ShardedState {
     bool on_cpu = B::is_host;
     if constexpr (DryBackend<B>) on_cpu = rank.device().stands_for_cpu();
     if (on_cpu) options.offload_optimizer = options.offload_parameters = false;
+    options.overlap = options.overlap.value_or(!on_cpu);
     return options;
   }
 

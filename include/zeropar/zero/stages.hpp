@@ -14,7 +14,9 @@ class Storage : public ParameterStore {
  public:
   /// The flat's owned range.
   virtual Held owned_weights(const Flat& flat) const = 0;
-  virtual Held owned_gradients(const Flat& flat) const = 0;
+  virtual Held owned_gradients(const Flat& flat) = 0;
+  /// Before a step: from stage 2 on, the last one's gradients make room for activations.
+  virtual void drop_gradients() = 0;
 
   /// The owned weights have changed. `await_published` must follow before they are used.
   virtual void publish(const Flat& flat) = 0;
@@ -42,7 +44,8 @@ class ResidentStorage : public Storage {
   void gradient_done(const ParameterRecord& record) override { gradients_.done(record); }
 
   Held owned_weights(const Flat& flat) const override { return weights_.owned(flat); }
-  Held owned_gradients(const Flat& flat) const override { return gradients_.owned(flat); }
+  Held owned_gradients(const Flat& flat) override { return gradients_.owned(flat); }
+  void drop_gradients() override { gradients_.drop(); }
   void publish(const Flat& flat) override { weights_.publish(flat); }
   void await_published() override { weights_.await_published(); }
 

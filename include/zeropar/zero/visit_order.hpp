@@ -14,7 +14,8 @@ class VisitOrder {
  public:
   VisitOrder(const Partition& partition, const ZeroOptions& options)
       : partition_(partition),
-        prefetch_(options.prefetch.value_or(partition.per_unit(partition.elements()))),
+        prefetch_(options.prefetch.value_or(
+            *options.overlap ? partition.per_unit(partition.elements()) : 0)),
         reuse_distance_(options.reuse_distance),
         limit_(options.live_limit.value_or(options.prefetch || reuse_distance_ > 0
                                                ? partition.elements()

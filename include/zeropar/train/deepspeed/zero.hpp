@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <type_traits>
 
 #include "zeropar/io/deepspeed/worksheet.hpp"
 #include "zeropar/train/deepspeed/settings.hpp"
@@ -25,7 +26,8 @@ class ZeroBlock {
     resolve_sizes(stage, caller.hidden_size);
     resolve_hybrid(stage, caller.mesh.dp * caller.mesh.cp);
     resolve_offload(stage);
-    zero_.overlap = sheet_.decide(path("overlap_comm"), stage == 3, zero_.overlap);
+    zero_.overlap =
+        setting<bool>("overlap_comm", zero_.overlap, stage == 3, zero_.overlap.value_or(true));
     zero_.reduce_scatter = sheet_.decide(path("reduce_scatter"), true, zero_.reduce_scatter);
     return stage;
   }
@@ -33,9 +35,11 @@ class ZeroBlock {
  private:
   static std::string path(const char* name) { return concat("zero_optimization.", name); }
 
-  /// A size that is null, or absent with no file, stays `own`: perhaps for the engine to choose.
-  std::optional<Index> size(const char* name, std::optional<Index> own, Index usual,
-                            std::optional<Index> automatic = {}) {
+  /// One that is null, or absent with no file, stays `own`: perhaps for the engine to choose.
+  template <class T = Index>
+  std::optional<T> setting(const char* name, std::optional<std::type_identity_t<T>> own,
+                           std::type_identity_t<T> usual,
+                           std::optional<std::type_identity_t<T>> automatic = {}) {
     const std::string key = path(name);
     const bool absent = sheet_.find(key) == nullptr && !sheet_.is_auto(key);
     if (!sheet_.is_null(key) && (sheet_.has_file() || !absent))
@@ -48,21 +52,22 @@ class ZeroBlock {
     const auto by_model = [&](Index size) { return hidden ? std::optional(size) : std::nullopt; };
     const Index h = hidden.value_or(0);
     zero_.reduce_bucket =
-        size("reduce_bucket_size", zero_.reduce_bucket, 500'000'000, by_model(h * h));
-    zero_.gather_bucket = size("allgather_bucket_size", zero_.gather_bucket, 500'000'000);
+        setting("reduce_bucket_size", zero_.reduce_bucket, 500'000'000, by_model(h * h));
+    zero_.gather_bucket = setting("allgather_bucket_size", zero_.gather_bucket, 500'000'000);
     // DeepSpeed has sub-groups at stage 3 only, where 0 means one tensor each.
     const Index own_piece = zero_.sub_group;
     if (sheet_.given<Index>(path("sub_group_size")) == 0)
       sheet_.write(path("sub_group_size"), own_piece);
-    zero_.sub_group = *size("sub_group_size", own_piece, stage == 3 ? 1'000'000'000 : own_piece);
+    zero_.sub_group = *setting("sub_group_size", own_piece, stage == 3 ? 1'000'000'000 : own_piece);
     if (stage < 3) return;
 
-    zero_.prefetch =
-        size("stage3_prefetch_bucket_size", zero_.prefetch, 50'000'000, by_model(h * h * 9 / 10));
-    zero_.persistence_threshold = *size("stage3_param_persistence_threshold",
-                                        zero_.persistence_threshold, 100'000, by_model(10 * h));
-    zero_.live_limit = size("stage3_max_live_parameters", zero_.live_limit, 1'000'000'000);
-    zero_.reuse_distance = *size("stage3_max_reuse_distance", zero_.reuse_distance, 1'000'000'000);
+    zero_.prefetch = setting("stage3_prefetch_bucket_size", zero_.prefetch, 50'000'000,
+                             by_model(h * h * 9 / 10));
+    zero_.persistence_threshold = *setting("stage3_param_persistence_threshold",
+                                           zero_.persistence_threshold, 100'000, by_model(10 * h));
+    zero_.live_limit = setting("stage3_max_live_parameters", zero_.live_limit, 1'000'000'000);
+    zero_.reuse_distance =
+        *setting("stage3_max_reuse_distance", zero_.reuse_distance, 1'000'000'000);
     const std::string limit = path("stage3_model_persistence_threshold");
     if (sheet_.find(limit) != nullptr || zero_.persistence_limit)
       zero_.persistence_limit = sheet_.decide(limit, zero_.persistence_limit.value_or(0));
