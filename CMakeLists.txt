@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(zeropar VERSION 0.1.0 LANGUAGES CXX
+file(STRINGS include/zeropar/core/version.hpp zeropar_numbers REGEX "^#define ZEROPAR_VERSION_")
+string(REGEX MATCHALL "[0-9]+" zeropar_numbers "${zeropar_numbers}")
+list(JOIN zeropar_numbers . zeropar_numbers)
+project(zeropar VERSION ${zeropar_numbers} LANGUAGES CXX
         DESCRIPTION "Header-only parallel training: ZeRO with every parallel axis")
 
 option(ZEROPAR_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})

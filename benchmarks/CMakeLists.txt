@@ -2,18 +2,21 @@ set(BENCHMARK_ENABLE_TESTING OFF)
 set(BENCHMARK_ENABLE_INSTALL OFF)
 zeropar_development_dependency(benchmark google/benchmark v1.7.1)
 
-zeropar_program(micro_benchmarks kernels.cpp collectives.cpp LIBRARIES benchmark::benchmark_main)
+add_compile_options(${ZEROPAR_UNTIMED_FLAGS})
+
+zeropar_program(micro_benchmarks kernels.cpp collectives.cpp
+                LIBRARIES zeropar::precompiled benchmark::benchmark_main)
 
 zeropar_program(product_floor product_floor.cpp LIBRARIES zeropar::precompiled)
 
-zeropar_program(pipeline_schedules pipeline.cpp)
+zeropar_program(pipeline_schedules pipeline.cpp LIBRARIES zeropar::precompiled)
 
-zeropar_program(update_bandwidth update_bandwidth.cpp)
+zeropar_program(update_bandwidth update_bandwidth.cpp LIBRARIES zeropar::precompiled)
 
-zeropar_program(checkpoint_benchmark checkpoint.cpp)
+zeropar_program(checkpoint_benchmark checkpoint.cpp LIBRARIES zeropar::precompiled)
 
 zeropar_program(abstraction_time abstraction/time.cpp LIBRARIES zeropar::precompiled)
-zeropar_program(abstraction_calls abstraction/calls.cpp)
+zeropar_program(abstraction_calls abstraction/calls.cpp LIBRARIES zeropar::precompiled)
 target_compile_options(abstraction_calls PRIVATE -O0)
 if(ZEROPAR_BUILD_TESTS)
   zeropar_test(same_calls_as_by_hand abstraction_calls)
@@ -23,7 +26,8 @@ endif()
 if(TARGET simulated_scenarios)
   set(counting kernel_traffic portable_traffic attention_conflicts)
   foreach(program ${counting})
-    zeropar_gpusim_executable(${program} SOURCES cuda/${program}.cu LIBRARIES zeropar::headers)
+    zeropar_gpusim_executable(${program} SOURCES cuda/${program}.cu LIBRARIES zeropar::headers
+                              HOST_OPTIONS -O0)
   endforeach()
   add_executable(step_counts cuda/step_counts.cpp)
   target_compile_options(step_counts PRIVATE -O0)

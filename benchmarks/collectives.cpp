@@ -16,7 +16,8 @@ void collective(benchmark::State& state, Kind kind) {
   zp::launch<zp::Cpu>({.dp = 2}, {.threads = 1}, [&](zp::Rank<zp::Cpu>& rank) {
     const zp::Buffer from = rank.memory().allocate(bytes, zp::Use::buffers);
     const zp::Buffer to = rank.memory().allocate(bytes, zp::Use::buffers);
-    rank.stream().run(zp::kernels::Fill{from.data<float>(), bytes / zp::bytes_of<float>, 1.0F});
+    rank.stream().run(
+        zp::detail::kernels::Fill{from.data<float>(), bytes / zp::bytes_of<float>, 1.0F});
     const auto once = [&] {
       rank.communicate(zp::Axis::dp, {kind, to.data(), from.data(), count});
     };

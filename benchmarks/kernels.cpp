@@ -10,7 +10,7 @@
 namespace {
 
 namespace zp = zeropar;
-namespace kernels = zp::kernels;
+namespace kernels = zp::detail::kernels;
 namespace rules = zp::detail::rules;
 using zp::BFloat16;
 using zp::Float16;
@@ -32,7 +32,7 @@ std::vector<T> values(Index count) {
 template <class... Kernels>
 void measure(benchmark::State& state, const char* unit, Index amount, const Kernels&... work) {
   zp::Cpu::Device device({.threads = 1});
-  zp::Cpu::Stream stream(device, zp::StreamRole::compute);
+  zp::Cpu::Stream stream(device, zp::detail::StreamRole::compute);
   for ([[maybe_unused]] auto iteration : state) {
     (stream.run(work), ...);
     benchmark::ClobberMemory();

@@ -31,8 +31,8 @@ void time_steps(zp::Rank<zp::Cpu>& rank, Index layers, Index tokens, int steps) 
   const auto random = [&](Index count) {
     const zp::Buffer wide = rank.memory().allocate<float>(count);
     zp::Buffer values = rank.memory().allocate<T>(count);
-    stream.run(zp::kernels::Initialize{
-        wide.data<float>(), count, 0, {}, 1, 1, zp::kernels::Distribution::uniform, 1.0F});
+    stream.run(zp::detail::kernels::Initialize{
+        wide.data<float>(), count, 0, {}, 1, 1, zp::detail::kernels::Distribution::uniform, 1.0F});
     zp::detail::convert(stream, values.data(), zp::dtype_of<T>, wide.data(), zp::DType::fp32,
                         count);
     return values;
@@ -44,7 +44,7 @@ void time_steps(zp::Rank<zp::Cpu>& rank, Index layers, Index tokens, int steps) 
   for (int step = 0; step < steps; ++step) {
     const auto start = std::chrono::steady_clock::now();
     for (const auto [out, in] : weights) {
-      using zp::kernels::Gemm;
+      using zp::detail::kernels::Gemm;
       stream.run(Gemm<T, T>{y.data<T>(), x.data<T>(), w.data<T>(), tokens, out, in, false, true});
       stream.run(Gemm<T, T>{dx.data<T>(), y.data<T>(), w.data<T>(), tokens, in, out});
       stream.run(Gemm<T, float>{dw.data<float>(), y.data<T>(), x.data<T>(), out, in, tokens, true});

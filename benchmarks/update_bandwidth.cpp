@@ -18,7 +18,7 @@ namespace {
 
 namespace zp = zeropar;
 namespace cpu = zp::detail::cpu;
-namespace kernels = zp::kernels;
+namespace kernels = zp::detail::kernels;
 namespace rules = zp::detail::rules;
 using zp::Index;
 

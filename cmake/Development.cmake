@@ -1,6 +1,8 @@
 # Settings for this project's own programs. None of them reaches a consumer.
 
 option(ZEROPAR_WARNINGS_AS_ERRORS "Fail the project's own programs on a warning" OFF)
+set(ZEROPAR_UNTIMED_FLAGS "" CACHE STRING "For plan and the benchmarks; -O0 if nobody will time them")
+set(ZEROPAR_SANITIZE "" CACHE STRING "Build everything with -fsanitize=<this>")
 
 include(FetchContent)
 
@@ -21,6 +23,15 @@ add_library(zeropar_warnings INTERFACE)
 target_compile_options(zeropar_warnings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wconversion -Wshadow
     $<$<BOOL:${ZEROPAR_WARNINGS_AS_ERRORS}>:-Werror>>)
+
+function(zeropar_sanitizer_flags result kinds)
+  set(${result} -fsanitize=${kinds} -fno-sanitize-recover=all -g1 -D_GLIBCXX_ASSERTIONS PARENT_SCOPE)
+endfunction()
+if(ZEROPAR_SANITIZE)
+  zeropar_sanitizer_flags(zeropar_sanitizer ${ZEROPAR_SANITIZE})
+  target_compile_options(zeropar::headers INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${zeropar_sanitizer}>")
+  add_link_options(-fsanitize=${ZEROPAR_SANITIZE})
+endif()
 
 # Here the headers are no system headers, so that their warnings show.
 set_target_properties(zeropar::headers PROPERTIES SYSTEM OFF)
@@ -62,6 +73,14 @@ function(zeropar_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LIBRARIES)
   add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
   target_link_libraries(${name} PRIVATE zeropar::cpu zeropar_warnings ${arg_LIBRARIES})
+endfunction()
+
+# zeropar_joined(FILE SOURCES...) writes a unit that includes the sources, which then share the parsing
+# of the library and the instances of its templates. That is most of their compile time.
+function(zeropar_joined file)
+  list(TRANSFORM ARGN REPLACE "^.+$" "#include \"${CMAKE_CURRENT_SOURCE_DIR}/\\0\"\n" OUTPUT_VARIABLE lines)
+  string(CONCAT lines ${lines})
+  file(CONFIGURE OUTPUT ${file} CONTENT "${lines}" @ONLY)
 endfunction()
 
 # An installed package, or else a pinned download.

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# Sourced by the run scripts: installs what is missing, and configures build/.
+# Sourced by the run scripts: installs what is missing, and configures $ZEROPAR_BUILD or build/.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-build=$root/build
+build=${ZEROPAR_BUILD:-$root/build}
 export CCACHE_BASEDIR=$root # so that checkouts in different folders share the cache
 
 example_packages=(g++ cmake ninja-build ccache libdnnl-dev libboost-json1.81-dev libxxhash-dev libcli11-dev)

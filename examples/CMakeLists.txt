@@ -10,24 +10,27 @@ set(demo_text ${CMAKE_CURRENT_BINARY_DIR}/demo.txt)
 execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${demo_sources} OUTPUT_FILE ${demo_text})
 
 # What train and plan share.
-add_library(command_line STATIC train/design.cpp train/flags.cpp train/keyed_flags.cpp
-            train/model_source.cpp train/settings.cpp)
-target_link_libraries(command_line PUBLIC zeropar::cpu ${zeropar_mpi_if_found}
-                      PRIVATE CLI11::CLI11 zeropar_warnings)
+zeropar_joined(command_line.cpp train/design.cpp train/flags.cpp train/keyed_flags.cpp
+               train/model_source.cpp train/settings.cpp)
+add_library(command_line STATIC command_line.cpp)
+target_compile_options(command_line PRIVATE -O0)  # it runs once
+target_link_libraries(command_line PUBLIC zeropar::precompiled PRIVATE CLI11::CLI11 zeropar_warnings)
 
 # Everything but the CUDA unit, which the tests also build for the simulator.
-add_library(train_host OBJECT train/cpu.cpp train/job.cpp train/main.cpp train/trainer_options.cpp)
+zeropar_joined(train_host.cpp train/cpu.cpp train/job.cpp train/main.cpp train/trainer_options.cpp)
+add_library(train_host OBJECT train_host.cpp)
+target_compile_definitions(train_host PRIVATE ZEROPAR_DEMO_TEXT="${demo_text}")
 target_link_libraries(train_host PUBLIC command_line PRIVATE zeropar_warnings)
 if(TARGET zeropar::cuda)
   zeropar_program(train train/cuda.cu LIBRARIES train_host zeropar::cuda)
 else()
   zeropar_program(train train/no_cuda.cpp LIBRARIES train_host)
 endif()
-set_source_files_properties(train/job.cpp PROPERTIES
-                            COMPILE_DEFINITIONS ZEROPAR_DEMO_TEXT="${demo_text}")
 
-zeropar_program(plan plan/answer.cpp plan/dry_steps.cpp plan/json.cpp plan/main.cpp plan/page.cpp
-                plan/question.cpp plan/text.cpp LIBRARIES command_line zeropar::precompiled)
+zeropar_joined(plan_host.cpp plan/answer.cpp plan/dry_steps.cpp plan/json.cpp plan/main.cpp
+               plan/page.cpp plan/question.cpp plan/text.cpp)
+zeropar_program(plan plan_host.cpp LIBRARIES command_line)
+set_source_files_properties(plan_host.cpp PROPERTIES COMPILE_OPTIONS "${ZEROPAR_UNTIMED_FLAGS}")
 if(TARGET zeropar::cuda)
   target_sources(plan PRIVATE plan/cuda.cu)
   target_link_libraries(plan PRIVATE zeropar::cuda)

@@ -9,7 +9,7 @@
 #include "zeropar/training.hpp"
 
 namespace zp = zeropar;
-namespace kernels = zp::kernels;
+namespace kernels = zp::detail::kernels;
 using zp::Index;
 
 struct Mlp {

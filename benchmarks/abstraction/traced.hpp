@@ -16,10 +16,10 @@ struct Traced : zp::Cpu {
 
   class Stream {
    public:
-    Stream(Device& device, zp::StreamRole role)
+    Stream(Device& device, zp::detail::StreamRole role)
         : own_(std::make_unique<zp::Cpu::Stream>(device, role)),
           inner_(*own_),
-          name_(role == zp::StreamRole::side ? "side: " : "compute: ") {}
+          name_(role == zp::detail::StreamRole::side ? "side: " : "compute: ") {}
 
     template <class Kernel>
     void run(const Kernel& k) {

@@ -8,7 +8,7 @@
 #include "zeropar/backend/portable/routing.hpp"
 #include "zeropar/backend/portable/score_gap.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 namespace rules = detail::rules;
 
@@ -44,4 +44,4 @@ void instantiate(Cuda::Stream& s) {
 template void instantiate<BFloat16>(Cuda::Stream&);
 template void instantiate<Float16>(Cuda::Stream&);
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

@@ -35,34 +35,36 @@ class Zeros {
 };
 
 template <class T>
-void run_both_passes(cuda::Queue& queue, const zp::kernels::AttentionShape& s, bool drops,
+void run_both_passes(cuda::Queue& queue, const zp::detail::kernels::AttentionShape& s, bool drops,
                      bool packed = false) {
   Zeros zeros(queue);
-  zp::kernels::AttentionDocuments documents;
+  zp::detail::kernels::AttentionDocuments documents;
   if (packed) {  // each token ends a document
-    auto* spans = zeros.array<zp::kernels::Span>(s.batch * s.sequence);
-    compute(queue, zp::kernels::FindDocuments{spans, zeros.array<zp::Token>(s.batch * s.sequence),
-                                              s.batch, s.sequence, 0});
+    auto* spans = zeros.array<zp::detail::kernels::Span>(s.batch * s.sequence);
+    compute(queue,
+            zp::detail::kernels::FindDocuments{spans, zeros.array<zp::Token>(s.batch * s.sequence),
+                                               s.batch, s.sequence, 0});
     documents.table = {spans, s.sequence};
   }
-  zp::kernels::AttentionDropout dropout;
-  if (drops) dropout.noise = {zeros.array<zp::kernels::StepState>(1), 1, 0, 6554, 1 / 0.9F};
+  zp::detail::kernels::AttentionDropout dropout;
+  if (drops) dropout.noise = {zeros.array<zp::detail::kernels::StepState>(1), 1, 0, 6554, 1 / 0.9F};
   const auto of_heads = [&](zp::Index heads) {
     return zeros.array<T>(s.batch * s.sequence * heads * s.head_size);
   };
-  const zp::kernels::AttentionForward<T> f{of_heads(s.heads),
-                                           zeros.array<float>(s.batch * s.heads * s.sequence),
-                                           of_heads(s.heads),
-                                           of_heads(s.kv_heads),
-                                           of_heads(s.kv_heads),
-                                           s,
-                                           dropout,
-                                           documents};
+  const zp::detail::kernels::AttentionForward<T> f{
+      of_heads(s.heads),
+      zeros.array<float>(s.batch * s.heads * s.sequence),
+      of_heads(s.heads),
+      of_heads(s.kv_heads),
+      of_heads(s.kv_heads),
+      s,
+      dropout,
+      documents};
   compute(queue, f);
-  compute(queue,
-          zp::kernels::AttentionBackward<T>{of_heads(s.heads), of_heads(s.kv_heads),
-                                            of_heads(s.kv_heads), of_heads(s.heads), f.q, f.k, f.v,
-                                            f.out, f.log_sum_exp, s, dropout, documents});
+  compute(queue, zp::detail::kernels::AttentionBackward<T>{of_heads(s.heads), of_heads(s.kv_heads),
+                                                           of_heads(s.kv_heads), of_heads(s.heads),
+                                                           f.q, f.k, f.v, f.out, f.log_sum_exp, s,
+                                                           dropout, documents});
   cuda::check(cudaStreamSynchronize(queue.stream()), "cudaStreamSynchronize");
 }
 
@@ -92,8 +94,8 @@ bool measure(cuda::Queue& queue, zp::Index head_size, bool drops) {
 }  // namespace
 
 int main() {
-  cuda::Device gpu(zp::DeviceOptions{});
-  cuda::Queue queue(gpu, zp::StreamRole::compute);
+  cuda::Device gpu(zp::detail::DeviceOptions{});
+  cuda::Queue queue(gpu, zp::detail::StreamRole::compute);
   std::puts(
       "| Kernel | Type | Head size | Dropout | Warp instructions | Shared accesses | Bank "
       "conflicts "

@@ -15,7 +15,7 @@ int main(int argc, char** argv) {
   const zp::AdamW optimizer{.lr = 4e-3F};
 
   zp::launch<zp::Cpu>({}, [&](auto& rank) {
-    zp::DataLoader data(rank, text.samples, {.batch = batch, .shuffle_seed = 1});
+    zp::DataLoader data(rank, text.samples, {.global_batch = batch, .shuffle_seed = 1});
     const auto train = [&](auto& engine, zp::Index steps, zp::Index samples) {
       for (zp::Index step = 0; step < steps; ++step) {
         data.seek(held_out + (step % (samples / batch) * batch));

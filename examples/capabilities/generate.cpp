@@ -12,13 +12,12 @@ int main(int argc, char** argv) {
     return 2;
   }
   const zp::GptConfig config = zp::read_gpt_config(argv[1]);
-  const zp::Safetensors weights(argv[1]);
   std::vector<zp::Token> prompt;
   for (int i = 3; i < argc; ++i) prompt.push_back(std::stoi(argv[i]));
 
   zp::launch<zp::Cpu>({.tp = std::stoi(argv[2])}, [&](auto& rank) {
     auto gpt = zp::parallelize_model<zp::Policy<>, zp::Gpt<zp::GptTensorParallel>>(rank, config);
-    zp::load_model(gpt, weights);
+    zp::load_model(gpt, argv[1]);
     const zp::Index room = config.max_positions - std::ssize(prompt);
     const auto made =
         zp::generate(gpt, {prompt}, {.max_new_tokens = std::min<zp::Index>(room, 30)});

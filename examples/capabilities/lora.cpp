@@ -11,7 +11,6 @@ int main(int argc, char** argv) {
     return 2;
   }
   const zp::GptConfig config = zp::read_gpt_config(argv[1]);
-  const zp::Safetensors weights(argv[1]);
   zp::TokenBatch counting{zp::HostTensor<zp::Token>({2, 8}), zp::HostTensor<zp::Token>({2, 8})};
   for (int i = 0; i < 16; ++i) counting.y[i] = (counting.x[i] = i) + 1;
   const auto loss = [](auto& gpt, auto& micro) { return gpt.loss(micro.x, micro.y); };
@@ -20,8 +19,8 @@ int main(int argc, char** argv) {
     const zp::EngineOptions options{.lora = {{.rank = 4, .targets = {"*.c_attn", "*.mlp.*"}}}};
     auto engine = zp::parallelize<zp::Policy<zp::Zero<3>>, zp::Gpt<>>(rank, zp::AdamW{.lr = 0.01F},
                                                                       options, config);
-    zp::load_model(engine, weights);
-    const auto mine = zp::own_rows(counting, rank);
+    zp::load_model(engine, argv[1]);
+    const auto mine = zp::own_rows(rank, counting);
     const float before = engine.evaluate(mine, loss).loss();
     for (int step = 0; step < 40; ++step) engine.step(mine, loss);
     const float after = engine.evaluate(mine, loss).loss();

@@ -60,8 +60,8 @@ int main(int argc, char** argv) {
   zp::launch<zp::Cpu>({.dp = 2}, [&](auto& rank) {
     auto engine =
         zp::parallelize<zp::Policy<zp::Zero<3>>, Listener>(rank, zp::AdamW{.lr = 0.02F}, config);
-    zp::load_model(engine, config, zp::Safetensors(argv[1]), "llm.");
-    const auto mine = zp::own_rows(utterances(), rank);
+    zp::load_model(engine, config, argv[1], "llm.");
+    const auto mine = zp::own_rows(rank, utterances());
     const auto loss = [](auto& listener, auto& micro) { return listener.loss(micro); };
     const float before = engine.evaluate(mine, loss).loss();
     for (int step = 0; step < 60; ++step) engine.step(mine, loss);

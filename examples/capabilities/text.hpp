@@ -21,7 +21,7 @@ inline constexpr auto own_loss = [](auto& model, auto& micro) {
 
 /// Trains on the text, and prints the first and the last loss.
 void train_on(auto& engine, const ByteText& text, int steps) {
-  zp::DataLoader data(engine.rank(), text.samples, {.batch = 8, .shuffle_seed = 1});
+  zp::DataLoader data(engine.rank(), text.samples, {.global_batch = 8, .shuffle_seed = 1});
   const float first = engine.step(data.next(), own_loss).loss();
   float last = first;
   for (int step = 1; step < steps; ++step) last = engine.step(data.next(), own_loss).loss();

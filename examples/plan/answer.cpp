@@ -21,7 +21,7 @@ zp::SearchResult search(const Question& question) {
       .ranks = *flags.plan->ranks,
       .global_batch = flags.plan->global_batch.value_or(settings.global_batch),
       .hardware = *question.hardware,
-      .count = flags.plan->top,
+      .top = flags.plan->top,
       .experts = gpt != nullptr ? std::max<Index>(1, gpt->experts.count) : 1,
       .recompute = flags.layout.recompute.region,
       .schedule = flags.layout.pipeline.schedule};

@@ -164,7 +164,7 @@ std::string as_page(const Question& question, const Answer& answer) {
   if (fullest.upper_bound) html += element("p", upper_bound_note);
 
   const zp::Estimate& estimate = *answer.estimate;
-  const int stage = answer.run.mesh.coordinate(fullest.rank, zp::Axis::pp);
+  const int stage = answer.run.mesh.index(fullest.rank, zp::Axis::pp);
   const zp::StageEstimate& shown = estimate.stages[zp::detail::to_size(stage)];
   html += concat(element("h2", concat("Memory of rank ", shown.rank, " over the estimated step")),
                  memory_chart(shown, estimate.seconds), "<h2>Estimated timeline</h2>",

@@ -21,7 +21,7 @@ std::string aligned(const Table& table) {
   return text;
 }
 
-std::string ranking(const Question& question, const zp::SearchResult& search) {
+std::string ranking_text(const Question& question, const zp::SearchResult& search) {
   std::string text = concat("The fastest that fit in ",
                             bytes(static_cast<Index>(std::min(*question.memory(), 0x1p62))),
                             ", of ", search.sampled, " layouts sampled:\n");
@@ -39,8 +39,9 @@ std::string ranking(const Question& question, const zp::SearchResult& search) {
 
 std::string as_text(const Question& question, const Answer& answer) {
   const zp::RankRun& fullest = answer.run.fullest();
-  std::string text =
-      answer.search && !answer.search->fitting.empty() ? ranking(question, *answer.search) : "";
+  std::string text = answer.search && !answer.search->fitting.empty()
+                         ? ranking_text(question, *answer.search)
+                         : "";
   text += concat(headline(question, answer),
                  "\n\nThe most that a rank holds, and its work in a step:\n",
                  aligned(memory_table(answer.run)));

@@ -13,6 +13,7 @@
 #include "keyed_flags.hpp"
 #include "plan_flags.hpp"
 #include "validators.hpp"
+#include "zeropar/core/version.hpp"
 
 namespace train {
 namespace {
@@ -21,7 +22,7 @@ namespace zp = zeropar;
 using zp::detail::concat;
 
 std::optional<zp::Axis> axis_named(const std::string& name) {
-  for (const zp::Axis axis : zp::all_axes) {
+  for (const zp::Axis axis : zp::detail::all_axes) {
     if (to_string(axis) == name) return axis;
   }
   return std::nullopt;
@@ -67,7 +68,7 @@ void parse_mesh(const std::string& text, Flags& flags) {
     }
     if (!seen.insert(axis).second) refuse(concat(axis, " is given twice"));
     if (const std::optional<zp::Axis> known = axis_named(axis)) {
-      mesh.extent(*known) = extent;
+      mesh.size(*known) = extent;
     } else if (axis == "ep") {
       mesh.ep = extent;
     } else {
@@ -359,12 +360,17 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   app.add_option("--trace", flags.trace, "Write a Chrome trace of the first steps, for Perfetto")
       ->type_name("FILE")
       ->check(not_empty);
+  app.set_version_flag("--version", concat("zeropar ", ZEROPAR_VERSION_MAJOR, '.',
+                                           ZEROPAR_VERSION_MINOR, '.', ZEROPAR_VERSION_PATCH));
   if (program == Program::plan) adapt_for_plan(app, flags.plan.emplace());
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
     std::fputs(app.help().c_str(), stdout);
+    return std::nullopt;
+  } catch (const CLI::CallForVersion& version) {
+    std::puts(version.what());
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
     throw std::runtime_error(concat(error.what(), " (see --help)"));

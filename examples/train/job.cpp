@@ -102,14 +102,14 @@ Job::Job(const Flags& requested, zp::DType precision)
   if (training.tensorboard.empty()) training.tensorboard = settings.tensorboard;
 
   refuse_to_overwrite_inputs(*this);
-  if (!flags.export_to.empty()) zp::check_export(model.config, flags.export_to, exporting);
+  if (!flags.export_to.empty()) zp::check_model_export(model.config, flags.export_to, exporting);
   if (flags.export_merged && !flags.layout.lora)
     throw std::runtime_error("--export-merged needs --lora or --adapter");
   model.check_length(flags.seq, warnings);
   if (teacher) teacher->check_length(flags.seq, warnings);
   if (teacher && !teacher->weights && training.resume_from.empty())
     warnings.push_back(concat("the teacher ", flags.teacher, " has no weights, so it is random"));
-  zp::SequenceSplit{settings.mesh, 0, flags.layout.context}.require_length(flags.seq);
+  zp::detail::SequenceSplit{settings.mesh, 0, flags.layout.context}.require_length(flags.seq);
   constexpr Index max_tokens_per_rank = Index{1} << 28;
   if (settings.global_batch / settings.mesh.dp > max_tokens_per_rank / flags.seq) {
     throw std::runtime_error(concat("--micro-batch ", settings.micro_batch, " x --accum ",

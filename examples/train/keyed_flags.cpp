@@ -96,7 +96,7 @@ zp::LoraOptions parse_lora(const std::string& text) {
                     {"lora", zp::TrainedBiases::adapted},
                     {"all", zp::TrainedBiases::all}});
   keys.read("rslora", o.rank_stabilized);
-  keys.read("plus", o.up_rate);
+  keys.read("plus", o.up_lr_multiplier);
   keys.read("pissa", o.pissa);
   keys.read("quick", o.quick);
   keys.read("mixer", o.mixer);

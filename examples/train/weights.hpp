@@ -25,7 +25,7 @@ void load_weights(const Job& job, zeropar::ShardedModel<B>& engine) {
     for (const ModelSource* source :
          std::array{&job.model, job.teacher ? &*job.teacher : nullptr}) {
       if (source != nullptr && source->weights)
-        zeropar::load_model(engine, source->config, *source->weights, source->prefix);
+        zeropar::load_model(engine, source->config, source->weights->path(), source->prefix);
     }
   }
   for (const auto& [name, file] : job.flags.tensors)

@@ -5,6 +5,7 @@
 
 #include "zeropar/backend/cpu/cpu.hpp"
 #include "zeropar/comm/launch.hpp"
+#include "zeropar/core/version.hpp"
 #include "zeropar/io/npy.hpp"
 #include "zeropar/models/distillation.hpp"
 #include "zeropar/models/generation.hpp"

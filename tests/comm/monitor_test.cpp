@@ -7,7 +7,8 @@
 
 #include "support/checks.hpp"
 
-using namespace test;
+namespace test::monitor_test {
+
 using namespace zp::detail;
 using Kind = zp::Collective::Kind;
 
@@ -141,3 +142,5 @@ TEST_CASE("a job whose first ranks are dead ends everywhere, with far fewer lett
   if (wanted != nullptr) MESSAGE(outcome.letters, " letters among ", ranks, " ranks");
   CHECK(outcome.letters < ranks * ranks / 2);
 }
+
+}  // namespace test::monitor_test

@@ -5,7 +5,8 @@
 #include "zeropar/backend/cpu/cpu.hpp"
 #include "zeropar/comm/launch.hpp"
 
-using namespace test;
+namespace test::threads_test {
+
 using Rank = zp::Rank<zp::Cpu>;
 
 TEST_SUITE_BEGIN("comm");
@@ -146,3 +147,5 @@ TEST_CASE("a process of a launcher never runs the whole mesh by itself") {
   for (const auto& [name, value] : variables) unsetenv(name.c_str());
   check_mentions(error, {"2 processes were started", "built without MPI"});
 }
+
+}  // namespace test::threads_test

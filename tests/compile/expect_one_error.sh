@@ -11,7 +11,7 @@ expected=$(awk -v start="MISTAKE == $mistake\$" '
   { on = 0 }' "$source")
 [[ -n $expected ]] || { echo "mistake $mistake has no expected text"; exit 1; }
 
-output=$(LC_ALL=C "$@" -std=c++20 -fsyntax-only "-DMISTAKE=$mistake" "$source" 2>&1) || true
+output=$(LC_ALL=C "$@" "-DMISTAKE=$mistake" "$source" 2>&1) || true
 errors=$(grep ' error: ' <<<"$output" || true)
 if [[ $errors == *$'\n'* || $errors != *"zeropar: $expected"* ]]; then
   printf 'expected one error, "zeropar: %s", but got:\n%s\n' "$expected" "$output"

@@ -1,4 +1,4 @@
-// A user's program with one fixed policy, built for two stages so that their code can be compared.
+// A user's program with one fixed policy, whose code must have no other stage.
 
 #include <zeropar/zeropar.hpp>
 namespace zp = zeropar;
@@ -16,7 +16,7 @@ struct Mlp {
   auto operator()(const auto& x) const { return down(zp::swiglu(gate(x), up(x))); }
 };
 
-using Policy = zp::Policy<zp::Zero<STAGE>, zp::Bf16, zp::Accumulate<4>>;
+using Policy = zp::Policy<zp::Zero<1>, zp::Bf16, zp::Accumulate<4>>;
 
 auto batches(auto& /*rank*/) {
   return std::vector(1,

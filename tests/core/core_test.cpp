@@ -7,7 +7,7 @@
 #include "zeropar/core/memory.hpp"
 #include "zeropar/core/philox.hpp"
 
-using namespace test;
+namespace test::core_test {
 
 TEST_SUITE_BEGIN("core");
 
@@ -40,21 +40,21 @@ TEST_CASE("Philox gives the published answers of Random123") {
 }
 
 TEST_CASE("a glob covers the whole name") {
-  CHECK(zp::glob_matches("*.down_proj", "mlp.down_proj"));
-  CHECK(zp::glob_matches("model.*.mlp.*", "model.layers.10.mlp.up.weight"));
-  CHECK(zp::glob_matches("a*ab", "aaab"));
-  CHECK(zp::glob_matches("l?yer*", "layer"));
-  CHECK_FALSE(zp::glob_matches("mlp", "mlp.up"));
-  CHECK_FALSE(zp::glob_matches("*.up", "up"));
-  CHECK_FALSE(zp::glob_matches("a.c", "abc"));
+  CHECK(zp::detail::glob_matches("*.down_proj", "mlp.down_proj"));
+  CHECK(zp::detail::glob_matches("model.*.mlp.*", "model.layers.10.mlp.up.weight"));
+  CHECK(zp::detail::glob_matches("a*ab", "aaab"));
+  CHECK(zp::detail::glob_matches("l?yer*", "layer"));
+  CHECK_FALSE(zp::detail::glob_matches("mlp", "mlp.up"));
+  CHECK_FALSE(zp::detail::glob_matches("*.up", "up"));
+  CHECK_FALSE(zp::detail::glob_matches("a.c", "abc"));
 }
 
 TEST_CASE("shapes hold scalars and sizes past 2^31, and refuse absurd ones") {
   CHECK(zp::Shape{}.elements() == 1);
   CHECK(zp::Shape{3, 0}.elements() == 0);
   CHECK(zp::Shape{1 << 20, 1 << 20}.elements() == Index{1} << 40);
-  check_mentions(error_of([] { zp::Shape{1 << 30, 0, 1 << 30}.rank(); }), {"2^48"});
-  check_mentions(error_of([] { zp::Shape{2, -1}.rank(); }), {"-1"});
+  check_mentions(error_of([] { zp::Shape{1 << 30, 0, 1 << 30}.dims(); }), {"2^48"});
+  check_mentions(error_of([] { zp::Shape{2, -1}.dims(); }), {"-1"});
   check_mentions(error_of([] { zp::Shape{2, 3}[2]; }), {"[2, 3]", "dimension 2"});
   check_mentions(error_of([] { Floats({2, 2}, {1.0F}).size(); }), {"needs 4", "got 1"});
 }
@@ -167,3 +167,5 @@ TEST_CASE("a full pool gives back what it does not use before it fails with a br
       error_of([&] { pool.allocate(4 << 20, zp::Use::buffers); }),
       {"out of memory", "4194304 more", "the test device", "7340032 bytes of parameters"});
 }
+
+}  // namespace test::core_test

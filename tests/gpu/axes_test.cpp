@@ -5,7 +5,8 @@
 
 #include "gpu/scenario.hpp"
 
-using namespace test;
+namespace test::axes_test {
+
 using zp::ContextMode;
 using zp::Region;
 using zp::ScheduleKind;
@@ -103,3 +104,5 @@ TEST_CASE("a captured step under cp finds the documents of each new batch") {
   }
   unsetenv("WORLD_SIZE");
 }
+
+}  // namespace test::axes_test

@@ -3,7 +3,7 @@
 #include "gpu/scenario.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::checkpoint_test {
 
 TEST_SUITE_BEGIN("training");
 
@@ -75,3 +75,5 @@ TEST_CASE(
     CHECK(same_bits(resumed.final, unbroken.final));
   }
 }
+
+}  // namespace test::checkpoint_test

@@ -6,7 +6,7 @@
 
 #include "support/standalone.hpp"
 
-using namespace test;
+namespace test::embedding_test {
 
 namespace {
 
@@ -168,3 +168,5 @@ TEST_CASE("a peer that never comes is an error, and aborting stays the caller's 
     });
   }
 }
+
+}  // namespace test::embedding_test

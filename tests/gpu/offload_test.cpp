@@ -2,7 +2,8 @@
 
 #include "gpu/scenario.hpp"
 
-using namespace test;
+namespace test::offload_test {
+
 using zp::Use;
 
 namespace {
@@ -93,7 +94,7 @@ TEST_CASE("a falling loss scale and a schedule work alike in a graph, and offloa
   Scenario scenario = short_run({{}, 1}, Precision::fp16);
   scenario.batches = text_batches({2, 3}, 37, 8);
   scenario.layout.options.loss_scale = {.initial = 0x1p32F, .hysteresis = 1, .factor = 32};
-  scenario.layout.options.rate_schedule = zp::LinearWarmup{0.01, 4, 0.001};
+  scenario.layout.options.lr_schedule = zp::LinearWarmup{0.01, 4, 0.001};
   // The first steps overflow; what is compared is where the weights end.
   const Run plain = llama_on_gpu(scenario);
   CHECK(!std::isfinite(plain.norms[2]));
@@ -120,8 +121,8 @@ TEST_CASE("with four micro-batches, offloading changes no step at any stage") {
 }
 
 TEST_CASE("the maximum norm and 16-bit reductions through NCCL") {
-  const zp::EngineOptions options{.zero = {.reduce_dtype = zp::DType::fp16},
-                                  .clip_order = std::numeric_limits<float>::infinity()};
+  const zp::EngineOptions options{.clip_order = std::numeric_limits<float>::infinity(),
+                                  .zero = {.reduce_dtype = zp::DType::fp16}};
   check_curves(llama_on_gpu(short_run({{.dp = 2, .tp = 2}, 2, 2, options})),
                llama_on_cpu(short_run({.options = {.clip_order = options.clip_order}})), 0.005);
 }
@@ -147,3 +148,5 @@ TEST_CASE("offloading takes from the device what the formulas say") {
     if (stage == 3) CHECK(resident.total - peak(3, all_on_host).total == 14 * psi / 2);
   }
 }
+
+}  // namespace test::offload_test

@@ -3,7 +3,7 @@
 #include "gpu/scenario.hpp"
 #include "support/drawn_layouts.hpp"
 
-using namespace test;
+namespace test::planner_test {
 
 TEST_SUITE_BEGIN("training");
 
@@ -36,3 +36,5 @@ TEST_CASE("a GPU is calibrated") {
                             measured.link_bandwidth})
     CHECK((std::isfinite(rate) && rate > 0.0));
 }
+
+}  // namespace test::planner_test

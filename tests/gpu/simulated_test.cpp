@@ -4,7 +4,7 @@
 
 #include "gpu/counters.hpp"
 
-using namespace test;
+namespace test::simulated_test {
 
 TEST_SUITE_BEGIN("simulated");
 
@@ -92,3 +92,5 @@ TEST_CASE("a rank that stalls past the deadline ends the job") {
   };
   check_mentions(error_on({}, scenario), {"rank 0", "within 3000 ms"});
 }
+
+}  // namespace test::simulated_test

@@ -2,7 +2,7 @@
 
 #include "gpu/scenario.hpp"
 
-using namespace test;
+namespace test::training_test {
 
 namespace {
 
@@ -104,3 +104,5 @@ TEST_CASE("an exception on one rank aborts the collectives of the others") {
           llama_on_gpu({.layout = {{.dp = 2, .tp = 2}, 3}, .before_step = stumble});
         }) == "planted");
 }
+
+}  // namespace test::training_test

@@ -3,7 +3,7 @@
 
 #include "gpu/variants.hpp"
 
-using namespace test;
+namespace test::variants_test {
 
 TEST_SUITE_BEGIN("training");
 
@@ -29,3 +29,5 @@ TEST_CASE("experts trade their tokens through NCCL, with and without a capacity"
 TEST_CASE("spliced frames, padding, a class at the last token and an operation from outside") {
   check_agrees(other_inputs_on_gpu({{.tp = 2, .cp = 2}, 3}), other_inputs_on_cpu({}));
 }
+
+}  // namespace test::variants_test

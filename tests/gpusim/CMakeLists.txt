@@ -57,6 +57,8 @@ add_library(zeropar_gpusim STATIC
   runtime/scheduler.cpp
   runtime/streams_and_events.cpp
 )
+target_precompile_headers(zeropar_gpusim PRIVATE <algorithm> <condition_variable> <functional> <map>
+  <memory> <mutex> <sstream> <string> <thread> <vector>)
 target_compile_features(zeropar_gpusim PUBLIC cxx_std_20)
 target_compile_definitions(zeropar_gpusim INTERFACE ZEROPAR_GPUSIM=1)
 target_include_directories(zeropar_gpusim PUBLIC include PRIVATE .)

@@ -71,6 +71,7 @@ function(_zeropar_gpusim_populate name visibility)
       COMMAND ${CMAKE_COMMAND} -E copy ${output}.ptx ${output}.image
       COMMAND truncate --size=+1 ${output}.image
       COMMAND ${host_launcher} ${compile} -cuid=${stem} --cuda-host-only -fPIC ${arg_HOST_OPTIONS}
+        ${zeropar_sanitizer}
         -Xclang -fcuda-include-gpubinary -Xclang ${output}.image
         -MD -MF ${output}.o.d -c ${source} -o ${output}.o
       DEPENDS ${source} ${output}.ptx DEPFILE ${output}.o.d

@@ -2,7 +2,9 @@
 
 #include "support/runs.hpp"
 
-using namespace test;
+namespace test::dlpack_test {
+
+TEST_SUITE_BEGIN("embedding");
 
 TEST_CASE("DLPack tensors are trained in place, and those that cannot be are named") {
   std::vector<float> memory(8, 1.0F);
@@ -29,3 +31,5 @@ TEST_CASE("DLPack tensors are trained in place, and those that cannot be are nam
   weights.device.device_type = kDLVulkan;
   check_mentions(error_of(describe), {"w is on a DLPack device of type 7"});
 }
+
+}  // namespace test::dlpack_test

@@ -5,7 +5,7 @@
 
 #include "support/checkpoints.hpp"
 
-using namespace test;
+namespace test::checkpoint_format_test {
 
 TEST_SUITE_BEGIN("format");
 
@@ -43,7 +43,7 @@ TEST_CASE("a checkpoint of format 1 loads to its known values") {
     with_engine<Model, zp::Fp16>(layout, {}, [&](Rank& rank, auto& engine) {
       CHECK(zp::load_checkpoint(engine, fixture) == position);
       loaded.add(training_of(engine));
-      const zp::kernels::StepState step = training_of(engine).read_step_state();
+      const zp::detail::kernels::StepState step = training_of(engine).read_step_state();
       CHECK(step.next_loss_scale == 1024.0F);
       CHECK(step.clean_steps == 3);
       CHECK(step.overflows_tolerated == 1);
@@ -79,7 +79,7 @@ TEST_CASE("those values are still saved as the same bytes") {
                 : training.update_plan()->shard_of(flat).states[zp::detail::to_size(array - 1)]);
       }
     }
-    zp::kernels::StepState step{};
+    zp::detail::kernels::StepState step{};
     step.applied_updates = 5;
     step.attempted_steps = 7;
     step.next_loss_scale = 1024.0F;
@@ -92,3 +92,5 @@ TEST_CASE("those values are still saved as the same bytes") {
   if (const char* to = std::getenv("ZEROPAR_NEW_FIXTURE")) std::filesystem::copy(saved, to);
   CHECK(files_in(saved) == files_in(fixture));
 }
+
+}  // namespace test::checkpoint_format_test

@@ -5,7 +5,8 @@
 
 #include "support/checkpoints.hpp"
 
-using namespace test;
+namespace test::checkpoint_sizes_test {
+
 namespace detail = zp::detail;
 using zp::Range;
 
@@ -140,3 +141,5 @@ TEST_CASE("one step changes the first, the last and the middle elements alike, a
   }
   CHECK(seen[0] == seen[1]);
 }
+
+}  // namespace test::checkpoint_sizes_test

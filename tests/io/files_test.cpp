@@ -2,7 +2,8 @@
 #include "support/temp_folder.hpp"
 #include "zeropar/io/safetensors.hpp"
 
-using namespace test;
+namespace test::files_test {
+
 using namespace std::string_literals;
 
 TEST_SUITE_BEGIN("io");
@@ -39,7 +40,7 @@ TEST_CASE("safetensors gives any slice of any floating dtype as fp32") {
     file.read(name, first, count, values.data());
     return values;
   };
-  CHECK(file.shape("scalar").rank() == 0);
+  CHECK(file.shape("scalar").dims() == 0);
   CHECK(slice("scalar", 0, 1) == std::vector{1.5F});
   CHECK(slice("b", 1, 1) == std::vector{-2.0F});
   CHECK(slice("h", 0, 2) == std::vector{0.5F, 65504.0F});
@@ -90,3 +91,5 @@ TEST_CASE("an index must name files that are in its folder") {
   check_mentions(refusal("part-2.safetensors"), {"part-2.safetensors", "No such file"});
   check_mentions(refusal("../other.safetensors"), {"index.json", "same folder"});
 }
+
+}  // namespace test::files_test

@@ -8,7 +8,8 @@
 #include "support/checks.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::token_files_test {
+
 using namespace std::string_literals;
 namespace fs = std::filesystem;
 
@@ -302,3 +303,5 @@ TEST_CASE("the fingerprint follows which tokens are masked") {
     CHECK(seen.insert(fingerprint({path})).second);
   }
 }
+
+}  // namespace test::token_files_test

@@ -1,6 +1,6 @@
 #include "support/gpts.hpp"
 
-using namespace test;
+namespace test::distillation_test {
 
 TEST_SUITE_BEGIN("variants");
 
@@ -12,8 +12,8 @@ GptJob taught(const zp::DistillationOptions& options) {
   job.teacher->residual_dropout = job.teacher->attention_dropout = 0.5F;  // which must stay off
   job.distill = options;
   job.before = [student = job.config, teacher = *job.teacher](Sharded& model) {
-    zp::load_model(model, student, zp::Safetensors(gpt_fixture("student")), "student.");
-    zp::load_model(model, teacher, zp::Safetensors(gpt_fixture("gpt2")), "teacher.");
+    zp::load_model(model, student, gpt_fixture("student"), "student.");
+    zp::load_model(model, teacher, gpt_fixture("gpt2"), "teacher.");
   };
   return job;
 }
@@ -99,3 +99,5 @@ TEST_CASE("a teacher that does not fit is refused with the numbers") {
   check_mentions(error_with({.hidden = 1.0F, .teacher_layers = {0}}, 19, 4), {"2 layers, but 1"});
   check_mentions(error_with({.labels = 0.0F, .kl = 0.0F}, 19, 4), {"one must be positive"});
 }
+
+}  // namespace test::distillation_test

@@ -1,7 +1,7 @@
 #include "support/gpts.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::experts_test {
 
 TEST_SUITE_BEGIN("variants");
 
@@ -120,7 +120,7 @@ TEST_CASE("scalars have no dimensions as sums, as parameters and in checkpoints"
     const auto total =
         zp::redistribute<zp::Replicate>(zp::sum(split)) +
         (0.5F * zp::squared_distance(zp::scale(micro.x, bag["inner"]), zp::relu(micro.y)));
-    CHECK(total.shape().rank() == 0);
+    CHECK(total.shape().dims() == 0);
     return zp::weighted_sum(zp::scale(total, bag["outer"]), static_cast<float>(micro.x.shape()[0]));
   };
   const Bag::Items items{{"inner", {}, zp::Init::constant(2.0F)},
@@ -144,7 +144,7 @@ TEST_CASE("scalars have no dimensions as sums, as parameters and in checkpoints"
   CHECK(run.gradients.at("inner")[0] == doctest::Approx(slope).epsilon(1e-5));
   const auto load = [&](auto&, auto& engine) {
     zp::load_checkpoint(engine, folder.path());
-    CHECK(engine.weights("outer").shape().rank() == 0);
+    CHECK(engine.weights("outer").shape().dims() == 0);
     CHECK(same_bits(all_weights(engine), run.final));
   };
   with_engine<Bag>({}, {}, load, items);
@@ -164,3 +164,5 @@ TEST_CASE("experts that do not fit the mesh are refused before training") {
   dropping.lora = {.dropout = 0.1F};
   check_mentions(error_on({}, dropping), {"dropout", "inside an expert"});
 }
+
+}  // namespace test::experts_test

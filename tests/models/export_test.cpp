@@ -7,7 +7,8 @@
 #include "support/temp_folder.hpp"
 #include "zeropar/zeropar.hpp"
 
-using namespace test;
+namespace test::export_test {
+
 namespace fs = std::filesystem;
 using Files = std::map<std::string, std::string>;
 
@@ -109,7 +110,7 @@ TEST_CASE("a model with no optimizer exports what it imported, with the source's
     zp::launch<zp::Cpu>({.tp = 2}, Layout{}.launch, [&](zp::Rank<zp::Cpu>& rank) {
       auto model = zp::parallelize_model<AnyLayout<>, SplitLlama>(
           rank, Layout{}.engine_options(), zp::read_llama_config(fixture(name)));
-      zp::load_model(model, source);
+      zp::load_model(model, fixture(name));
       zp::export_model(model, folder.path(), {.dtype = dtype, .source_folder = fixture(name)});
       const Named weights = all_weights(model);
       check_holds(fixture(name), weights, dtype);
@@ -224,7 +225,7 @@ TEST_CASE("a folder can be checked before training, without a trace") {
   const TempFolder folder;
   const std::string file = folder.write("file", "x");
   const auto refusal = [](const std::string& to) {
-    return error_of([&] { zp::check_export(small, to); });
+    return error_of([&] { zp::check_model_export(small, to); });
   };
   CHECK(refusal(folder.path() + "/a/b").empty());
   check_mentions(refusal(file), {file, "Not a directory"});
@@ -270,3 +271,5 @@ TEST_CASE("a killed update loses no file, and never leaves the key beside a mixt
     CHECK(listing(folder.path()) == "a key only-new z");
   }
 }
+
+}  // namespace test::export_test

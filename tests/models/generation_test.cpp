@@ -1,7 +1,7 @@
 #include "support/gpts.hpp"
 #include "support/llamas.hpp"
 
-using namespace test;
+namespace test::generation_test {
 
 TEST_SUITE_BEGIN("variants");
 
@@ -24,7 +24,7 @@ std::vector<zp::Continuation> continue_fixture(const Layout& layout,
                                                Index* passes = nullptr) {
   std::vector<zp::Continuation> all(5);
   const auto body = [&](auto& rank, auto& engine) {
-    zp::load_model(engine, zp::Safetensors(gpt_fixture("gpt2")));
+    zp::load_model(engine, gpt_fixture("gpt2"));
     const zp::Range rows = rank.share(zp::Axis::dp, 5);
     const auto made =
         zp::generate(engine, prompts_of(rows), options, [&](auto& gpt, const auto& tokens) {
@@ -167,3 +167,5 @@ TEST_CASE("generation that cannot work is refused before the first token") {
   check_mentions(error_with({.max_new_tokens = 1, .min_new_tokens = 2}), {"at least 2"});
   check_mentions(error_with({.max_new_tokens = 1, .end_token = 19}), {"end token 19"});
 }
+
+}  // namespace test::generation_test

@@ -1,7 +1,7 @@
 #include "support/gpts.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::gpt_test {
 
 TEST_SUITE_BEGIN("variants");
 
@@ -71,7 +71,7 @@ TEST_CASE("a classifier agrees with transformers at each row's last token, on al
   const GptReference reference("classifier");
   const std::vector<zp::TokenBatch> batches{{reference.ids("tokens"), reference.ids("classes")}};
   const auto body = [&](auto& rank, auto& engine) {
-    zp::load_model(engine, zp::Safetensors(gpt_fixture("classifier")));
+    zp::load_model(engine, gpt_fixture("classifier"));
     const Floats scores = engine.model().at_last_tokens(
         engine.predict(batches[0], [](auto& model, auto& all) { return model(all.x); }),
         batches[0].x);
@@ -180,3 +180,5 @@ TEST_CASE("NumPy arrays load in any float type and order, and damaged ones are n
     check_mentions(error_of([&] { zp::read_npy(folder.write("a.npy", good.substr(0, length))); }),
                    {"a.npy"});
 }
+
+}  // namespace test::gpt_test

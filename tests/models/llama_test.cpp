@@ -1,6 +1,7 @@
 #include "support/cpu.hpp"
 
-using namespace test;
+namespace test::llama_test {
+
 using Kind = zp::Collective::Kind;
 using Serial = zp::Llama<>;
 using Split = zp::Llama<zp::LlamaTensorParallel>;
@@ -124,3 +125,5 @@ TEST_CASE("sizes that do not fit are refused at construction with both numbers")
   config.kv_heads = 3;
   check_mentions(error_of([&] { run_llama<Serial>({}, config); }), {"8 heads", "3 key/value"});
 }
+
+}  // namespace test::llama_test

@@ -1,7 +1,7 @@
 #include "support/gpts.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::lora_test {
 
 TEST_SUITE_BEGIN("variants");
 
@@ -101,7 +101,7 @@ TEST_CASE("a truncated SVD finds the top of a matrix that is much larger than it
 
 TEST_CASE("LoRA+ moves the second factor faster, as PyTorch's groups do") {
   const GptReference reference("lora_plain");
-  GptJob job = adapted({.rank = 2, .alpha = 3.0F, .up_rate = 4.0F},
+  GptJob job = adapted({.rank = 2, .alpha = 3.0F, .up_lr_multiplier = 4.0F},
                        [&](Sharded& model) { reference.assign_starts(model); });
   job.optimizer = zp::Sgd{.lr = 0.1F};
   check_updates(run_gpt({{.dp = 3}, 2}, job),
@@ -132,13 +132,11 @@ TEST_CASE("an adapter that ZeRO-3 trained gives the same logits on one rank, exp
     CHECK(distance(trained, GptReference("gpt2").all.at("logits")) > 0.01 * norm(trained));
 
     GptJob whole = untrained(fixture_job("gpt2"));
-    whole.before = [&](Sharded& model) {
-      zp::load_model(model, job.config, zp::Safetensors(merged.path()));
-    };
+    whole.before = [&](Sharded& model) { zp::load_model(model, job.config, merged.path()); };
     check_same(logits_of(whole));
     job.after = [](Sharded& model) {
       zp::merge_adapters(model);
-      const zp::Adapter& last = model.adapted_layers().back().adapter;
+      const zp::detail::Adapter& last = model.adapted_layers().back().adapter;
       CHECK(norm(model.weights((last.square ? last.square : last.up)->name)) == 0.0);
     };
     check_same(logits_of(job, {{.dp = 2, .tp = 2}, 3}));
@@ -244,3 +242,5 @@ TEST_CASE("adapters that cannot work are refused by name") {
                    {key.substr(0, key.find(':'))});
   }
 }
+
+}  // namespace test::lora_test

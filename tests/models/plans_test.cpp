@@ -2,7 +2,8 @@
 
 #include "support/llamas.hpp"
 
-using namespace test;
+namespace test::plans_test {
+
 using zp::ColWise;
 using zp::Plan;
 using zp::RowWise;
@@ -31,7 +32,7 @@ void check_plan(const LlamaJob& job, const Placements& expected, int cp = 1,
     Run run = train(rank, engine, job.batches, text_loss);
     for (const zp::ParameterRecord& record : engine.parameters()) {
       const auto match = std::find_if(expected.begin(), expected.end(), [&](const auto& entry) {
-        return zp::glob_matches(entry.first, record.name);
+        return zp::detail::glob_matches(entry.first, record.name);
       });
       CAPTURE(record.name);
       REQUIRE(match != expected.end());
@@ -92,10 +93,11 @@ TEST_CASE(
 }
 
 TEST_CASE("sequence parallel by begin, disable and end") {
-  using Bracketed = Plan<Rule<"*embed*", ColWise, zp::SequenceBegin>,
-                         Rule<"self_attn", zp::SequenceDisable>, Rule<"mlp", zp::SequenceDisable>,
-                         Rule<"*.o_proj", RowWise>, Rule<"*.down_proj", RowWise>,
-                         Rule<"*_proj", ColWise>, Rule<"lm_head.weight", ColWise, zp::SequenceEnd>>;
+  using Bracketed =
+      Plan<Rule<"*embed*", ColWise, zp::ScatterSequence>, Rule<"self_attn", zp::SequenceDisable>,
+           Rule<"mlp", zp::SequenceDisable>, Rule<"*.o_proj", RowWise>,
+           Rule<"*.down_proj", RowWise>, Rule<"*_proj", ColWise>,
+           Rule<"lm_head.weight", ColWise, zp::GatherSequence>>;
   check_plan<Bracketed>(
       untied(),
       megatron({{"*embed*", "Shard<1>"}, {"*norm.weight", "Fanout"}, {"*global*", "Fanout"}}), 2);
@@ -136,3 +138,5 @@ TEST_CASE(
   check_agrees(run, reference);
   check_updates(run, reference);
 }
+
+}  // namespace test::plans_test

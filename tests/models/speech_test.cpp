@@ -1,7 +1,7 @@
 #include "support/speech.hpp"
 #include "support/gpts.hpp"
 
-using namespace test;
+namespace test::speech_test {
 
 TEST_SUITE_BEGIN("variants");
 
@@ -15,7 +15,7 @@ Run run_speech(const Layout& layout, const std::function<void(Speech&)>& change 
   zp::GptConfig config = zp::read_gpt_config(gpt_fixture("gpt2"));
   config.residual_dropout = 0.5F;  // which a frozen model must leave off
   const auto body = [&](auto& rank, auto& engine) {
-    zp::load_model(engine, config, zp::Safetensors(gpt_fixture("gpt2")), "llm.");
+    zp::load_model(engine, config, gpt_fixture("gpt2"), "llm.");
     r.assign_starts(engine);
     return train(rank, engine, std::vector{batch}, speech_loss);
   };
@@ -66,3 +66,5 @@ TEST_CASE("a Llama's padded rows give the logits of those rows alone, with docum
   };
   with_engine<zp::Llama<>>({}, {}, body, config);
 }
+
+}  // namespace test::speech_test

@@ -4,7 +4,8 @@
 #include "support/temp_folder.hpp"
 #include "zeropar/zeropar.hpp"
 
-using namespace test;
+namespace test::transformers_test {
+
 using Split = zp::Llama<zp::LlamaTensorParallel>;
 
 TEST_SUITE_BEGIN("models");
@@ -45,9 +46,8 @@ struct Reference {
 void check_fixture(const std::string& name, const zp::AdamW& optimizer,
                    const zp::EngineOptions& options, int cp = 1) {
   const Reference reference(fixture(name));
-  const zp::Safetensors weights(fixture(name));
   const auto body = [&](auto& rank, auto& engine) {
-    zp::load_model(engine, weights);
+    zp::load_model(engine, fixture(name));
     const Floats logits =
         engine.predict(reference.batches[0], [](auto& llama, auto& all) { return llama(all.x); });
     CHECK(distance(logits, reference.logits) <= 1e-5 * norm(reference.logits));
@@ -135,14 +135,13 @@ TEST_CASE("a sliding window is refused from the first length at which it would t
 }
 
 TEST_CASE("weights that do not fit the config are named, and nothing is loaded") {
-  const zp::Safetensors weights(fixture("llama_biased"));
   const auto refusal = [&](void (*change)(zp::LlamaConfig&)) {
     zp::LlamaConfig config = zp::read_llama_config(fixture("llama_biased"));
     change(config);
     std::string message;
     const auto body = [&](auto&, auto& engine) {
       const Named before = all_weights(engine);
-      message = error_of([&] { zp::load_model(engine, weights); });
+      message = error_of([&] { zp::load_model(engine, fixture("llama_biased")); });
       CHECK(same_bits(all_weights(engine), before));
     };
     with_engine<Split>({}, {}, body, config);
@@ -189,3 +188,5 @@ TEST_CASE("a config.json that is wrong, or of a model that would be misread, is 
   check_mentions(error_of([] { read_config(concat("{", sizes)); }), {"config.json", "truncated"});
   check_mentions(error_of([] { read_config(""); }), {"config.json is empty"});
 }
+
+}  // namespace test::transformers_test

@@ -3,7 +3,7 @@
 #include "support/drawn_layouts.hpp"
 #include "support/llamas.hpp"
 
-using namespace test;
+namespace test::head_loss_test {
 
 TEST_SUITE_BEGIN("nn");
 
@@ -138,3 +138,5 @@ TEST_CASE("Llama's own loss is the cross-entropy of its logits") {
   check_agrees(run_on<SplitLlama>({{2, 2, 2, 2}, 3, 2}, steady_adamw, body, job.config),
                run_llama({}, job));
 }
+
+}  // namespace test::head_loss_test

@@ -1,6 +1,7 @@
 #include "support/cpu.hpp"
 
-using namespace test;
+namespace test::parallel_test {
+
 using zp::ColWise;
 using zp::RowWise;
 using zp::Rule;
@@ -154,3 +155,5 @@ TEST_CASE("layers refuse a tie across placements, a repeated name and a wrong in
   check_mentions(bag_error({{"w", {4, 5}}}), {"mse", "[2, 4]", "[2, 3]"});
   check_mentions(bag_error({}), {"no parameters"});
 }
+
+}  // namespace test::parallel_test

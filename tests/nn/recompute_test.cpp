@@ -1,7 +1,8 @@
 #include "support/llamas.hpp"
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::recompute_test {
+
 using zp::Region;
 
 TEST_SUITE_BEGIN("nn");
@@ -139,3 +140,5 @@ TEST_CASE("what cannot be recomputed is refused") {
   };
   check_mentions(tower_error({}, leak), {"used outside it"});
 }
+
+}  // namespace test::recompute_test

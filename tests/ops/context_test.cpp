@@ -1,6 +1,7 @@
 #include "support/llamas.hpp"
 
-using namespace test;
+namespace test::context_test {
+
 using Kind = zp::Collective::Kind;
 using zp::ContextMode;
 
@@ -63,7 +64,7 @@ TEST_CASE("the ring moves only keys, values and their gradients, beside the comp
 
 TEST_CASE("in a ring every rank has the same causal work") {
   for (int rank = 0; rank < 4; ++rank) {
-    const auto positions = zp::SequenceSplit{{.cp = 4}, rank}.positions(32);
+    const auto positions = zp::detail::SequenceSplit{{.cp = 4}, rank}.positions(32);
     Index visible = 0;
     for (Index i = 0; i < 8; ++i) visible += positions.global(i) + 1;
     CHECK(visible == 32 * 33 / 2 / 4);
@@ -115,3 +116,5 @@ TEST_CASE("what cp cannot split is refused, with a layout that would work") {
   check_mentions(error_of([&] { with_engine<zp::Linear>({{.cp = 2}}, {}, mixes_positions, 4, 4); }),
                  {"weight works across dimension 1", "cp=2"});
 }
+
+}  // namespace test::context_test

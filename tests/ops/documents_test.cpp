@@ -3,7 +3,8 @@
 #include "support/llamas.hpp"
 #include "support/packed.hpp"
 
-using namespace test;
+namespace test::documents_test {
+
 using zp::ContextMode;
 
 TEST_SUITE_BEGIN("ops");
@@ -179,3 +180,5 @@ TEST_CASE("documents refuse what they cannot describe") {
                    {"a field of the batch"});
   });
 }
+
+}  // namespace test::documents_test

@@ -3,7 +3,7 @@
 
 #include "support/llamas.hpp"
 
-using namespace test;
+namespace test::dropout_test {
 
 TEST_SUITE_BEGIN("ops");
 
@@ -89,3 +89,5 @@ TEST_CASE("with both dropouts on, a Llama's gradient is the slope of its loss") 
   };
   CHECK((loss_at(1e-3) - loss_at(-1e-3)) / 2e-3 == doctest::Approx(length).epsilon(1e-3));
 }
+
+}  // namespace test::dropout_test

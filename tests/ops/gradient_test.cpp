@@ -5,7 +5,7 @@
 
 #include "support/cpu.hpp"
 
-using namespace test;
+namespace test::gradient_test {
 
 TEST_SUITE_BEGIN("ops");
 
@@ -153,3 +153,5 @@ TEST_CASE("a tensor with many consumers, some of which work in place or lead now
     return (0.02F * in.fit(y + turned)) + zp::cross_entropy(x, in.micro.labels);
   });
 }
+
+}  // namespace test::gradient_test

@@ -1,10 +1,10 @@
-#include "zeropar/optim/loss_scale.hpp"
+#include "zeropar/backend/step_state.hpp"
 
 #include <algorithm>
 
 #include "optim/references.hpp"
 
-using namespace test;
+namespace test::loss_scale_test {
 
 TEST_SUITE_BEGIN("optim");
 
@@ -13,14 +13,14 @@ namespace {
 /// The scale after each step of overflows[runs, steps], negated where it is exhausted.
 Floats scales_after(const zp::LossScale& rule, const Floats& overflows) {
   Floats scales(overflows.shape());
-  zp::kernels::StepState state{};
+  zp::detail::kernels::StepState state{};
   for (Index i = 0; i < overflows.size(); ++i) {
     if (i % overflows.shape()[1] == 0) {
       state = {};
       state.next_loss_scale = rule.initial;
     }
     state.skipped = overflows[i] != 0.0F ? 1 : 0;
-    rule.advance(state);
+    zp::detail::kernels::advance_scale(rule, state);
     scales[i] = state.scale_exhausted != 0 ? -state.next_loss_scale : state.next_loss_scale;
   }
   return scales;
@@ -81,3 +81,5 @@ TEST_CASE("a loss scale that cannot be meant is refused by name") {
   check_mentions(refusal({.factor = 1.0F}), {"factor", "1"});
   check_mentions(refusal({.initial = 4.0F, .minimum = 8.0F}), {"minimum", "4", "8"});
 }
+
+}  // namespace test::loss_scale_test

@@ -2,7 +2,7 @@
 #include "optim/references.hpp"
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::optimizers_test {
 
 TEST_SUITE_BEGIN("optim");
 
@@ -212,7 +212,7 @@ TEST_CASE("decay follows the filter, then the groups, and the rate can change") 
   const auto after_decay = [&](const zp::AdamW& optimizer) {
     std::vector<float> values;
     const auto body = [&](auto&, auto& engine) {
-      engine.set_learning_rate(0.5F);
+      engine.set_lr(0.5F);
       CHECK(engine
                 .step(one_row({1, 1, 1, 1}, {1, 1, 1, 1}),
                       [](auto&, auto& m) { return zp::mean(m.x); })
@@ -254,3 +254,5 @@ TEST_CASE("settings that cannot be meant are refused by name") {
   check_mentions(refusal({}, {.clip = NAN}), {"clip", "nan"});
   check_mentions(refusal({}, {.frozen = {"hole.*"}}), {"frozen pattern \"hole.*\""});
 }
+
+}  // namespace test::optimizers_test

@@ -1,7 +1,8 @@
 #include "optim/references.hpp"
-#include "zeropar/optim/rate_schedules.hpp"
+#include "zeropar/optim/lr_schedules.hpp"
 
-using namespace test;
+namespace test::schedules_test {
+
 namespace ds = zp::deepspeed;
 
 TEST_SUITE_BEGIN("optim");
@@ -9,7 +10,7 @@ TEST_SUITE_BEGIN("optim");
 namespace {
 
 /// The references are stored in fp32, as the rates are applied. A rate of 0 must be exact.
-void check_rates(const std::string& name, const zp::RateSchedule& schedule) {
+void check_rates(const std::string& name, const zp::LrSchedule& schedule) {
   const Floats rates = reference("rates/" + name);
   for (Index updates = 0; updates < rates.size(); ++updates) {
     INFO(name, " after ", updates, " updates");
@@ -61,3 +62,5 @@ TEST_CASE("a warm-up of 0 steps is none") {
     CHECK(cosine(4) == 0.0);
   }
 }
+
+}  // namespace test::schedules_test

@@ -34,4 +34,4 @@ esac
 cp -r "$here/consumer" .
 cmake -S consumer -B build -DWAY="$1" -DFROM="$from" "${@:2}"
 cmake --build build
-"$here/../programs/example_learns.sh" build/consumer "$here/../fixtures/llama_biased"
+build/consumer "$here/../fixtures/llama_biased"

@@ -13,7 +13,7 @@ int main(int argc, char** argv) {
   zp::launch<zp::Cpu>({.tp = std::stoi(argv[2])}, [&](auto& rank) {
     auto gpt = zp::parallelize_model<zp::Policy<>, zp::Gpt<zp::GptTensorParallel>>(
         rank, zp::read_gpt_config(argv[1]));
-    zp::load_model(gpt, zp::Safetensors(argv[1]));
+    zp::load_model(gpt, argv[1]);
     const auto logits =
         gpt.predict(zp::Batch{tokens, tokens}, [](auto& model, auto& all) { return model(all.x); });
     if (rank.index() == 0)

@@ -1,7 +1,8 @@
 #include "support/llamas.hpp"
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::pipeline_test {
+
 using zp::ScheduleKind;
 using zp::Use;
 
@@ -166,7 +167,7 @@ TEST_CASE("a loss function that a pipeline cannot follow is refused") {
   check_mentions(refusal([](auto& tower, auto& micro) { return zp::mean(tower(tower(micro.x))); }),
                  {"layers.0 runs after a later pipeline stage"});
   check_mentions(refusal([](auto& tower, auto& micro) {
-                   const bool real = micro.x.context().pass() == zp::Pass::train;
+                   const bool real = micro.x.context().pass() == zp::detail::Pass::train;
                    return zp::mean(tower(real ? zp::silu(micro.x) : zp::dropout(micro.x, 0.0F)));
                  }),
                  {"did not run the same operations"});
@@ -222,3 +223,5 @@ TEST_CASE("frozen stages, and a stage with no parameters, train like one rank") 
       run_tower(piped({.dp = 2, .pp = 2}, 3, 2, {.split_after = {"layers.1"}}), batches, 2),
       run_tower({}, batches, 2));
 }
+
+}  // namespace test::pipeline_test

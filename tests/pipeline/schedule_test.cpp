@@ -2,7 +2,8 @@
 
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::schedule_test {
+
 using Kind = zp::PipelineAction::Kind;
 using zp::ScheduleKind;
 
@@ -110,3 +111,5 @@ TEST_CASE("an engine runs a user's schedule, and refuses one that would deadlock
   std::swap(schedule.stages[0].front(), schedule.stages[0].back());
   check_mentions(error_of(run), {"would deadlock"});
 }
+
+}  // namespace test::schedule_test

@@ -11,7 +11,7 @@ namespace test {
 
 void State::add(TrainingState& training) {
   static std::mutex mutex;
-  const zp::kernels::StepState step = training.read_step_state();
+  const zp::detail::kernels::StepState step = training.read_step_state();
   const std::lock_guard lock(mutex);
   bool alike = applied_updates < 0 ||
                (applied_updates == step.applied_updates && attempted_steps == step.attempted_steps);

@@ -26,10 +26,11 @@ Fitted fit(const Fitting& fitting) {
     const zp::Trainer trainer(options);
     zp::DataLoader data(rank, fitting.data, fitting.loading);
     if (fitting.held_out.empty()) {
-      mine.result = trainer.fit(engine, loss, data);
+      mine.result = trainer.fit(engine, data, loss);
     } else {
-      zp::DataLoader held_out(rank, fitting.held_out, {.batch = fitting.loading.batch});
-      mine.result = trainer.fit(engine, loss, data, held_out);
+      zp::DataLoader held_out(rank, fitting.held_out,
+                              {.global_batch = fitting.loading.global_batch});
+      mine.result = trainer.fit(engine, data, held_out, loss);
     }
     mine.weights = all_weights(engine);
     if (rank.index() == 0) first = mine;

@@ -15,7 +15,7 @@ std::vector<Regression> regression_samples(unsigned count, unsigned seed = 0);
 struct Fitting {
   zp::TrainerOptions options{};
   Layout layout{};
-  zp::LoaderOptions loading{.batch = 4, .shuffle_seed = 1};
+  zp::LoaderOptions loading{.global_batch = 4, .shuffle_seed = 1};
   std::vector<Regression> data = regression_samples(10), held_out{};
   /// Gives each rank callbacks of its own.
   std::function<void(zp::TrainerOptions&, TowerEngine&)> adjust{};

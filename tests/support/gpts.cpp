@@ -85,9 +85,7 @@ GptJob fixture_job(const std::string& folder) {
   const zp::GptConfig config = zp::read_gpt_config(gpt_fixture(folder));
   return {.config = config,
           .batches = {{batch.ids("tokens"), batch.ids("labels"), batch.all.at("tokens")}},
-          .before = [=](Sharded& model) {
-            zp::load_model(model, config, zp::Safetensors(gpt_fixture(folder)));
-          }};
+          .before = [=](Sharded& model) { zp::load_model(model, config, gpt_fixture(folder)); }};
 }
 
 std::vector<Layout> fixture_layouts(int ep) {

@@ -9,14 +9,15 @@
 #define ZEROPAR_INSTANCE extern template
 #endif
 
+#ifndef ZEROPAR_NO_INSTANCES
 namespace zeropar {
 
 ZEROPAR_INSTANCE class Rank<Cpu>;
-ZEROPAR_INSTANCE class Groups<Cpu>;
 ZEROPAR_INSTANCE class Context<Cpu>;
 
 namespace detail {
 
+ZEROPAR_INSTANCE class Groups<Cpu>;
 ZEROPAR_INSTANCE class NoiseSource<Cpu>;
 ZEROPAR_INSTANCE class Relayout<Cpu>;
 ZEROPAR_INSTANCE class VectorParameter<Cpu, float>;
@@ -37,3 +38,4 @@ ZEROPAR_INSTANCE Qkv attend_backward<Cpu, float>(Context<Cpu>&, const AttentionT
 
 }  // namespace detail
 }  // namespace zeropar
+#endif

@@ -64,8 +64,8 @@ struct Packed {
   }
 
   /// What `FindDocuments` must give.
-  std::vector<zeropar::kernels::Span> spans() const {
-    std::vector<zeropar::kernels::Span> all;
+  std::vector<zeropar::detail::kernels::Span> spans() const {
+    std::vector<zeropar::detail::kernels::Span> all;
     for_each_document([&](zeropar::Index, zeropar::Index first, zeropar::Index last) {
       all.insert(all.end(), zeropar::detail::to_size(last - first),
                  {static_cast<std::int32_t>(first), static_cast<std::int32_t>(last)});

@@ -48,7 +48,7 @@ void with_engine(const Layout& layout, const Optimizer& optimizer, const Body& b
 
 template <class Batch, class Rank>
 Batch my_share(const Batch& all, const Rank& rank) {
-  return zp::own_rows(all, rank);
+  return zp::own_rows(rank, all);
 }
 
 template <class Engine>

@@ -22,9 +22,9 @@ struct Tower {
 };
 
 /// The bytes of an engine's own few buffers, and of the digests that four ranks compare.
-inline constexpr Index step_scalars = sizeof(zp::kernels::StepState) +
-                                      sizeof(zp::kernels::StepTotals) +
-                                      sizeof(zp::kernels::RateTable) + 64;
+inline constexpr Index step_scalars = sizeof(zp::detail::kernels::StepState) +
+                                      sizeof(zp::detail::kernels::StepTotals) +
+                                      sizeof(zp::detail::kernels::RateTable) + 64;
 
 inline Run run_tower(const Layout& layout, const std::vector<Regression>& batches, Index count) {
   const auto body = [&](auto& rank, auto& engine) {

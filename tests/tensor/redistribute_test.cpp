@@ -1,6 +1,7 @@
 #include "support/cpu.hpp"
 
-using namespace test;
+namespace test::redistribute_test {
+
 using zp::Fanout;
 using zp::Partial;
 using zp::Replicate;
@@ -130,3 +131,5 @@ TEST_CASE("a replicated parameter on sharded data fans out, and its gradient is 
   check_mentions(error_of([&] { with_engine<Bag>({}, {}, use_both_ways, items); }),
                  {"gain", "both"});
 }
+
+}  // namespace test::redistribute_test

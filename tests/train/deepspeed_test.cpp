@@ -6,9 +6,12 @@
 #include "support/checks.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::deepspeed_test {
+
 namespace ds = zp::deepspeed;
 using zp::DType;
+
+TEST_SUITE_BEGIN("deepspeed");
 
 namespace {
 
@@ -51,7 +54,7 @@ std::string warning(const std::string& members, const char* extra, const ds::Cal
 void check_rates(const ds::Settings& settings, std::initializer_list<double> rates) {
   Index updates = 0;
   for (const double rate : rates)
-    CHECK(settings.options.rate_schedule(updates++) ==
+    CHECK(settings.options.lr_schedule(updates++) ==
           doctest::Approx(rate).epsilon(1e-4).scale(1e-9));
 }
 
@@ -224,7 +227,7 @@ TEST_CASE("any two batch sizes give the third, and only data ranks count") {
   const std::string open =
       "train_micro_batch_size_per_gpu: 'auto', gradient_accumulation_steps: 'auto',";
   CHECK(sizes(open + "train_batch_size: 'auto'", caller) == "2 1 1");
-  CHECK(sizes(open, {.mesh = {.dp = 2}, .micro_batch = 3, .accumulation = 5}) == "30 3 5");
+  CHECK(sizes(open, {.mesh = {.dp = 2}, .micro_batch = 3, .micro_batches = 5}) == "30 3 5");
   CHECK(sizes(open + total, {.micro_batch = 8}) == "32 8 4");
 }
 
@@ -401,7 +404,7 @@ TEST_CASE("schedulers give DeepSpeed's rates") {
                  {"\"warmup_num_steps\": 3,", "\"total_num_steps\": 11\n"});
   check_mentions(error_of([&] { with("WarmupDecayLR", open); }),
                  {"total_num_steps", "total_steps"});
-  CHECK_FALSE(clean("").options.rate_schedule);
+  CHECK_FALSE(clean("").options.lr_schedule);
 }
 
 TEST_CASE("a config picks the first policy that can run it, or hears of those that are built in") {
@@ -486,3 +489,5 @@ TEST_CASE("settings that depend on their surroundings resolve as in DeepSpeed") 
   CHECK(scale.window == 7);
   CHECK(scale.factor == 4);
 }
+
+}  // namespace test::deepspeed_test

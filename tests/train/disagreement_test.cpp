@@ -3,7 +3,7 @@
 #include "support/llamas.hpp"
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::disagreement_test {
 
 TEST_SUITE_BEGIN("train");
 
@@ -126,3 +126,5 @@ TEST_CASE("parallelising in two calls gives the bits of one call") {
     CHECK(train(rank, engine, batches, regression_loss).same_bits_as(reference));
   });
 }
+
+}  // namespace test::disagreement_test

@@ -1,6 +1,6 @@
 #include "support/cpu.hpp"
 
-using namespace test;
+namespace test::engine_test {
 
 TEST_SUITE_BEGIN("train");
 
@@ -148,3 +148,5 @@ TEST_CASE("a report keeps its own step's values after later steps and after the 
       table());
   for (std::size_t step = 0; step < prompt.size(); ++step) CHECK(late[step].loss() == prompt[step]);
 }
+
+}  // namespace test::engine_test

@@ -5,7 +5,7 @@
 #include "support/drawn_layouts.hpp"
 #include "support/llamas.hpp"
 
-using namespace test;
+namespace test::layouts_test {
 
 TEST_SUITE_BEGIN("layouts");
 
@@ -78,3 +78,5 @@ TEST_CASE("evaluation and prediction have no dropout, and agree on all four axes
     check_gradients(run.gradients, reference.gradients);
   }
 }
+
+}  // namespace test::layouts_test

@@ -7,7 +7,7 @@
 #include "support/cpu.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::loader_test {
 
 TEST_SUITE_BEGIN("train");
 
@@ -74,7 +74,7 @@ void on_one_rank(const Body& body) {
 TEST_CASE("an epoch's last samples are kept, dropped or filled up") {
   const Counting data{5};
   const auto taken = [&](zp::LastBatch last) {
-    return taken_by({.dp = 2}, data, {.batch = 2, .last_batch = last}, 4);
+    return taken_by({.dp = 2}, data, {.global_batch = 2, .last_batch = last}, 4);
   };
   CHECK(taken(zp::LastBatch::keep) == Steps{{0, 1}, {2, 3}, {4}, {0, 1}});
   CHECK(taken(zp::LastBatch::drop) == Steps{{0, 1}, {2, 3}, {0, 1}, {2, 3}});
@@ -117,11 +117,11 @@ TEST_CASE("a shuffled epoch has each sample once, in an order of its own that is
 }
 
 TEST_CASE("no layout changes the order, and a rank reads only its share") {
-  const zp::LoaderOptions options{.batch = 6, .shuffle_seed = 3};
+  const zp::LoaderOptions options{.global_batch = 6, .shuffle_seed = 3};
   const Steps alone = taken_by({}, Counting{20}, options, 9);
   CHECK(taken_by({.dp = 4, .tp = 2}, Counting{20}, options, 9) == alone);
   CHECK(taken_by({.dp = 3}, Counting{20}, options, 4, 26) == Steps(alone.begin() + 5, alone.end()));
-  CHECK(taken_by({}, Counting{20}, {.batch = 6, .shuffle_seed = 4}, 9) != alone);
+  CHECK(taken_by({}, Counting{20}, {.global_batch = 6, .shuffle_seed = 4}, 9) != alone);
 
   for (const bool all : {false, true}) {
     const Counting data{20};
@@ -134,7 +134,7 @@ TEST_CASE("no layout changes the order, and a rank reads only its share") {
 TEST_CASE("the next batch is read in the background, and its error waits for its turn") {
   const Counting data{8, 5};
   on_one_rank([&](auto& rank) {
-    zp::DataLoader loader(rank, data, {.batch = 2});
+    zp::DataLoader loader(rank, data, {.global_batch = 2});
     loader.next();
     {
       std::unique_lock lock(data.mutex);
@@ -166,11 +166,11 @@ TEST_CASE("a collate function pads samples of any type, by the global batch if a
   zp::launch<zp::Cpu>({.dp = 4}, {.threads = 1}, [&](auto& rank) {
     const Index rows = rank.index() < 3 ? 1 : 0;
     const Index own_length = rank.index() < 3 ? 1 << rank.index() : 1;
-    const zp::TokenBatch own = zp::DataLoader(rank, words, {.batch = 4}, pad).next();
+    const zp::TokenBatch own = zp::DataLoader(rank, words, {.global_batch = 4}, pad).next();
     CHECK(own.x.shape() == zp::Shape{rows, own_length});
     const zp::TokenBatch cut =
-        zp::DataLoader(rank, words, {.batch = 4, .collates_all = true}, pad).next();
-    CHECK(cut.x == zp::own_rows(pad(words), rank).x);
+        zp::DataLoader(rank, words, {.global_batch = 4, .collates_all = true}, pad).next();
+    CHECK(cut.x == zp::own_rows(rank, pad(words)).x);
     CHECK(cut.x.shape() == zp::Shape{rows, 4});
     CHECK(cut.y == own.y);
   });
@@ -179,15 +179,16 @@ TEST_CASE("a collate function pads samples of any type, by the global batch if a
 TEST_CASE("a loader refuses what makes no batch") {
   on_one_rank([&](auto& rank) {
     const std::vector<Numbers> ragged{{Tokens({2}), Floats({1})}, {Tokens({3}), Floats({1})}}, none;
-    check_mentions(error_of([&] { zp::DataLoader(rank, ragged, {.batch = 2}).next(); }),
+    check_mentions(error_of([&] { zp::DataLoader(rank, ragged, {.global_batch = 2}).next(); }),
                    {"field 0", "[2]", "[3]", "collate"});
     const auto first = [](std::span<const Numbers> some) { return zp::Stack{}(some.first(1)); };
-    check_mentions(error_of([&] { zp::DataLoader(rank, ragged, {.batch = 2}, first).next(); }),
-                   {"1 rows of 2 samples"});
-    check_mentions(error_of([&] { zp::DataLoader(rank, none, {.batch = 2}).next(); }),
+    check_mentions(
+        error_of([&] { zp::DataLoader(rank, ragged, {.global_batch = 2}, first).next(); }),
+        {"1 rows of 2 samples"});
+    check_mentions(error_of([&] { zp::DataLoader(rank, none, {.global_batch = 2}).next(); }),
                    {"needs samples"});
     check_mentions(error_of([&] { zp::DataLoader(rank, ragged, {}).next(); }), {"global batch"});
-    check_mentions(error_of([&] { zp::own_rows(ragged[0], rank); }), {"one row per sample"});
+    check_mentions(error_of([&] { zp::own_rows(rank, ragged[0]); }), {"one row per sample"});
   });
 }
 
@@ -209,3 +210,5 @@ TEST_CASE("token samples overlap by one token, and take their labels through the
   CHECK(zp::TokenSamples(masked, 3)[1].y == Tokens({3}, {zp::ignored_label, 6, zp::ignored_label}));
   CHECK(zp::TokenSamples(masked, 3).identity() != samples.identity());
 }
+
+}  // namespace test::loader_test

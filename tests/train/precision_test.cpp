@@ -1,7 +1,8 @@
 #include "support/llamas.hpp"
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::precision_test {
+
 using zp::Use;
 
 TEST_SUITE_BEGIN("train");
@@ -126,3 +127,5 @@ TEST_CASE("any dtype of accumulation and of reduction works in any layout") {
     }
   }
 }
+
+}  // namespace test::precision_test

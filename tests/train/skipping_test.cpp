@@ -4,7 +4,7 @@
 
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::skipping_test {
 
 TEST_SUITE_BEGIN("train");
 
@@ -41,7 +41,7 @@ TEST_CASE_TEMPLATE("one infinite element on one rank skips the step on all", Pre
   for (const float order : {2.0F, 1.0F, std::numeric_limits<float>::infinity()}) {
     Layout layout{
         {.dp = 2, .pp = 2}, order == 2.0F ? 3 : 1, 2, {.clip = 1.0F, .clip_order = order}};
-    layout.options.rate_schedule = zp::LinearWarmup{0.01, 8, 0.001};
+    layout.options.lr_schedule = zp::LinearWarmup{0.01, 8, 0.001};
     const auto run = [&](bool with_third) {
       // Either way the fourth step has a scale of 128.
       if (scaled)
@@ -138,7 +138,7 @@ TEST_CASE("an overflow at the least scale is reported, and bad settings are refu
 
 TEST_CASE(
     "a warm-up starts from its own rate, moves once per update, and reports what it applied") {
-  const Layout layout{{}, 0, 4, {.rate_schedule = zp::LinearWarmup{1e-3, 10}}};
+  const Layout layout{{}, 0, 4, {.lr_schedule = zp::LinearWarmup{1e-3, 10}}};
   with_engine<Tower>(
       layout, zp::Sgd{.lr = 1e-3F},
       [](auto&, auto& engine) {
@@ -151,7 +151,7 @@ TEST_CASE(
           for (Index i = 0; i < expected.size(); ++i) expected[i] -= lr * gradient[i];
           CHECK(distance(engine.weights(name), expected) <= 1e-7 * norm(expected));
         }
-        engine.set_learning_rate(0.5F);
+        engine.set_lr(0.5F);
         CHECK(engine.step(small_batch(), regression_loss).lr() == 0.5F);
       },
       1, 4);
@@ -163,7 +163,7 @@ TEST_CASE("any callable is a schedule: skips do not move it, and it may end with
     return done < updates ? 1e-6 * static_cast<double>(done + 1) : -1.0;
   };
   with_engine<Tower>(
-      {.options = {.rate_schedule = schedule}}, {},
+      {.options = {.lr_schedule = schedule}}, {},
       [&](auto&, auto& engine) {
         for (Index step = 0, done = 0; done < updates; ++step) {
           const bool spoil = step % 7 == 3;
@@ -193,3 +193,5 @@ TEST_CASE("a norm of a high order neither overflows nor vanishes") {
     with_engine<Tower>({{.dp = 2, .pp = 2}, 2, 1, {.clip_order = 40}}, grouped, body, 2, 4);
   }
 }
+
+}  // namespace test::skipping_test

@@ -1,6 +1,6 @@
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::statistics_test {
 
 TEST_SUITE_BEGIN("train");
 
@@ -113,3 +113,5 @@ TEST_CASE("ranks that name different statistics are told, and so is a bad name")
     check_mentions(error_with(engine, {"more"}), {"more", "at most 16"});
   });
 }
+
+}  // namespace test::statistics_test

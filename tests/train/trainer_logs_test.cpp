@@ -6,7 +6,7 @@
 #include "support/fitting.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::trainer_logs_test {
 
 TEST_SUITE_BEGIN("train");
 
@@ -114,7 +114,8 @@ TEST_CASE("progress is plain lines in a file, and from one rank") {
   const TempFolder folder;
   const std::string path = folder.path() + "/log";
   std::FILE* file = std::fopen(path.c_str(), "w");
-  Fitting fitting{{.steps = 5, .progress = file, .steps_per_print = 2}, {{.dp = 2}}, {.batch = 2}};
+  Fitting fitting{
+      {.steps = 5, .progress = file, .steps_per_print = 2}, {{.dp = 2}}, {.global_batch = 2}};
   fitting.layout.options.loss_scale = zp::fixed_loss_scale(8.0F);
   fitting.data[0].x[0] = INFINITY;
   fitting.held_out = regression_samples(3, 20);
@@ -154,3 +155,5 @@ TEST_CASE(
   REQUIRE(at_the_end.size() == 2);
   CHECK(at_the_end[1].starts_with("step 4/4  loss"));
 }
+
+}  // namespace test::trainer_logs_test

@@ -5,7 +5,7 @@
 #include "support/fitting.hpp"
 #include "support/temp_folder.hpp"
 
-using namespace test;
+namespace test::trainer_test {
 
 TEST_SUITE_BEGIN("train");
 
@@ -26,7 +26,7 @@ void check_close(const std::vector<float>& losses, const std::vector<float>& ref
 }  // namespace
 
 TEST_CASE("the trainer's steps are those of a loop by hand, the short last window included") {
-  Fitting fitting{{.epochs = 2}, {}, {.batch = 4}};
+  Fitting fitting{{.epochs = 2}, {}, {.global_batch = 4}};
   const std::span<const Regression> data = fitting.data;
   const Regression a = stacked(data.first(4)), b = stacked(data.subspan(4, 4)),
                    c = stacked(data.last(2));
@@ -47,7 +47,7 @@ TEST_CASE("callbacks, validation, saves and rates follow steps and epochs") {
   const TempFolder folder;
   Events events;
   Fitting fitting{{.steps = 7,
-                   .epoch_rate = [](Index epoch) { return 0.5 / static_cast<double>(1 << epoch); },
+                   .epoch_lr = [](Index epoch) { return 0.5 / static_cast<double>(1 << epoch); },
                    .validate_every = {.steps = 4, .epochs = 2},
                    .save_to = folder.path(),
                    .save_every = {.steps = 5, .epochs = 1}},
@@ -88,7 +88,7 @@ TEST_CASE("callbacks, validation, saves and rates follow steps and epochs") {
   CHECK(same_bits(fit(fitting).weights, fitted.weights));
   std::erase_if(events, [](const std::string& event) { return !event.starts_with("step-"); });
   CHECK(events == Events{"step-3", "step-5", "step-6", "step-7"});
-  CHECK(same_bits(fit({{.steps = 7, .epoch_rate = fitting.options.epoch_rate}, spread}).weights,
+  CHECK(same_bits(fit({{.steps = 7, .epoch_lr = fitting.options.epoch_lr}, spread}).weights,
                   fitted.weights));
 }
 
@@ -96,11 +96,11 @@ TEST_CASE(
     "a signal or one rank's wish stops all after that step, and the run resumes to its bits") {
   const Layout layout{{.dp = 2, .tp = 2, .pp = 2}, 1, 2};
   const auto by_epoch = [](Index epoch) { return 0.01 / static_cast<double>(1 + epoch); };
-  const Fitted unbroken = fit({{.epochs = 3, .epoch_rate = by_epoch}, layout});
+  const Fitted unbroken = fit({{.epochs = 3, .epoch_lr = by_epoch}, layout});
   const auto earlier = std::signal(SIGTERM, SIG_IGN);
   for (const int signal_number : {0, SIGTERM, SIGINT}) {
     const TempFolder folder;
-    Fitting fitting{{.epochs = 3, .epoch_rate = by_epoch, .save_to = folder.path()}, layout};
+    Fitting fitting{{.epochs = 3, .epoch_lr = by_epoch, .save_to = folder.path()}, layout};
     bool wished = false;
     fitting.adjust = [&](zp::TrainerOptions& options, TowerEngine& engine) {
       if (engine.rank().index() != 7) return;
@@ -168,7 +168,7 @@ TEST_CASE("a copy that fails is a warning, and training goes on") {
 
 TEST_CASE("too many steps in a row that are not finite end the run, before it saves") {
   const TempFolder folder;
-  Fitting fitting{{.epochs = 2, .max_skipped = 3}, spread, {.batch = 1}};
+  Fitting fitting{{.epochs = 2, .max_skipped = 3}, spread, {.global_batch = 1}};
   for (const std::size_t bad : {1U, 2U, 5U, 6U}) fitting.data[bad].x[0] = INFINITY;
   CHECK(fit(fitting).losses.size() == 20);
   fitting.data[7].x[0] = NAN;
@@ -258,7 +258,7 @@ TEST_CASE("neither a finished run nor a new one pushes out the checkpoints that 
   CHECK(std::filesystem::exists(folder.path() + "/000001-step-1"));
   CHECK(warnings.empty());
 
-  fitting.loading.batch = 2;
+  fitting.loading.global_batch = 2;
   fit(fitting);
   fitting.options.resume_from.clear();
   fitting.options.saving.keep = 0;
@@ -267,3 +267,5 @@ TEST_CASE("neither a finished run nor a new one pushes out the checkpoints that 
   check_mentions(warnings[0], {"global batch has changed from 4 to 2"});
   check_mentions(warnings[1], {"an earlier run", "starts anew"});
 }
+
+}  // namespace test::trainer_test

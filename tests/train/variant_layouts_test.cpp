@@ -5,7 +5,7 @@
 #include "support/drawn_layouts.hpp"
 #include "support/gpts.hpp"
 
-using namespace test;
+namespace test::variant_layouts_test {
 
 TEST_SUITE_BEGIN("variant_layouts");
 
@@ -46,7 +46,7 @@ std::vector<Variant> variants() {
   add("gshard with no dropping").config.experts = {.count = 4, .capacity = 0.0F};
   add("LoRA").lora = {
       .rank = 3, .dropout = 0.2F, .trainable = {"*.ln_f.*"}, .biases = zp::TrainedBiases::adapted};
-  add("rsLoRA+").lora = {.rank = 3, .rank_stabilized = true, .up_rate = 4.0F};
+  add("rsLoRA+").lora = {.rank = 3, .rank_stabilized = true, .up_lr_multiplier = 4.0F};
   add("quick LoRA").lora = {
       .rank = 3, .targets = {"*.c_attn", "*.c_proj", "lm_head"}, .quick = true};
   add("mixer").lora = {.rank = 3, .mixer = true};
@@ -109,3 +109,5 @@ TEST_CASE("each variant in bf16 stays within 5% of one rank in fp32") {
     check_curves(run_gpt({{.dp = 2, .tp = 2, .ep = ep}, 3}, variant.job), reference, 0.05);
   }
 }
+
+}  // namespace test::variant_layouts_test

@@ -1,6 +1,7 @@
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::hybrid_test {
+
 using Kind = zp::Collective::Kind;
 using zp::Use;
 
@@ -92,3 +93,5 @@ TEST_CASE("a group size that does not fit is refused, with one that does") {
   check_mentions(refusal(0, {.shard_size = 2}), {"stage 0 shards nothing"});
   check_mentions(refusal(2, {.secondary_size = 2}), {"is for stage 3"});
 }
+
+}  // namespace test::hybrid_test

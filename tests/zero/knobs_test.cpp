@@ -2,7 +2,8 @@
 
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::knobs_test {
+
 using Kind = zp::Collective::Kind;
 using zp::Use;
 
@@ -201,3 +202,5 @@ TEST_CASE("without accumulation, sharded gradients exist only from backward on")
     with_engine<Tower>({{.dp = 2}, 2, micro_batches}, {}, body, layers, size, true);
   }
 }
+
+}  // namespace test::knobs_test

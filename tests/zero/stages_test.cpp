@@ -2,7 +2,8 @@
 
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::stages_test {
+
 using Kind = zp::Collective::Kind;
 using zp::Use;
 
@@ -309,3 +310,5 @@ TEST_CASE("a model that cannot fit is refused before anything is allocated") {
       error_of([] { with_engine<Tower>({{.dp = 2}, 1}, {}, [](auto&, auto&) {}, 64, 1 << 20); }),
       {"needs 805306368 MiB per rank", "stage 1", "dp=2"});
 }
+
+}  // namespace test::stages_test

@@ -55,9 +55,8 @@ void train_alone(Model& model) {
 
 void train_sharded(Model& model, int stage) {
   const auto rank = zp::attach(MPI_COMM_WORLD);
-  zp::TorchOptimizer optimizer(
-      zp::Policy<zp::Zero<zp::dynamic>>{}, *rank, model,
-      zp::AdamW{.lr = 1e-4F, .weight_decay = 0.1F, .decay_filter = nullptr},
+  auto optimizer = zp::shard_optimizer<zp::Policy<zp::Zero<zp::dynamic>>>(
+      *rank, zp::AdamW{.lr = 1e-4F, .weight_decay = 0.1F, .decay_filter = nullptr}, model,
       {.clip = 10.0F, .zero_stage = stage});
   for (int step = 0; step < steps; ++step) {
     const zp::Range mine = rank->share(zp::Axis::dp, rows);

@@ -8,6 +8,7 @@
 #include "zeropar/backend/spans.hpp"
 
 namespace zeropar {
+namespace detail {
 
 struct DeviceOptions {
   int local_rank = 0;         // among the ranks of this host
@@ -22,6 +23,8 @@ enum class StreamRole : std::uint8_t {
   side,     // transfers that overlap them
 };
 
+}  // namespace detail
+
 /// What the rest of the library needs from a kind of processor.
 ///
 /// Work on a stream runs in order, at some time after the call that issues it. `record` marks
@@ -31,8 +34,8 @@ template <class B>
 concept Backend =
     requires(typename B::Device device, typename B::Stream stream, typename B::Event event,
              void* memory, Index bytes, void (*work)(typename B::Stream&)) {
-      requires std::constructible_from<typename B::Device, DeviceOptions>;
-      requires std::constructible_from<typename B::Stream, typename B::Device&, StreamRole>;
+      requires std::constructible_from<typename B::Device, detail::DeviceOptions>;
+      requires std::constructible_from<typename B::Stream, typename B::Device&, detail::StreamRole>;
       requires std::constructible_from<typename B::Event, typename B::Device&>;
       // Whether its memory is the host's, so that there is nowhere to offload to.
       { B::is_host } -> std::convertible_to<bool>;
@@ -50,12 +53,12 @@ concept Backend =
       { device.holds(memory) } -> std::same_as<bool>;
       // The most that this rank could ever allocate.
       { device.capacity() } -> std::same_as<Index>;
-      { device.options() } -> std::convertible_to<DeviceOptions>;
+      { device.options() } -> std::convertible_to<detail::DeviceOptions>;
       { device.describe() } -> std::convertible_to<std::string>;
 
       // Takes every struct of kernels.hpp. The struct is copied; what it points to is not.
-      stream.run(kernels::Clear{});
-      stream.run(kernels::Gemm<float, float>{});
+      stream.run(detail::kernels::Clear{});
+      stream.run(detail::kernels::Gemm<float, float>{});
       // (device, host, bytes). The host memory may be reused as soon as the call returns.
       stream.upload(memory, memory, bytes);
       // The same with no copy on the host: pinned memory is read when the stream gets there, and
@@ -73,6 +76,8 @@ concept Backend =
       event.synchronize();
     };
 
+namespace detail {
+
 /// A back end that computes nothing, so that the host cannot learn a value from it.
 template <class B>
 concept DryBackend = requires { B::is_dry; };
@@ -83,8 +88,6 @@ concept GraphBackend = Backend<B> && requires(typename B::Stream stream, void (*
   { stream.capture(work) } -> std::same_as<typename B::Graph>;
   stream.replay(stream.capture(work));
 };
-
-namespace detail {
 
 /// `MemoryPool::System::lazy_bytes`, for a device that has any.
 template <class Device>

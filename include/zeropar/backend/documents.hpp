@@ -7,7 +7,7 @@
 #include "zeropar/core/attributes.hpp"
 #include "zeropar/core/shape.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// The positions [begin, end).
 struct alignas(8) Span {
@@ -52,4 +52,4 @@ struct AttentionDocuments {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

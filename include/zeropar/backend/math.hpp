@@ -11,8 +11,11 @@
 #define ZEROPAR_SHARED_MATH ZEROPAR_HOST_DEVICE ZEROPAR_INLINE inline
 
 namespace zeropar {
+namespace detail {
 
 enum class Activation : std::uint8_t { relu, silu, gelu };
+
+}  // namespace detail
 
 namespace detail::math {
 

@@ -5,7 +5,7 @@
 #include "zeropar/backend/step_state.hpp"
 #include "zeropar/core/philox.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// The randomness of one call of dropout. A mask is a pure function of the seed, the call, the
 /// attempted step, the sample's place in the global batch and the element's place in the sample, so
@@ -19,7 +19,7 @@ struct Noise {
   Index first_row = 0;          // of the array's first sample, within the rank's batch
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels
 
 namespace zeropar::detail {
 

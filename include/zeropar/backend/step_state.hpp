@@ -4,9 +4,10 @@
 
 #include <cmath>
 
+#include "zeropar/backend/loss_scale.hpp"
 #include "zeropar/core/dtype.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 inline constexpr int max_loss_terms = 8;
 inline constexpr int max_statistic_terms = 16;
@@ -65,37 +66,25 @@ struct RateTable {
   float rates[rate_window];
 };
 
-struct ScaleRule {
-  float initial = 65536.0F;
-  bool dynamic = true;
-  Index window = 1000;  // the scale grows after this many steps with no overflow
-  int hysteresis =
-      2;  // it shrinks at this overflow, counted since it last grew, and at each later one
-  bool consecutive_hysteresis = false;  // a step with no overflow restarts that count
-  float factor = 2.0F;
-  float minimum = 1.0F;
-  bool grows_late = true;  // one step after the window, as in DeepSpeed since 0.17.1
-
-  ZEROPAR_HOST_DEVICE void advance(StepState& state) const {
-    float& scale = state.next_loss_scale;
-    state.scale_exhausted = 0;
-    if (!dynamic) return;
-    if (state.skipped != 0) {
-      state.clean_steps = 0;
-      if (state.overflows_tolerated + 1 < hysteresis) {
-        ++state.overflows_tolerated;
-        return;
-      }
-      state.scale_exhausted = scale <= minimum ? 1 : 0;
-      scale = fmaxf(scale / factor, minimum);
+ZEROPAR_HOST_DEVICE inline void advance_scale(const LossScale& rule, StepState& state) {
+  float& scale = state.next_loss_scale;
+  state.scale_exhausted = 0;
+  if (!rule.dynamic) return;
+  if (state.skipped != 0) {
+    state.clean_steps = 0;
+    if (state.overflows_tolerated + 1 < rule.hysteresis) {
+      ++state.overflows_tolerated;
       return;
     }
-    const Index counted = ++state.clean_steps - (grows_late ? 1 : 0);
-    const bool grows = counted > 0 && counted % window == 0;
-    if (grows && scale * factor <= 3.4e38F) scale *= factor;
-    if (grows || consecutive_hysteresis) state.overflows_tolerated = 0;
+    state.scale_exhausted = scale <= rule.minimum ? 1 : 0;
+    scale = fmaxf(scale / rule.factor, rule.minimum);
+    return;
   }
-};
+  const Index counted = ++state.clean_steps - (rule.grows_late ? 1 : 0);
+  const bool grows = counted > 0 && counted % rule.window == 0;
+  if (grows && scale * rule.factor <= 3.4e38F) scale *= rule.factor;
+  if (grows || rule.consecutive_hysteresis) state.overflows_tolerated = 0;
+}
 
 /// A kernel that is one thread's work and brings its own code: `operator()`.
 struct Serial {};
@@ -228,7 +217,7 @@ struct PlanUpdate : Serial {
   float limits[max_clip_sets];  // 0 is off
   float order;                  // of the norm; at 2 the parts still hold the loss scale
   double beta1, beta2;
-  ScaleRule scale;
+  LossScale scale;
   const float* units = nullptr;  // by clip set: what the parts divided by, if not the loss scale
 
   ZEROPAR_HOST_DEVICE void operator()() const {
@@ -249,7 +238,7 @@ struct PlanUpdate : Serial {
         rates->rates[rates->count > 1 ? state->applied_updates - rates->first : 0];
     state->skipped = state->gradient_norm <= 3.4e38F ? 0 : 1;
     ++state->attempted_steps;
-    scale.advance(*state);
+    advance_scale(scale, *state);
     if (state->skipped != 0) return;
     const auto t = static_cast<double>(++state->applied_updates);
     state->inverse_bias1 = static_cast<float>(1.0 / (1.0 - pow(beta1, t)));
@@ -266,4 +255,4 @@ struct PlanUpdate : Serial {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

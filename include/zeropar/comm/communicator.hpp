@@ -47,6 +47,7 @@ struct Collective {
   bool is_transfer() const { return kind == Kind::send || kind == Kind::receive; }
 };
 
+/// For messages.
 inline std::string to_string(Collective::Kind kind) {
   switch (kind) {
     case Collective::Kind::all_reduce: return "all-reduce";

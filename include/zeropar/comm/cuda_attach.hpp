@@ -11,6 +11,7 @@
 
 namespace zeropar {
 
+/// What a rank borrows beside the NCCL communicator.
 struct CudaAttachOptions {
   /// On which the rank computes, in order with the caller's own work there.
   cudaStream_t stream = nullptr;

@@ -22,6 +22,8 @@ struct Group {
   int size() const { return static_cast<int>(members.size()); }
 };
 
+namespace detail {
+
 /// The groups that one rank belongs to, and their communicators.
 template <Backend B>
 class Groups {
@@ -38,10 +40,9 @@ class Groups {
                 : mesh.dp == 1 ? &along(Axis::cp)
                                : &connect(Axis::dp, mesh.peers(world.rank(), {Axis::dp, Axis::cp}));
     experts_ = &run_of(along(Axis::dp), mesh.ep);
-    const int share = mesh.coordinate(world.rank(), Axis::dp) % mesh.ep;
+    const int share = mesh.index(world.rank(), Axis::dp) % mesh.ep;
     expert_replicas_ = &part_of(*replicas_, [&](int member) {
-      return mesh.coordinate(replicas_->members[detail::to_size(member)], Axis::dp) % mesh.ep ==
-             share;
+      return mesh.index(replicas_->members[to_size(member)], Axis::dp) % mesh.ep == share;
     });
   }
 
@@ -91,7 +92,7 @@ class Groups {
   static std::vector<int> select(const Group& group, const Keep& keep) {
     std::vector<int> members;
     for (int m = 0; m < group.size(); ++m) {
-      if (keep(m)) members.push_back(group.members[detail::to_size(m)]);
+      if (keep(m)) members.push_back(group.members[to_size(m)]);
     }
     return members;
   }
@@ -128,4 +129,5 @@ class Groups {
   std::map<std::vector<int>, const Group*> stage_sets_;
 };
 
+}  // namespace detail
 }  // namespace zeropar

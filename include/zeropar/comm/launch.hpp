@@ -22,6 +22,7 @@
 
 namespace zeropar {
 
+/// How the ranks of a job start and wait.
 struct LaunchOptions {
   /// CPU threads per rank; 0 shares the cores evenly.
   int threads = 0;

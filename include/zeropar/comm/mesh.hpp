@@ -12,6 +12,7 @@
 
 namespace zeropar {
 
+/// The ways in which a mesh's ranks differ.
 enum class Axis : std::uint8_t {
   dp,  // data parallel: different samples
   tp,  // tensor parallel: different parts of each layer
@@ -19,8 +20,13 @@ enum class Axis : std::uint8_t {
   cp,  // context parallel: different positions of each sample
 };
 
+namespace detail {
+
 inline constexpr std::array all_axes{Axis::dp, Axis::tp, Axis::pp, Axis::cp};
 
+}  // namespace detail
+
+/// "dp", "tp", "pp" or "cp".
 inline std::string to_string(Axis axis) {
   return std::array{"dp", "tp", "pp", "cp"}[static_cast<std::size_t>(axis)];
 }
@@ -37,20 +43,20 @@ struct Mesh {
   int ep = 1;
   /// Neighbouring ranks differ in the last of these. By default that is tp, which talks the most
   /// and so stays within a host.
-  std::array<Axis, all_axes.size()> order{Axis::pp, Axis::dp, Axis::cp, Axis::tp};
+  std::array<Axis, detail::all_axes.size()> order{Axis::pp, Axis::dp, Axis::cp, Axis::tp};
 
-  int extent(Axis axis) const { return this->*member(axis); }
-  int& extent(Axis axis) { return this->*member(axis); }
+  int size(Axis axis) const { return this->*member(axis); }
+  int& size(Axis axis) { return this->*member(axis); }
   int size() const { return dp * tp * pp * cp; }
-  int coordinate(int rank, Axis axis) const { return rank / stride(axis) % extent(axis); }
+  int index(int rank, Axis axis) const { return rank / stride(axis) % size(axis); }
 
   /// The ranks that differ from `rank` on these axes alone, itself included, in ascending order.
   std::vector<int> peers(int rank, std::initializer_list<Axis> axes) const {
-    for (const Axis axis : axes) rank -= coordinate(rank, axis) * stride(axis);
+    for (const Axis axis : axes) rank -= index(rank, axis) * stride(axis);
     std::vector<int> ranks{rank};
     for (const Axis axis : axes) {
       const std::size_t known = ranks.size();
-      for (int i = 1; i < extent(axis); ++i) {
+      for (int i = 1; i < size(axis); ++i) {
         for (std::size_t r = 0; r < known; ++r) ranks.push_back(ranks[r] + (i * stride(axis)));
       }
     }
@@ -60,10 +66,10 @@ struct Mesh {
 
   void validate() const {
     int room = max_ranks;
-    for (const Axis axis : all_axes) {
-      detail::require(extent(axis) >= 1, "the mesh ", *this,
+    for (const Axis axis : detail::all_axes) {
+      detail::require(size(axis) >= 1, "the mesh ", *this,
                       " needs an extent of 1 or more on each axis");
-      room /= extent(axis);
+      room /= size(axis);
       detail::require(std::count(order.begin(), order.end(), axis) == 1,
                       "the order of the mesh must name each axis once, but does not name ", axis,
                       " once");
@@ -87,16 +93,16 @@ struct Mesh {
   template <class Fits>
   Mesh narrowed(Axis axis, const Fits& fits) const {
     Mesh mesh = *this;
-    int& narrow = mesh.extent(axis);
-    while (narrow > 1 && (extent(axis) % narrow != 0 || !fits(narrow))) --narrow;
-    mesh.dp *= extent(axis) / narrow;
+    int& narrow = mesh.size(axis);
+    while (narrow > 1 && (size(axis) % narrow != 0 || !fits(narrow))) --narrow;
+    mesh.dp *= size(axis) / narrow;
     return mesh;
   }
 
   friend std::string to_string(const Mesh& mesh) {
     std::string text = detail::concat("dp=", mesh.dp, ",tp=", mesh.tp);
     for (const Axis axis : {Axis::pp, Axis::cp}) {
-      if (mesh.extent(axis) != 1) text += detail::concat(",", axis, "=", mesh.extent(axis));
+      if (mesh.size(axis) != 1) text += detail::concat(",", axis, "=", mesh.size(axis));
     }
     return mesh.ep != 1 ? detail::concat(text, ",ep=", mesh.ep) : text;
   }
@@ -110,7 +116,7 @@ struct Mesh {
 
   int stride(Axis axis) const {
     int ranks = 1;
-    for (auto inner = order.rbegin(); *inner != axis; ++inner) ranks *= extent(*inner);
+    for (auto inner = order.rbegin(); *inner != axis; ++inner) ranks *= size(*inner);
     return ranks;
   }
 };

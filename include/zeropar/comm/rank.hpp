@@ -33,15 +33,15 @@ class Rank {
                  [&device] { return device.describe(); }, device.capacity(),
                  detail::lazy_bytes_of(device)}),
         world_(std::move(world)),
-        stream_(device, StreamRole::compute),
-        side_stream_(device, StreamRole::side),
+        stream_(device, detail::StreamRole::compute),
+        side_stream_(device, detail::StreamRole::side),
         last_collective_(device),
         groups_(agreed_mesh(), *world_) {}
 
   const Mesh& mesh() const { return mesh_; }
   int index() const { return world_->rank(); }
-  int index(Axis axis) const { return mesh_.coordinate(index(), axis); }
-  int size(Axis axis) const { return mesh_.extent(axis); }
+  int index(Axis axis) const { return mesh_.index(index(), axis); }
+  int size(Axis axis) const { return mesh_.size(axis); }
 
   /// This rank's part of `total` items that are dealt out along `axis`.
   Range share(Axis axis, Index total) const { return share_of(total, size(axis), index(axis)); }
@@ -51,7 +51,7 @@ class Rank {
   Stream& stream() { return stream_; }
   Stream& side_stream() { return side_stream_; }
 
-  Groups<B>& groups() { return groups_; }
+  detail::Groups<B>& groups() { return groups_; }
 
   /// 0, 1, 2 and so on, to tell apart things that every rank makes in the same order.
   std::uint64_t next_ordinal() { return ordinals_++; }
@@ -65,7 +65,7 @@ class Rank {
     if (group.size() == 1) {
       for (const Collective& call : calls) {
         if (call.to == call.from) continue;
-        stream.run(kernels::Copy{call.to, call.from, call.count * size_of(call.dtype)});
+        stream.run(detail::kernels::Copy{call.to, call.from, call.count * size_of(call.dtype)});
       }
       return;
     }
@@ -100,7 +100,7 @@ class Rank {
     stream_.upload(staged.data(), &mine, bytes_of<Index>);
     all.resize(group.members.size());
     gather_counts(group, staged.data<Index>(), 1, all.data(), subject);
-    if constexpr (DryBackend<B>) all.assign(all.size(), mine);
+    if constexpr (detail::DryBackend<B>) all.assign(all.size(), mine);
   }
 
   /// Throws on every rank unless all pass the same statements. It leaves the streams idle.
@@ -117,14 +117,14 @@ class Rank {
     std::vector<Index> lengths(detail::to_size(mesh_.size()));
     detail::gather_bytes(*world_, memory_, stream_, &length, bytes_of<Index>, lengths.data(),
                          subject);
-    if constexpr (DryBackend<B>) lengths[detail::to_size(index())] = length;
+    if constexpr (detail::DryBackend<B>) lengths[detail::to_size(index())] = length;
     const auto first = std::find_if(lengths.begin(), lengths.end(), [](Index n) { return n > 0; });
     if (first == lengths.end()) return {};
     const Index slot = detail::round_up(*first, 4);
     mine.resize(detail::to_size(slot));
     std::string all(mine.size() * lengths.size(), '\0');
     detail::gather_bytes(*world_, memory_, stream_, mine.data(), slot, all.data(), subject);
-    if constexpr (DryBackend<B>)
+    if constexpr (detail::DryBackend<B>)
       all.replace(mine.size() * detail::to_size(index()), mine.size(), mine);
     return all.substr(detail::to_size(slot * (first - lengths.begin())), detail::to_size(*first));
   }
@@ -165,14 +165,14 @@ class Rank {
 
   /// Null if `capture` works here.
   const char* why_not_capturable() const {
-    return GraphBackend<B> ? world_->why_not_capturable() : "this back end has no graphs";
+    return detail::GraphBackend<B> ? world_->why_not_capturable() : "this back end has no graphs";
   }
 
   /// Records what `work` issues, and returns a function that issues it again. The compute stream
   /// must have waited for the side stream, both before and at the end of `work`.
   template <class Work>
   std::function<void()> capture([[maybe_unused]] const Work& work) {
-    if constexpr (GraphBackend<B>) {
+    if constexpr (detail::GraphBackend<B>) {
       // An event cannot cross the edge of a capture, and with the streams joined none needs to.
       last_stream_ = nullptr;
       auto graph = std::make_shared<typename B::Graph>(stream_.capture(work));
@@ -188,7 +188,7 @@ class Rank {
 
  private:
   static std::string describe_launch(const Group& group, std::span<const Collective> calls) {
-    if constexpr (DryBackend<B>) return {};
+    if constexpr (detail::DryBackend<B>) return {};
     return detail::concat(group.axis, ": ", calls.front(), calls.size() > 1 ? ", and more" : "");
   }
 
@@ -211,7 +211,7 @@ class Rank {
   const Stream* last_stream_ = nullptr;
   std::uint64_t ordinals_ = 0;
   Observer observer_;
-  Groups<B> groups_;
+  detail::Groups<B> groups_;
 };
 
 }  // namespace zeropar

@@ -69,7 +69,7 @@ class Recorder final : public Communicator<Meta> {
       : log_(log), mesh_(mesh), members_(log.keep(std::move(members))), job_rank_(job_rank) {
     const auto spans = [&](Axis axis) {
       return std::any_of(members_.begin(), members_.end(), [&](int member) {
-        return mesh.coordinate(member, axis) != mesh.coordinate(job_rank, axis);
+        return mesh.index(member, axis) != mesh.index(job_rank, axis);
       });
     };
     const auto* const found = std::find_if(all_axes.begin(), all_axes.end(), spans);

@@ -17,7 +17,7 @@ namespace zeropar {
 template <Backend B>
 class Threads final : public Communicator<B> {
  public:
-  static constexpr int max_ranks = kernels::max_summands;
+  static constexpr int max_ranks = detail::kernels::max_summands;
 
   Threads(detail::ThreadJob& job, typename B::Device& device, const std::vector<int>& members,
           int rank, int generation = 0)
@@ -174,7 +174,8 @@ class Threads final : public Communicator<B> {
 
   void sum(const Collective& call, Index offset, Range range, Stream& stream) const {
     detail::visit_dtype(call.dtype, [&]<class T>(T) {
-      kernels::AddMany<T> kernel{static_cast<T*>(call.to) + offset, {}, size(), range.size()};
+      detail::kernels::AddMany<T> kernel{
+          static_cast<T*>(call.to) + offset, {}, size(), range.size()};
       for (int m = 0; m < size(); ++m) {
         kernel.x[m] = static_cast<const T*>(member(m).call.from) + range.begin;
       }
@@ -187,7 +188,7 @@ class Threads final : public Communicator<B> {
     const Index bytes = size_of(call.dtype);
     std::byte* to = static_cast<std::byte*>(call.to) + (offset * bytes);
     const std::byte* from = static_cast<const std::byte*>(source) + (range.begin * bytes);
-    if (to != from) stream.run(kernels::Copy{to, from, range.size() * bytes});
+    if (to != from) stream.run(detail::kernels::Copy{to, from, range.size() * bytes});
   }
 
   detail::ThreadJob& job_;

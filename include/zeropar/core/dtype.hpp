@@ -23,21 +23,27 @@ struct Float16 {
   std::uint16_t bits;
 };
 
+/// A `Real` type that is chosen at run time.
 enum class DType : std::uint8_t { fp32, bf16, fp16 };
 
+/// What a tensor can store.
 template <class T>
 concept Real = std::same_as<T, float> || std::same_as<T, BFloat16> || std::same_as<T, Float16>;
 
+/// The type as a value.
 template <Real T>
 inline constexpr DType dtype_of = std::same_as<T, float>      ? DType::fp32
                                   : std::same_as<T, BFloat16> ? DType::bf16
                                                               : DType::fp16;
 
+/// `sizeof`, as an `Index`.
 template <class T>
 inline constexpr Index bytes_of = static_cast<Index>(sizeof(T));
 
+/// The bytes of one element.
 constexpr Index size_of(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }
 
+/// "fp32", "bf16" or "fp16".
 inline std::string to_string(DType dtype) {
   return dtype == DType::fp32 ? "fp32" : dtype == DType::bf16 ? "bf16" : "fp16";
 }
@@ -84,6 +90,7 @@ void visit_dtype(DType dtype, Visitor&& visitor) {
 
 }  // namespace detail
 
+/// Exact.
 ZEROPAR_HOST_DEVICE inline float to_float(float x) { return x; }
 
 ZEROPAR_HOST_DEVICE inline float to_float(BFloat16 x) {

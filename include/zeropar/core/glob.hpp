@@ -8,7 +8,7 @@
 
 #include "zeropar/core/error.hpp"
 
-namespace zeropar {
+namespace zeropar::detail {
 
 /// Whether `pattern` covers all of `name`. `*` stands for any run of characters, dots included,
 /// and `?` for one character.
@@ -35,8 +35,6 @@ constexpr bool glob_matches(std::string_view pattern, std::string_view name) {
   return p == pattern.size();
 }
 
-namespace detail {
-
 inline bool matches_any(const std::vector<std::string>& patterns, std::string_view name) {
   return std::any_of(patterns.begin(), patterns.end(),
                      [&](const std::string& pattern) { return glob_matches(pattern, name); });
@@ -54,8 +52,6 @@ void require_matches(const std::vector<std::string>& patterns, const Items& item
   }
 }
 
-}  // namespace detail
-
 /// A string literal as a template argument.
 template <std::size_t Size>
 struct FixedString {
@@ -67,4 +63,4 @@ struct FixedString {
   constexpr std::string_view view() const { return {text, Size - 1}; }
 };
 
-}  // namespace zeropar
+}  // namespace zeropar::detail

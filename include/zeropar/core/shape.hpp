@@ -13,7 +13,7 @@ namespace zeropar {
 /// The extents of a row-major tensor. No extents at all is a scalar.
 class Shape {
  public:
-  static constexpr int max_rank = 6;
+  static constexpr int max_dims = 6;
   static constexpr Index max_elements = Index{1} << 48;
 
   Shape() = default;
@@ -22,38 +22,38 @@ class Shape {
   }
 
   void push_back(Index extent) {
-    detail::require(rank_ < max_rank, "a shape has at most ", max_rank, " dimensions");
+    detail::require(dims_ < max_dims, "a shape has at most ", max_dims, " dimensions");
     detail::require(extent >= 0, "a shape cannot have the negative extent ", extent);
     Index bound = extent > 0 ? extent : 1;  // zeros must not hide an overflow in a partial product
-    for (int dim = 0; dim < rank_ && bound <= max_elements; ++dim) {
+    for (int dim = 0; dim < dims_ && bound <= max_elements; ++dim) {
       if (__builtin_mul_overflow(bound, (*this)[dim] > 0 ? (*this)[dim] : 1, &bound)) {
         bound = max_elements + 1;
       }
     }
     detail::require(bound <= max_elements, "the shape ", *this, " times ", extent,
                     " exceeds the limit of 2^48 elements");
-    extents_[static_cast<std::size_t>(rank_++)] = extent;
+    extents_[static_cast<std::size_t>(dims_++)] = extent;
   }
 
-  int rank() const { return rank_; }
+  int dims() const { return dims_; }
 
   /// A negative `dim` counts from the end.
   int resolve(int dim) const {
-    detail::require(dim >= -rank_ && dim < rank_, "the shape ", *this, " has no dimension ", dim);
-    return dim < 0 ? dim + rank_ : dim;
+    detail::require(dim >= -dims_ && dim < dims_, "the shape ", *this, " has no dimension ", dim);
+    return dim < 0 ? dim + dims_ : dim;
   }
 
   Index operator[](int dim) const { return extents_[static_cast<std::size_t>(resolve(dim))]; }
 
-  Index elements() const { return product(0, rank_); }
+  Index elements() const { return product(0, dims_); }
   Index before(int dim) const { return product(0, resolve(dim)); }
-  Index after(int dim) const { return product(resolve(dim) + 1, rank_); }
+  Index after(int dim) const { return product(resolve(dim) + 1, dims_); }
 
   /// The same shape with one extent replaced.
   Shape with(int dim, Index extent) const {
     const int replaced = resolve(dim);
     Shape result;
-    for (int d = 0; d < rank_; ++d) result.push_back(d == replaced ? extent : (*this)[d]);
+    for (int d = 0; d < dims_; ++d) result.push_back(d == replaced ? extent : (*this)[d]);
     return result;
   }
 
@@ -61,7 +61,7 @@ class Shape {
 
   friend std::string to_string(const Shape& shape) {
     std::string text = "[";
-    for (std::size_t d = 0; d < static_cast<std::size_t>(shape.rank_); ++d) {
+    for (std::size_t d = 0; d < static_cast<std::size_t>(shape.dims_); ++d) {
       text += detail::concat(d > 0 ? ", " : "", shape.extents_[d]);
     }
     return text + "]";
@@ -74,8 +74,8 @@ class Shape {
     return result;
   }
 
-  std::array<Index, max_rank> extents_{};
-  int rank_ = 0;
+  std::array<Index, max_dims> extents_{};
+  int dims_ = 0;
 };
 
 /// The half-open interval [begin, end).

@@ -24,8 +24,8 @@ inline BorrowedParameter describe_dlpack(const std::string& name, const DLTensor
   require(is(kDLFloat, 32) || is(kDLFloat, 16) || is(kDLBfloat, 16), name, " has the DLPack code ",
           int{tensor.dtype.code}, " with ", int{tensor.dtype.bits},
           " bits, not fp32, bf16 or fp16");
-  require(tensor.ndim >= 0 && tensor.ndim <= Shape::max_rank, name, " has ", tensor.ndim,
-          " dimensions, but at most ", Shape::max_rank, " are allowed");
+  require(tensor.ndim >= 0 && tensor.ndim <= Shape::max_dims, name, " has ", tensor.ndim,
+          " dimensions, but at most ", Shape::max_dims, " are allowed");
   Shape shape;
   for (int dim = 0; dim < tensor.ndim; ++dim) shape.push_back(tensor.shape[dim]);
   for (int dim = 0; dim < tensor.ndim && tensor.strides != nullptr; ++dim) {

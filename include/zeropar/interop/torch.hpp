@@ -19,14 +19,13 @@
 namespace zeropar {
 
 /// ZeRO 0 to 2 for a LibTorch module, in place of its optimizer. Each gradient is taken and freed
-/// as soon as autograd has it. The module's parameters must stay where they are.
+/// as soon as autograd has it. Made by `shard_optimizer`.
 template <class ThePolicy, Backend B>
 class TorchOptimizer {
  public:
-  /// Collective. Every rank starts from the first one's parameters; buffers stay each rank's own.
-  template <class Optimizer = AdamW>
-  TorchOptimizer(ThePolicy /*policy*/, Rank<B>& rank, torch::nn::Module& module,
-                 const Optimizer& optimizer, const EngineOptions& options = {})
+  template <class Optimizer>
+  TorchOptimizer(Rank<B>& rank, const Optimizer& optimizer, torch::nn::Module& module,
+                 const EngineOptions& options)
       : sharded_(
             shard_optimizer<ThePolicy>(rank, optimizer, describe(rank, module, options), options)) {
     for (Tracked& tracked : tracked_) {
@@ -79,8 +78,9 @@ class TorchOptimizer {
                   "use Zero<2>, or shard_optimizer with acquire and release");
     std::vector<BorrowedParameter> parameters;
     rank.all_or_none("reading a module", [&] {
-      detail::require(options.zero_stage != 3 && options.frozen.empty(),
-                      "TorchOptimizer takes stages 0 to 2, and freezes by requires_grad alone");
+      detail::require(
+          options.zero_stage != 3 && options.frozen.empty(),
+          "a LibTorch module takes stages 0 to 2, and is frozen by requires_grad alone");
       std::unordered_set<const void*> seen;  // autograd sums the gradients of a tied tensor itself
       for (const auto& item : module.named_parameters()) {
         const torch::Tensor& tensor = item.value();
@@ -122,5 +122,14 @@ class TorchOptimizer {
   std::vector<Tracked> tracked_;  // first: it is filled while `sharded_` is made
   ShardedOptimizer<B> sharded_;
 };
+
+/// Shards `optimizer` over a module, whose parameters must stay where they are. Collective. Every
+/// rank starts from the first one's parameters; buffers stay each rank's own.
+template <class ThePolicy, Backend B, class Optimizer = AdamW>
+TorchOptimizer<ThePolicy, B> shard_optimizer(Rank<B>& rank, const Optimizer& optimizer,
+                                             torch::nn::Module& module,
+                                             const EngineOptions& options = {}) {
+  return {rank, optimizer, module, options};
+}
 
 }  // namespace zeropar

@@ -88,7 +88,7 @@ inline float npy_value(char* bytes, const NpyHeader& header) {
 /// Where element `index` of a column-major array lies in row-major order.
 inline Index row_major_place(Index index, const Shape& shape) {
   Index place = 0;
-  for (int dim = 0; dim < shape.rank(); ++dim) {
+  for (int dim = 0; dim < shape.dims(); ++dim) {
     place = (place * shape[dim]) + (index % shape[dim]);
     index /= shape[dim];
   }

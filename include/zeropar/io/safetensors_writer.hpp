@@ -34,7 +34,7 @@ class SafetensorsWriter {
     boost::json::object header{{"__metadata__", boost::json::object{{"format", "pt"}}}};
     for (const TensorHeading& tensor : tensors) {
       boost::json::array shape;
-      for (int dim = 0; dim < tensor.shape.rank(); ++dim) shape.emplace_back(tensor.shape[dim]);
+      for (int dim = 0; dim < tensor.shape.dims(); ++dim) shape.emplace_back(tensor.shape[dim]);
       header[tensor.name] = boost::json::object{
           {"dtype", tensor.dtype == DType::fp32   ? "F32"
                     : tensor.dtype == DType::bf16 ? "BF16"

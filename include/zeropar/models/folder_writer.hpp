@@ -18,6 +18,7 @@
 
 namespace zeropar {
 
+/// For `export_model` and `export_adapter`.
 struct ExportOptions {
   std::optional<DType> dtype{};  // default: that of the working weights
   /// The folder that the model came from, if any, for its config.json and tokenizer.

@@ -30,6 +30,8 @@ using GptSequenceParallel =
     Plan<Rule<"wte", RowWise, ScatterSequence>, Rule<"*.c_proj", RowWise, ScatterSequence>,
          Rule<"attn.*", ColWise>, Rule<"mlp.*", ColWise>, Rule<"lm_head", ColWise, Optional>>;
 
+namespace detail {
+
 template <class ThePlan>
 struct GptAttention {
   std::optional<Planned<ThePlan, "attn.c_attn", FusedLinear<3>>> qkv;
@@ -42,7 +44,7 @@ struct GptAttention {
   GptAttention(const Scope& s, const GptConfig& c)
       : options{c.head_size(), c.causal, c.attention_dropout} {
     constexpr bool split = decltype(k)::value_type::splits_output;
-    if (split) detail::require_heads_split(c.heads, s.mesh(), s.path(), " heads");
+    if (split) require_heads_split(c.heads, s.mesh(), s.path(), " heads");
     s.sequence().require_heads(c.heads / (split ? s.mesh().tp : 1), s.path());
     if (c.fused_qkv) {
       qkv.emplace(s / "c_attn", c.hidden, c.hidden, c.linear());
@@ -114,16 +116,18 @@ struct GptBlock {
   }
 };
 
+}  // namespace detail
+
 /// GPT without a head: tokens [batch, seq] to hidden states [batch, seq, hidden].
 template <class ThePlan = Plan<>>
 struct GptBody {
   GptConfig config;
   Planned<ThePlan, "wte", Embedding> embed;
   Planned<ThePlan, "wpe", Embedding> position_table;
-  Blocks<GptBlock<ThePlan>> layers;
+  Blocks<detail::GptBlock<ThePlan>> layers;
   Planned<ThePlan, "ln_f", LayerNorm> norm;
   std::optional<Planned<ThePlan, "top_query_embedding", Embedding>> query_table;
-  std::optional<Blocks<GptBlock<ThePlan>>> top_layer;
+  std::optional<Blocks<detail::GptBlock<ThePlan>>> top_layer;
 
   GptBody(const Scope& s, const GptConfig& requested)
       : config(requested.resolved()),

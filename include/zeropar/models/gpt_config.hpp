@@ -8,6 +8,7 @@
 
 namespace zeropar {
 
+/// The sizes and variants of a `Gpt`. The first four have no default.
 struct GptConfig {
   Index vocabulary = 0;
   Index hidden = 0;

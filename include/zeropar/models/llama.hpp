@@ -12,6 +12,7 @@
 
 namespace zeropar {
 
+/// The sizes and variants of a `Llama`. The first five have no default.
 struct LlamaConfig {
   Index vocabulary = 0;
   Index hidden = 0;
@@ -29,7 +30,7 @@ struct LlamaConfig {
   bool mlp_bias = false;
   bool tied_head = false;
   float init_deviation = 0.02F;
-  std::optional<Index> padding_id{};  // its embedding gets no gradient
+  std::optional<Token> padding_id{};  // its embedding gets no gradient
   float attention_dropout = 0.0F;
   float residual_dropout = 0.0F;   // on the output of each attention and MLP
   bool learned_positions = false;  // a table, added to the embeddings
@@ -85,6 +86,8 @@ using LlamaSequenceParallel =
          Rule<"*.down_proj", RowWise, ScatterSequence>, Rule<"*_proj", ColWise>,
          Rule<"lm_head", ColWise>>;
 
+namespace detail {
+
 template <class ThePlan>
 struct LlamaAttention {
   Planned<ThePlan, "self_attn.q_proj", Linear> q;
@@ -103,8 +106,7 @@ struct LlamaAttention {
         o(s / "o_proj", c.heads * c.head_size, c.hidden, c.linear(c.attention_bias)),
         rotation{c.head_size, c.rope_theta, c.rope_scaling},
         dropout_rate(c.attention_dropout) {
-    if (k.splits_output)
-      detail::require_heads_split(c.kv_heads, s.mesh(), s.path(), " key/value heads");
+    if (k.splits_output) require_heads_split(c.kv_heads, s.mesh(), s.path(), " key/value heads");
     s.sequence().require_heads(c.kv_heads / (k.splits_output ? s.mesh().tp : 1), s.path());
   }
 
@@ -161,6 +163,8 @@ struct LlamaBlock {
   }
 };
 
+}  // namespace detail
+
 /// Llama with Hugging Face's parameter names: tokens [batch, seq] to logits [batch, seq,
 /// vocabulary].
 template <class ThePlan = Plan<>>
@@ -169,7 +173,7 @@ struct Llama {
   Planned<ThePlan, "embed_tokens", Embedding> embed;
   std::optional<Planned<ThePlan, "position_embedding", Embedding>> position_table;
   std::optional<Planned<ThePlan, "global_layer", Linear>> global_layer;
-  Blocks<LlamaBlock<ThePlan>> layers;
+  Blocks<detail::LlamaBlock<ThePlan>> layers;
   Planned<ThePlan, "norm", RmsNorm> norm;
   Planned<ThePlan, "lm_head", Linear> head;
 

@@ -114,7 +114,7 @@ inline LlamaConfig read_llama_config(const std::string& folder) {
   }
   if (json.find("pad_token_id") != nullptr) {  // a negative one counts from the end
     const Index id = json.integer("pad_token_id", {-config.vocabulary, config.vocabulary});
-    config.padding_id = id < 0 ? id + config.vocabulary : id;
+    config.padding_id = static_cast<Token>(id < 0 ? id + config.vocabulary : id);
   }
   for (const char* spelling : {"rope_parameters", "rope_scaling"}) {  // the newer, then the older
     if (json.find(spelling) == nullptr) continue;

@@ -31,8 +31,8 @@ HostTensor<float> gather_stored(ShardedModel<B>& model, const StoredTensor& tens
 
 /// Throws what `export_model` can be seen to throw before training: the folder cannot be written or
 /// is the source, or transformers has no such Llama. Not collective, and leaves nothing behind.
-inline void check_export(const ModelConfig& config, const std::string& folder,
-                         const ExportOptions& options = {}) {
+inline void check_model_export(const ModelConfig& config, const std::string& folder,
+                               const ExportOptions& options = {}) {
   detail::model_json(config, DType::fp32, options.source_folder);
   detail::require_exportable(folder, options);
 }

@@ -65,8 +65,9 @@ inline void match_file(std::vector<StoredTensor>& tensors, const Safetensors& we
 /// time where the file has them transposed. Collective. Throws, with nothing changed, if a tensor
 /// is missing, unexpected or of the wrong shape.
 template <Backend B>
-void load_model(ShardedModel<B>& model, const ModelConfig& config, const Safetensors& weights,
+void load_model(ShardedModel<B>& model, const ModelConfig& config, const std::string& folder,
                 const std::string& prefix = "") {
+  const Safetensors weights(folder);
   std::vector<detail::StoredTensor> tensors =
       detail::stored_tensors(model.parameters(), prefix, std::holds_alternative<GptConfig>(config));
   detail::match_file(tensors, weights, config);
@@ -76,8 +77,8 @@ void load_model(ShardedModel<B>& model, const ModelConfig& config, const Safeten
 
 /// For an engine whose whole model it is.
 template <class Sharded>
-void load_model(Sharded& engine, const Safetensors& weights) {
-  load_model(engine, engine.model().config, weights);
+void load_model(Sharded& engine, const std::string& folder) {
+  load_model(engine, engine.model().config, folder);
 }
 
 }  // namespace zeropar

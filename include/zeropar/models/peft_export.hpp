@@ -130,7 +130,7 @@ class Contents {
     std::string key = short_name(record.name);
     const StoredTensor stored{key, {&record}, gpt_stores_transposed(key)};
     if (targets_.contains(module_of(record))) {
-      require(!lora().pissa || record.shape.rank() < 2, "PiSSA has taken its factors out of ",
+      require(!lora().pissa || record.shape.dims() < 2, "PiSSA has taken its factors out of ",
               record.name, ", which is trained too; export the merged model");
       key.insert(key.rfind('.'), base_layer);
     }

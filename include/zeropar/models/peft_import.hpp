@@ -115,7 +115,7 @@ void load_adapter(ShardedModel<B>& model, const std::string& folder,
   detail::require(std::abs(own->scale() - saved.scale()) <= 1e-6F * saved.scale(), folder,
                   " has a scale of ", saved.scale(), ", but the model's adapters one of ",
                   own->scale());
-  for (const AdaptedLayer& layer : model.adapted_layers()) {
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
     detail::require(!layer.name.starts_with(prefix) ||
                         std::count(saved.targets.begin(), saved.targets.end(), layer.name) > 0,
                     folder, " has no adapter for ", layer.name);

@@ -21,7 +21,7 @@ struct StoredTensor {
 
   Shape shape() const {
     const Shape& part = parts.front()->shape;
-    if (part.rank() == 0) return part;
+    if (part.dims() == 0) return part;
     const Index rows = part[0] * std::ssize(parts);
     return transposed ? Shape{part[1], rows} : part.with(0, rows);
   }

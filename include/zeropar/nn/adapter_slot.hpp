@@ -43,7 +43,7 @@ inline Adapter fill_adapter_slot(const Scope& scope, Parameter weight, Parameter
     adapter.down = factor("lora_A.weight", {rank, in}, uniform(in), 1);
     if (options.mixer) adapter.mixer = factor("lora_AB.weight", {rank, rank}, uniform(rank), {});
     adapter.up = factor("lora_B.weight", {out, rank}, zeros, 0);
-    adapter.up.record().lr_multiplier = options.up_rate;
+    adapter.up.record().lr_multiplier = options.up_lr_multiplier;
   }
   if (options.pissa) {
     require(rank <= std::min(in, out), scope.path(), ": PiSSA cannot take a rank of ", rank,

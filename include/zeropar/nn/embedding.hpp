@@ -7,10 +7,11 @@
 
 namespace zeropar {
 
+/// For an `Embedding` of any style.
 struct EmbeddingOptions {
   Init init = Init::normal(1.0F);
   /// Lookups give this row no gradient.
-  std::optional<Index> padding_id{};
+  std::optional<Token> padding_id{};
 };
 
 namespace detail {
@@ -20,7 +21,7 @@ class EmbeddingParameters {
   using Settings = EmbeddingOptions;
 
   Parameter weight() const { return weight_; }  // [vocabulary, hidden]
-  std::optional<Index> padding_id() const { return padding_id_; }
+  std::optional<Token> padding_id() const { return padding_id_; }
 
  protected:
   template <class P>
@@ -39,12 +40,13 @@ class EmbeddingParameters {
 
  private:
   Parameter weight_;
-  std::optional<Index> padding_id_;
+  std::optional<Token> padding_id_;
 };
 
 }  // namespace detail
 
-/// ids[...] to vectors [..., hidden], with the whole table on every tp rank.
+/// ids[...] to vectors [..., hidden], with the whole table on every tp rank. Throws on an id
+/// outside the vocabulary.
 class Embedding : public detail::EmbeddingParameters {
  public:
   static constexpr bool splits_output = false;

@@ -15,7 +15,7 @@ namespace zeropar {
 /// A mixture of experts: x[batch, seq, hidden] to the same shape and placement. It declares
 /// `<scope>.gate`, and `<scope>.experts.0` and so on, which the ep ranks share out. An expert is
 /// any layer that treats each row by itself, and may be split over tp. See `with_balance` for the
-/// loss.
+/// loss. Throws unless ep divides their count.
 template <class Expert>
 class Experts {
  public:

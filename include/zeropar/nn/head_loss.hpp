@@ -7,6 +7,7 @@
 
 namespace zeropar {
 
+/// Trades the logits' memory for passes over the head's gradient.
 struct HeadLossOptions {
   /// The rows of logits that exist at once. Each chunk passes over the head's whole gradient, which
   /// slows a GPU down if there are far fewer.

@@ -6,7 +6,7 @@
 namespace zeropar {
 
 /// Gives each row of x[..., size] a mean of zero and a variance of one, then a learned gain and
-/// bias.
+/// bias. Placements and errors are those of `layer_norm`.
 class LayerNorm {
  public:
   LayerNorm(const Scope& scope, Index size, float epsilon = 1e-5F)

@@ -13,6 +13,7 @@
 
 namespace zeropar {
 
+/// For a `Linear` of any style.
 struct LinearOptions {
   bool bias = false;
   /// The default is PyTorch's: uniform within 1 / sqrt(in). A bias starts at zero.
@@ -77,7 +78,9 @@ std::array<X, Parts> segments_of(const X& x) {
 
 }  // namespace detail
 
-/// y[..., out] = x[..., in] weight^T + bias, with the whole weight on every tp rank.
+/// y[..., out] = x[..., in] weight^T + bias, with the whole weight on every tp rank. It keeps any
+/// placement with whole features. Throws if x has another size, or a tied weight another shape or
+/// split.
 class Linear : public detail::LinearParameters {
  public:
   static constexpr bool splits_output = false;

@@ -10,6 +10,7 @@
 
 namespace zeropar {
 
+/// Which biases LoRA trains: none, those of the adapted layers, or all.
 enum class TrainedBiases : std::uint8_t { none, adapted, all };
 
 /// Gives linear layers of an unchanged model low-rank adapters, and freezes all else.
@@ -25,18 +26,20 @@ struct LoraOptions {
   std::vector<std::string> trainable{};
   TrainedBiases biases = TrainedBiases::none;
 
-  bool rank_stabilized = false;  // rsLoRA: the scale is alpha / sqrt(rank), not alpha / rank
-  float up_rate = 1.0F;          // LoRA+: multiplies the learning rate of the second factor
-  bool pissa = false;            // the factors start as the weight's top: see `start_pissa`
-  bool quick = false;            // one product with the merged weight
-  bool mixer = false;            // a trained square between the factors
-  bool mora = false;             // one square of as many values, in place of the factors
+  bool rank_stabilized = false;   // rsLoRA: the scale is alpha / sqrt(rank), not alpha / rank
+  float up_lr_multiplier = 1.0F;  // LoRA+: multiplies the learning rate of the second factor
+  bool pissa = false;             // the factors start as the weight's top: see `start_pissa`
+  bool quick = false;             // one product with the merged weight
+  bool mixer = false;             // a trained square between the factors
+  bool mora = false;              // one square of as many values, in place of the factors
 
   float scale() const {
     const auto r = static_cast<float>(rank);
     return mora ? 1.0F : alpha / (rank_stabilized ? std::sqrt(r) : r);
   }
 };
+
+namespace detail {
 
 /// A linear layer that got an adapter.
 struct AdaptedLayer {
@@ -47,19 +50,19 @@ struct AdaptedLayer {
   Parameter first_down{}, first_up{};
 };
 
-namespace detail {
-
 inline void validate(const LoraOptions& o) {
   require(o.rank >= 1 && o.rank <= LoraOptions::max_rank, "LoraOptions: the rank must be 1 to ",
           LoraOptions::max_rank, ", not ", o.rank);
-  require(o.alpha > 0.0F && std::isfinite(o.alpha) && o.up_rate >= 0.0F && std::isfinite(o.up_rate),
-          "LoraOptions: needs a positive alpha and an up_rate of 0 or more, but got ", o.alpha,
-          " and ", o.up_rate);
+  require(o.alpha > 0.0F && std::isfinite(o.alpha) && o.up_lr_multiplier >= 0.0F &&
+              std::isfinite(o.up_lr_multiplier),
+          "LoraOptions: needs a positive alpha and an up_lr_multiplier of 0 or more, but got ",
+          o.alpha, " and ", o.up_lr_multiplier);
   require_dropout_rate(o.dropout, "LoraOptions");
   require(!o.quick || (o.dropout == 0.0F && !o.mixer),
           "LoraOptions: the quick form is one product, so it has no dropout and no mixer");
   require(!o.pissa || !o.mixer, "LoraOptions: PiSSA starts two factors, so it has no mixer");
-  const bool varied = o.quick || o.mixer || o.pissa || o.rank_stabilized || o.up_rate != 1.0F;
+  const bool varied =
+      o.quick || o.mixer || o.pissa || o.rank_stabilized || o.up_lr_multiplier != 1.0F;
   require(!o.mora || !varied,
           "LoraOptions: MoRA has one square and no scale, so it combines with no other variant");
 }

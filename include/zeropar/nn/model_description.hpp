@@ -56,7 +56,7 @@ class ModelDescription {
   const std::deque<BlockRecord>& blocks() const { return blocks_; }
   const std::optional<LoraOptions>& lora() const { return lora_; }
   const std::vector<AdaptedLayer>& adapted() const { return adapted_; }
-  int ep_index() const { return mesh().coordinate(rank_, Axis::dp) % mesh().ep; }
+  int ep_index() const { return mesh().index(rank_, Axis::dp) % mesh().ep; }
   /// Null unless a layer has given one.
   const char*& why_not_capturable() { return why_not_capturable_; }
   const char* why_not_capturable() const { return why_not_capturable_; }
@@ -83,7 +83,7 @@ class ModelDescription {
       record.split_dim = shape.resolve(placement.dim);
       record.segments = segments;
       record.split =
-          share_of(shape[placement.dim] / segments, mesh().tp, mesh().coordinate(rank_, Axis::tp));
+          share_of(shape[placement.dim] / segments, mesh().tp, mesh().index(rank_, Axis::tp));
     }
     use(record);
     return record;

@@ -12,11 +12,11 @@ namespace detail {
 
 template <class... Options>
 struct ColWiseOutput {
-  static_assert(((is_one_of<Options, GatherOutput, OnlyWeight, OnlyBias> ||
-                  is_sequence_option<Options>) &&
-                 ...),
-                "zeropar: the options of a ColWise layer are GatherOutput, ScatterSequence, "
-                "SequenceEnd and SequenceDisable; SplitInput and PartialOutput belong to RowWise");
+  static_assert(
+      ((is_one_of<Options, GatherOutput, OnlyWeight, OnlyBias> || is_sequence_option<Options>) &&
+       ...),
+      "zeropar: the options of a ColWise layer are GatherOutput, ScatterSequence, "
+      "GatherSequence and SequenceDisable; SplitInput and PartialOutput belong to RowWise");
   using Type = typename AskedPlacements<Shard<feature>, Options...>::Output;
 };
 
@@ -36,7 +36,9 @@ using RowWiseOutput = typename AskedPlacements<Replicate, Options...>::Output;
 }  // namespace detail
 
 /// `Layer` spread over the tensor axis. It is constructed and called like `Layer`, and gives the
-/// same numbers. Sizes need not divide evenly.
+/// same numbers. Sizes need not divide evenly. ColWise takes whole features or ids, and gives
+/// `Shard<feature>`. RowWise takes `Shard<feature>` or ids, and gives `Replicate`. styles.hpp has
+/// the options.
 template <class Style, class Layer, class... Options>
 class Parallel {
   static_assert(!std::is_same_v<Layer, Layer>,

@@ -48,7 +48,7 @@ constexpr std::string_view tensor_of(std::string_view pattern) {
 /// The style `Replicate` leaves them as they are, to exempt them from a later rule. A pattern that
 /// ends in ".weight" or ".bias" splits only that tensor of them. ColWise and RowWise pass over
 /// members that are no Linear or Embedding, except for a norm whose weight the pattern names.
-template <FixedString Pattern, class Style, class... Options>
+template <detail::FixedString Pattern, class Style, class... Options>
 struct Rule {
   static constexpr detail::RuleInfo info{Pattern.view(), detail::is_one_of<Optional, Options...>,
                                          detail::is_one_of<Style, ColWise, RowWise>};
@@ -83,7 +83,7 @@ struct Plan {
                            (std::is_same_v<Layer, Embedding> && tensor != ".bias") ||
                            (std::is_same_v<Layer, RmsNorm> && tensor == ".weight");
       const std::string_view layers = rule.pattern.substr(0, rule.pattern.size() - tensor.size());
-      if (applies && glob_matches(layers, member)) break;
+      if (applies && detail::glob_matches(layers, member)) break;
       ++position;
     }
     return position;
@@ -138,7 +138,7 @@ struct PlanChoice {
 
 /// A model's member, as `ThePlan` wants it. `Name` is what rules match; it has no layer index,
 /// as in "mlp.up_proj". Under `Plan<>` this is `Layer` itself.
-template <class ThePlan, FixedString Name, class Layer>
+template <class ThePlan, detail::FixedString Name, class Layer>
 using Planned = typename detail::PlanChoice<ThePlan, Name, Layer>::Type;
 
 }  // namespace zeropar

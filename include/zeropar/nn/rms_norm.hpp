@@ -6,6 +6,7 @@
 namespace zeropar {
 
 /// Scales each row of x[..., size] to a root mean square of one, then by a learned weight.
+/// Placements and errors are those of `rms_norm`.
 class RmsNorm {
  public:
   static constexpr float default_epsilon = 1e-6F;

@@ -23,7 +23,7 @@ class Scope {
 
   const std::string& path() const { return path_; }
   const Mesh& mesh() const { return model_->mesh(); }
-  const SequenceSplit& sequence() const { return model_->sequence(); }
+  const detail::SequenceSplit& sequence() const { return model_->sequence(); }
 
   /// Declares `<path>.<name>`, with the shape of the whole parameter. `placement` is `Replicate`
   /// or a `Shard`. Throws if the name is taken.

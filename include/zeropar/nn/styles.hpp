@@ -32,9 +32,8 @@ struct SequenceWise {};
 struct SequenceEnable {};
 /// Split the output on the sequence. After RowWise, that is one reduce-scatter.
 struct ScatterSequence {};
-using SequenceBegin = ScatterSequence;
 /// Gather the inputs.
-struct SequenceEnd {};
+struct GatherSequence {};
 /// Gather the inputs, and split the output on the sequence.
 struct SequenceDisable {};
 
@@ -46,7 +45,7 @@ struct OnlyBias {};
 
 template <class Tag>
 inline constexpr bool is_sequence_option =
-    is_one_of<Tag, ScatterSequence, SequenceEnd, SequenceDisable>;
+    is_one_of<Tag, ScatterSequence, GatherSequence, SequenceDisable>;
 
 template <class Tag>
 inline constexpr bool is_sequence_style =
@@ -59,7 +58,7 @@ struct AskedPlacements {
   static constexpr bool any = (is_one_of<Wanted, Tags...> || ...);
 
   static constexpr bool splits_input = any<SequenceWise, SequenceEnable>;
-  static constexpr bool gathers_input = any<SequenceEnd, SequenceDisable>;
+  static constexpr bool gathers_input = any<GatherSequence, SequenceDisable>;
   static constexpr bool splits_output = any<ScatterSequence, SequenceDisable>;
   static constexpr bool gathers_output = any<GatherOutput, SequenceEnable>;
   static_assert(splits_input + gathers_input <= 1 &&

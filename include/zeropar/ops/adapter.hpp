@@ -6,7 +6,7 @@
 #include "zeropar/ops/product.hpp"
 #include "zeropar/ops/rotary_table.hpp"
 
-namespace zeropar {
+namespace zeropar::detail {
 
 /// What LoRA adds to a linear layer: scale * dropout(x) down^T mixer^T up^T. Each factor is split
 /// as the side of the weight that it shares, so an adapter adds no collective to a layer.
@@ -26,8 +26,6 @@ struct Adapter {
     return trainable(down) || trainable(mixer) || trainable(up) || trainable(square);
   }
 };
-
-namespace detail {
 
 /// y = x (weight + adapter)^T on one rank's shards.
 template <Backend B, Real T>
@@ -178,5 +176,4 @@ void AdaptedProduct<B, T>::record(const LocalMatrix& x, const Shape& shape, Plac
   record_product<T>(context_, mapped(thin, thin.rows, thin.columns, scale), adapter_.up, y, true);
 }
 
-}  // namespace detail
-}  // namespace zeropar
+}  // namespace zeropar::detail

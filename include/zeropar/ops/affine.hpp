@@ -20,7 +20,7 @@ Matrix columns_for(const Tensor<B, T, P>& x, Parameter vector, const char* opera
                 "redistribute<Replicate> it first");
 
   if (vector->shape.elements() == 1 && !vector->split_dim) return {x.size(), 1};
-  require(x.shape().rank() > 0 && vector->shape == Shape{x.shape()[feature]}, operation, ": ",
+  require(x.shape().dims() > 0 && vector->shape == Shape{x.shape()[feature]}, operation, ": ",
           vector->name, " is ", vector->shape, ", but needs one value, or one for each feature of ",
           x.shape());
   require_features_apart(x.context(), x.shape(), vector->name);
@@ -30,7 +30,8 @@ Matrix columns_for(const Tensor<B, T, P>& x, Parameter vector, const char* opera
 
 }  // namespace detail
 
-/// x + bias, where the bias has one value, or one for each feature.
+/// x + bias, where the bias has one value, or one for each feature. x is [..., features] and not
+/// `Partial`. Throws on a bias of another size.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   Context<B>& context = x.context();
@@ -38,21 +39,22 @@ Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || bias->trainable);
   const detail::VectorParameter<B, T> vector(context, bias, P::placement);
   const Buffer b = vector.value();
-  context.run(
-      kernels::ColumnAffine<T>{y.data(), x.data(), nullptr, b.data<T>(), m.rows, m.columns});
+  context.run(detail::kernels::ColumnAffine<T>{y.data(), x.data(), nullptr, b.data<T>(), m.rows,
+                                               m.columns});
 
   context.on_backward(y.node(), bias, [=, &context, input = x.node()](const Buffer& dy) {
     context.template add_gradient<T>(*input, dy, m.rows * m.columns);
     if (!bias->trainable) return;
     vector.write_gradient([&](GradientTarget<float> db) {
-      context.run(
-          kernels::ColumnSum<T>{db.data, dy.data<T>(), nullptr, m.rows, m.columns, db.accumulate});
+      context.run(detail::kernels::ColumnSum<T>{db.data, dy.data<T>(), nullptr, m.rows, m.columns,
+                                                db.accumulate});
     });
   });
   return y;
 }
 
-/// x * factor, where the factor has one value, or one for each feature.
+/// x * factor, where the factor has one value, or one for each feature. Placements and errors are
+/// those of `add_bias`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> scale(const Tensor<B, T, P>& x, Parameter factor) {
   Context<B>& context = x.context();
@@ -60,15 +62,16 @@ Tensor<B, T, P> scale(const Tensor<B, T, P>& x, Parameter factor) {
   const detail::VectorParameter<B, T> vector(context, factor, P::placement);
   const auto times_factor = [=, &context](T* to, const T* from) {
     const Buffer f = vector.value();
-    context.run(kernels::ColumnAffine<T>{to, from, f.data<T>(), nullptr, m.rows, m.columns});
+    context.run(
+        detail::kernels::ColumnAffine<T>{to, from, f.data<T>(), nullptr, m.rows, m.columns});
   };
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || factor->trainable);
   times_factor(y.data(), x.data());
 
   context.on_weight_backward(y.node(), factor, [=, &context, saved = x.buffer()](const Buffer& dy) {
     vector.write_gradient([&](GradientTarget<float> df) {
-      context.run(kernels::ColumnSum<T>{df.data, dy.data<T>(), saved.template data<T>(), m.rows,
-                                        m.columns, df.accumulate});
+      context.run(detail::kernels::ColumnSum<T>{df.data, dy.data<T>(), saved.template data<T>(),
+                                                m.rows, m.columns, df.accumulate});
     });
   });
   if (x.needs_gradient()) {

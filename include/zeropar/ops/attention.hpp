@@ -22,7 +22,7 @@ void require_heads_split(Index heads, const Mesh& mesh, const Name& consumer, co
 /// How many whole heads this rank holds of x[batch, seq, heads * head_size].
 template <Backend B, Real T, class P>
 Index local_heads(const Tensor<B, T, P>& x, Index head_size, const char* operation) {
-  require(x.shape().rank() == 3 && head_size > 0 && x.shape()[feature] > 0 &&
+  require(x.shape().dims() == 3 && head_size > 0 && x.shape()[feature] > 0 &&
               x.shape()[feature] % head_size == 0,
           operation, ": expected [batch, seq, heads * ", head_size, "], but got ", x.shape());
   if constexpr (std::is_same_v<P, Shard<feature>>) {
@@ -71,6 +71,7 @@ Tensor<B, T, P> record_attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK
 
 }  // namespace detail
 
+/// For `attention`. `head_size` has no default.
 struct AttentionOptions {
   Index head_size = 0;
   bool causal = true;
@@ -78,10 +79,11 @@ struct AttentionOptions {
   std::optional<float> scale{};  // of the scores, in place of 1 / sqrt(head_size)
 };
 
-/// softmax(q k^T / sqrt(head_size)) v for each head, without ever storing the score matrix.
-/// q is [batch, seq, heads * head_size]; k and v may have fewer heads, each serving a group.
-/// Under context parallelism it reaches the whole sequence. With `documents`, a query sees only
-/// keys of its own, causal or not.
+/// softmax(q k^T / sqrt(head_size)) v for each head, without ever storing the score matrix. q is
+/// [batch, seq, heads * head_size]; k and v may have fewer heads, each serving a group. Under
+/// context parallelism it reaches the whole sequence. With `documents`, a query sees only keys of
+/// its own, causal or not. All three are whole, or all are `Shard<feature>`. Throws if their shapes
+/// disagree, or a split would cut a head.
 template <Backend B, Real T, class P, class PK, class PV>
 Tensor<B, T, P> attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
                           const Tensor<B, T, PV>& v, const AttentionOptions& options,

@@ -23,7 +23,7 @@ struct HeldTargets {
 template <Backend B, Real T>
 LossTerm start_cross_entropy(const Shape& shape, const Ids<B, T>& labels, const HeldTargets& held,
                              bool needs_gradient) {
-  require(shape.rank() > 0, "cross_entropy: the logits are a scalar");
+  require(shape.dims() > 0, "cross_entropy: the logits are a scalar");
   Shape expected = labels.shape();
   expected.push_back(shape[feature]);
   require(shape == expected, "cross_entropy: the logits are ", shape, ", but the labels are ",
@@ -94,7 +94,9 @@ const Buffer& mask_for(const Ids<B, T>& labels, const Input<B, T>& mask) {
 }  // namespace detail
 
 /// The mean cross-entropy of logits[..., vocabulary] over all labels in the global batch that are
-/// not `ignored_label`. Logits that are split on the vocabulary are never gathered.
+/// not `ignored_label`. Logits that are split on the vocabulary are never gathered. They are
+/// `Replicate` or `Shard<feature>`. Throws unless labels[...] has their shape and lies within the
+/// vocabulary.
 template <Backend B, Real T, class P>
 Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels) {
   return detail::masked_cross_entropy(logits, labels, Buffer());

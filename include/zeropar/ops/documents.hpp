@@ -19,7 +19,7 @@ class Documents {
   /// `spans` is a `kernels::Span` for each token of `shape`, on every rank alike.
   Documents(const Shape& shape, Buffer spans) : shape_(shape), spans_(std::move(spans)) {}
 
-  explicit operator bool() const { return shape_.rank() > 0; }
+  explicit operator bool() const { return shape_.dims() > 0; }
 
   /// These, for an operation on [batch, seq, ...]. While tokens are generated, it also places each
   /// row's newest token. Throws if their tokens had another shape.
@@ -38,7 +38,7 @@ class Documents {
     if (!std::is_same_v<P, Shard<0>> || !all.spans_) return all;
     const Range rows = x.context().rank().share(Axis::tp, x.shape()[0]);
     return {all.shape_.with(0, rows.size()),
-            all.spans_.at(rows.begin * x.shape()[seq] * bytes_of<kernels::Span>)};
+            all.spans_.at(rows.begin * x.shape()[seq] * bytes_of<detail::kernels::Span>)};
   }
 
   /// Empty unless the pass runs the newest tokens of a cache.
@@ -55,8 +55,8 @@ class Documents {
   const Buffer& spans() const { return spans_; }
 
   /// For a kernel. Whoever keeps it must keep a copy of the handle too.
-  kernels::DocumentTable table() const {
-    return {spans_.data<kernels::Span>(), *this ? shape_[seq] : 0};
+  detail::kernels::DocumentTable table() const {
+    return {spans_.data<detail::kernels::Span>(), *this ? shape_[seq] : 0};
   }
 
  private:
@@ -72,7 +72,7 @@ Documents find_documents(const Ids<B, T>* tokens, Token end_of_document, const I
   const Ids<B, T>& any = tokens != nullptr ? *tokens : *mask;
   const Shape& shape = any.shape();
   constexpr Index longest = std::numeric_limits<std::int32_t>::max();
-  require(shape.rank() == 2 && shape[seq] <= longest,
+  require(shape.dims() == 2 && shape[seq] <= longest,
           "documents: expected tokens [batch, seq], with seq at most ", longest, ", but got ",
           shape);
   require(end_of_document >= 0, "documents: the end-of-document id ", end_of_document,
@@ -99,7 +99,7 @@ Documents find_documents(const Ids<B, T>* tokens, Token end_of_document, const I
 template <Backend B, Real T>
 void require_padding_at_ends(const Ids<B, T>& mask) {
   const Shape& shape = mask.shape();
-  require(shape.rank() == 2 && (mask.host() != nullptr || shape.elements() == 0),
+  require(shape.dims() == 2 && (mask.host() != nullptr || shape.elements() == 0),
           "padding: the mask must be a field [batch, seq] of the batch, but is ", shape);
   for (Index row = 0; row < shape[0]; ++row) {
     const Token* own = mask.host() + (row * shape[seq]);

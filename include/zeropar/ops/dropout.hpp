@@ -9,7 +9,7 @@ namespace detail {
 template <Backend B, Real T>
 kernels::Dropout<T> dropout_view(Context<B>& context, const Shape& whole, Placement placement,
                                  kernels::Noise noise) {
-  const bool has_sequence = whole.rank() >= 3;
+  const bool has_sequence = whole.dims() >= 3;
   const Shape shape = context.sequence().local(whole);
   kernels::Dropout<T> view{nullptr, nullptr, shape[0], 1, shape.after(0), {}, {}, noise};
   if (has_sequence) {
@@ -62,9 +62,9 @@ template <Backend B, Real T, class P>
 Tensor<B, T, P> dropout(const Tensor<B, T, P>& x, float rate) {
   detail::require_dropout_rate(rate, "dropout");
   Context<B>& context = x.context();
-  const kernels::Noise noise = context.noise().draw(rate, context.computes());
+  const detail::kernels::Noise noise = context.noise().draw(rate, context.computes());
   if (noise.threshold == 0) return x;
-  if (x.shape().rank() < 3) context.require_whole_sequences("dropout", x.shape());
+  if (x.shape().dims() < 3) context.require_whole_sequences("dropout", x.shape());
   const detail::DropoutMask<B, T> mask(context, x.shape(), P::placement, noise);
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
   mask(y.data(), x.data());

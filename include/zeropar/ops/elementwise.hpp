@@ -53,45 +53,49 @@ Tensor<B, T, P> activate(const Tensor<B, T, P>& x) {
 }  // namespace detail
 
 /// Both sides need the same shape and placement. Two `Partial`s add up with no communication.
+/// Throws if the shapes differ.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> operator+(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
   Tensor<B, T, P> y(a.context(), a.shape(), a.needs_gradient() || b.needs_gradient());
   detail::record_sum(y.node(), a, b);
-  a.context().run(kernels::Add<T>{y.data(), a.data(), b.data(), a.size()});
+  a.context().run(detail::kernels::Add<T>{y.data(), a.data(), b.data(), a.size()});
   return y;
 }
 
+/// Each element times a constant, in any shape and placement.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> operator*(float factor, const Tensor<B, T, P>& x) {
   Context<B>& context = x.context();
   const Index size = x.size();
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
-  context.run(kernels::Scale<T>{{}, y.data(), x.data(), size, factor});
+  context.run(detail::kernels::Scale<T>{{}, y.data(), x.data(), size, factor});
   context.on_backward(y.node(), [=, &context, input = x.node()](const Buffer& dy) {
     const Buffer dx = context.reuse(dy, size * bytes_of<T>);
-    context.run(kernels::Scale<T>{{}, dx.data<T>(), dy.data<T>(), size, factor});
+    context.run(detail::kernels::Scale<T>{{}, dx.data<T>(), dy.data<T>(), size, factor});
     context.template add_gradient<T>(*input, dx, size);
   });
   return y;
 }
 
+/// max(x, 0). Like all activations it keeps the shape, and any placement but `Partial`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> relu(const Tensor<B, T, P>& x) {
-  return detail::activate<Activation::relu>(x);
+  return detail::activate<detail::Activation::relu>(x);
 }
 
+/// x * sigmoid(x)
 template <Backend B, Real T, class P>
 Tensor<B, T, P> silu(const Tensor<B, T, P>& x) {
-  return detail::activate<Activation::silu>(x);
+  return detail::activate<detail::Activation::silu>(x);
 }
 
 /// The tanh form.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> gelu(const Tensor<B, T, P>& x) {
-  return detail::activate<Activation::gelu>(x);
+  return detail::activate<detail::Activation::gelu>(x);
 }
 
-/// silu(gate) * up
+/// silu(gate) * up, of one placement that is not `Partial`. Throws if the shapes differ.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
   detail::check_activation_inputs<P, Q>();
@@ -100,13 +104,13 @@ Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
   Context<B>& context = gate.context();
   const Index size = gate.size();
   Tensor<B, T, P> y(context, gate.shape(), gate.needs_gradient() || up.needs_gradient());
-  context.run(kernels::SwiGluForward<T>{y.data(), gate.data(), up.data(), size});
+  context.run(detail::kernels::SwiGluForward<T>{y.data(), gate.data(), up.data(), size});
 
   context.on_backward(y.node(), [&context, gate, up, size](const Buffer& dy) {
     const Buffer dgate = context.reuse(gate.buffer(), size * bytes_of<T>);
     const Buffer dup = context.reuse(up.buffer(), size * bytes_of<T>);
-    context.run(kernels::SwiGluBackward<T>{dgate.data<T>(), dup.data<T>(), dy.data<T>(),
-                                           gate.data(), up.data(), size});
+    context.run(detail::kernels::SwiGluBackward<T>{dgate.data<T>(), dup.data<T>(), dy.data<T>(),
+                                                   gate.data(), up.data(), size});
     context.template add_gradient<T>(*gate.node(), dgate, size);
     context.template add_gradient<T>(*up.node(), dup, size);
   });

@@ -10,12 +10,12 @@ namespace detail {
 
 /// Looks ids up in this rank's shard of table[vocabulary, hidden]; rows it lacks give zeros.
 template <class Out, Backend B, Real T>
-Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table, std::optional<Index> padding_id) {
-  require(table->shape.rank() == 2, "embedding: ", table->name, " is ", table->shape,
+Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table, std::optional<Token> padding_id) {
+  require(table->shape.dims() == 2, "embedding: ", table->name, " is ", table->shape,
           ", but must be [vocabulary, hidden]");
   ids.require_within(table->shape[0], false, table->name);
   Context<B>& context = ids.context();
-  if (ids.shape().rank() < 2) context.require_whole_sequences(table->name, ids.shape());
+  if (ids.shape().dims() < 2) context.require_whole_sequences(table->name, ids.shape());
   context.apply(table, Replicate::placement);
   Shape shape = ids.shape();
   shape.push_back(table->shape[1]);
@@ -51,7 +51,7 @@ Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table, std::optional<I
 /// Throws on an id outside the vocabulary. Looking up `padding_id` gives its row no gradient.
 template <Backend B, Real T>
 Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table,
-                                  std::optional<Index> padding_id = {}) {
+                                  std::optional<Token> padding_id = {}) {
   detail::require(!table->split_dim, "embedding: ", table->name,
                   " is sharded; apply it through Parallel<ColWise | RowWise, Embedding>");
   return detail::look_up<Replicate>(ids, table, padding_id);
@@ -62,16 +62,17 @@ Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table,
 template <class X>
 auto positions(const X& x, const Documents& documents = {}) {
   return [&]<Backend B>(Context<B>& context) -> Ids<B, typename X::Element> {
-    detail::require(x.shape().rank() >= 2, "positions: expected [batch, seq], but got ", x.shape());
+    detail::require(x.shape().dims() >= 2, "positions: expected [batch, seq], but got ", x.shape());
     const Shape shape{x.shape()[0], x.shape()[seq]};
     const Shape local = context.sequence().local(shape);
     const Documents placed = documents.for_shape(context, shape, "positions");
     Buffer ids;
-    if (context.pass() >= Pass::weigh) {  // on every pipeline stage, like a field of the batch
+    if (context.pass() >=
+        detail::Pass::weigh) {  // on every pipeline stage, like a field of the batch
       ids = context.rank().memory().template allocate<Token>(local.elements());
-      context.rank().stream().run(kernels::CountPositions{ids.data<Token>(), shape[0], local[seq],
-                                                          context.sequence().positions(shape[seq]),
-                                                          placed.table()});
+      context.rank().stream().run(detail::kernels::CountPositions{
+          ids.data<Token>(), shape[0], local[seq], context.sequence().positions(shape[seq]),
+          placed.table()});
     }
     return {context, shape, ids, nullptr, 0};
   }(x.context());

@@ -171,7 +171,7 @@ Tensor<B, T, Replicate> mixture(const Tensor<B, T, Replicate>& x,
                                 const Tensor<B, float, Replicate>& logits,
                                 const ExpertOptions& options, const Expert& expert) {
   Context<B>& context = x.context();
-  detail::require(x.shape().rank() == 3 &&
+  detail::require(x.shape().dims() == 3 &&
                       logits.shape() == x.shape().with(feature, options.count) &&
                       options.count % context.rank().mesh().ep == 0,
                   "mixture: expected [batch, seq, hidden] and logits [batch, seq, ", options.count,

@@ -75,20 +75,21 @@ Ids<B, T> label_last_tokens(const Ids<B, T>& classes, const Ids<B, T>& tokens,
   const Shape& shape = tokens.shape();
   detail::require_field(classes, "label_last_tokens");
   detail::require_field(tokens, "label_last_tokens");
-  detail::require(shape.rank() == 2 && classes.shape() == Shape{shape[0]},
+  detail::require(shape.dims() == 2 && classes.shape() == Shape{shape[0]},
                   "label_last_tokens: expected classes [batch] and tokens [batch, seq], but got ",
                   classes.shape(), " and ", shape);
-  const auto label = [&](const kernels::HeldPositions& at) {
+  const auto label = [&](const detail::kernels::HeldPositions& at) {
     return detail::computed_ids(tokens.context(), at.samples * at.held, [&](Token* labels) {
-      return kernels::LabelLastTokens{{},
-                                      labels,
-                                      classes.data(),
-                                      tokens.whole().template data<Token>(),
-                                      at,
-                                      padding_id.value_or(std::numeric_limits<Token>::min())};
+      return detail::kernels::LabelLastTokens{
+          {},
+          labels,
+          classes.data(),
+          tokens.whole().template data<Token>(),
+          at,
+          padding_id.value_or(std::numeric_limits<Token>::min())};
     });
   };
-  const kernels::HeldPositions at = detail::held_positions(tokens.context(), shape);
+  const detail::kernels::HeldPositions at = detail::held_positions(tokens.context(), shape);
   const Buffer own = label(at);
   return classes.derived(
       shape, own, at.held == at.sequence ? own : label({at.samples, at.sequence, at.sequence, {}}));

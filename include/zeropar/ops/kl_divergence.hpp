@@ -7,7 +7,8 @@ namespace zeropar {
 
 /// temperature^2 * KL(teacher || student) of the softmaxes of logits / temperature, averaged over
 /// all positions whose label is not ignored. Only the student gets a gradient. Logits that are
-/// split on the vocabulary are never gathered.
+/// split on the vocabulary are never gathered. Both are [..., vocabulary], and `Replicate` or
+/// `Shard<feature>`. Throws if the shapes disagree.
 template <Backend B, Real T, class P>
 Loss kl_divergence(const Tensor<B, T, P>& student, const Tensor<B, T, P>& teacher,
                    const Ids<B, T>& labels, float temperature = 1.0F) {
@@ -25,14 +26,14 @@ Loss kl_divergence(const Tensor<B, T, P>& student, const Tensor<B, T, P>& teache
   labels.require_within(expected[feature], true, "kl_divergence");
 
   Context<B>& context = student.context();
-  const kernels::Targets targets{labels.data(), nullptr, labels.size()};
-  const LossTerm term = detail::start_term(context, 0.0F, student.needs_gradient());
-  context.weigh(kernels::CountTargets{term.weight.data<float>(), targets});
+  const detail::kernels::Targets targets{labels.data(), nullptr, labels.size()};
+  const detail::LossTerm term = detail::start_term(context, 0.0F, student.needs_gradient());
+  context.weigh(detail::kernels::CountTargets{term.weight.data<float>(), targets});
   const T* own = student.data();
   const T* taught = teacher.data();
   if (!context.computes()) return Loss(term);
 
-  using kernels::PairSummary;
+  using detail::kernels::PairSummary;
   constexpr bool split = P::placement.sharded();
   const Index shards = split ? context.rank().size(Axis::tp) : 1;
   const Index rows = targets.rows;
@@ -41,36 +42,36 @@ Loss kl_divergence(const Tensor<B, T, P>& student, const Tensor<B, T, P>& teache
   const Buffer summaries = context.template allocate<PairSummary>(shards * rows);
   auto* all = summaries.data<PairSummary>();
   PairSummary* mine = all + ((split ? context.rank().index(Axis::tp) : 0) * rows);
-  context.run(kernels::SummarizePairs<T>{{}, mine, own, taught, rows, columns, inverse});
+  context.run(detail::kernels::SummarizePairs<T>{{}, mine, own, taught, rows, columns, inverse});
   if constexpr (split) {
     context.communicate(Axis::tp, {Collective::Kind::all_gather, all, mine,
                                    rows * bytes_of<PairSummary> / bytes_of<float>, DType::fp32,
                                    "softmax summaries"});
   }
   const Buffer losses = context.template allocate<float>(rows);
-  const Buffer totals = context.template allocate<kernels::PairTotals>(rows);
-  context.run(kernels::JoinPairs{{},
-                                 losses.data<float>(),
-                                 totals.data<kernels::PairTotals>(),
-                                 all,
-                                 shards,
-                                 targets,
-                                 temperature * temperature});
-  context.run(kernels::Total<float>{term.sum.data<float>(), losses.data<float>(), rows});
+  const Buffer totals = context.template allocate<detail::kernels::PairTotals>(rows);
+  context.run(detail::kernels::JoinPairs{{},
+                                         losses.data<float>(),
+                                         totals.data<detail::kernels::PairTotals>(),
+                                         all,
+                                         shards,
+                                         targets,
+                                         temperature * temperature});
+  context.run(detail::kernels::Total<float>{term.sum.data<float>(), losses.data<float>(), rows});
 
   // `targets` points into the labels, so the closure holds them.
   context.on_backward(term.node, [=, &context, held = labels.buffer()](const Buffer& seed) {
     const Buffer dstudent = context.template allocate<T>(rows * columns);
-    context.run(kernels::DivergenceBackward<T>{{},
-                                               dstudent.data<T>(),
-                                               student.data(),
-                                               teacher.data(),
-                                               totals.data<kernels::PairTotals>(),
-                                               seed.data<float>(),
-                                               targets,
-                                               rows,
-                                               columns,
-                                               inverse});
+    context.run(detail::kernels::DivergenceBackward<T>{{},
+                                                       dstudent.data<T>(),
+                                                       student.data(),
+                                                       teacher.data(),
+                                                       totals.data<detail::kernels::PairTotals>(),
+                                                       seed.data<float>(),
+                                                       targets,
+                                                       rows,
+                                                       columns,
+                                                       inverse});
     context.template add_gradient<T>(*student.node(), dstudent, rows * columns);
   });
   return Loss(term);

@@ -5,7 +5,8 @@
 
 namespace zeropar {
 
-/// (x - mean) / sqrt(variance + epsilon) * weight + bias, over the last dimension.
+/// (x - mean) / sqrt(variance + epsilon) * weight + bias, over the last dimension. It keeps any
+/// placement with whole features. Throws unless both vectors have that size.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> layer_norm(const Tensor<B, T, P>& x, Parameter weight, Parameter bias,
                            float epsilon) {
@@ -21,22 +22,22 @@ Tensor<B, T, P> layer_norm(const Tensor<B, T, P>& x, Parameter weight, Parameter
   const Buffer inverses = context.template allocate<float>(rows);
   const Buffer w = gains.value();
   const Buffer b = shifts.value();
-  context.run(kernels::LayerNormForward<T>{{},
-                                           y.data(),
-                                           standard.data<T>(),
-                                           inverses.data<float>(),
-                                           x.data(),
-                                           w.data<T>(),
-                                           b.data<T>(),
-                                           rows,
-                                           columns,
-                                           epsilon});
+  context.run(detail::kernels::LayerNormForward<T>{{},
+                                                   y.data(),
+                                                   standard.data<T>(),
+                                                   inverses.data<float>(),
+                                                   x.data(),
+                                                   w.data<T>(),
+                                                   b.data<T>(),
+                                                   rows,
+                                                   columns,
+                                                   epsilon});
 
   const auto column_sums = [&](const detail::VectorParameter<B, T>& vector, const Buffer& factors) {
     return [=, &context](const Buffer& dy) {
       vector.write_gradient([&](GradientTarget<float> d) {
-        context.run(kernels::ColumnSum<T>{d.data, dy.data<T>(), factors.data<T>(), rows, columns,
-                                          d.accumulate});
+        context.run(detail::kernels::ColumnSum<T>{d.data, dy.data<T>(), factors.data<T>(), rows,
+                                                  columns, d.accumulate});
       });
     };
   };
@@ -52,15 +53,15 @@ Tensor<B, T, P> layer_norm(const Tensor<B, T, P>& x, Parameter weight, Parameter
   context.on_backward(y.node(), [=, &context, input = x.node()](const Buffer& dy) {
     const Buffer current = gains.value();
     const GradientTarget<T> dx = context.template gradient<T>(*input, rows * columns);
-    context.run(kernels::LayerNormBackward<T>{{},
-                                              dx.data,
-                                              dy.data<T>(),
-                                              standard.data<T>(),
-                                              inverses.data<float>(),
-                                              current.data<T>(),
-                                              rows,
-                                              columns,
-                                              dx.accumulate});
+    context.run(detail::kernels::LayerNormBackward<T>{{},
+                                                      dx.data,
+                                                      dy.data<T>(),
+                                                      standard.data<T>(),
+                                                      inverses.data<float>(),
+                                                      current.data<T>(),
+                                                      rows,
+                                                      columns,
+                                                      dx.accumulate});
   });
   return y;
 }

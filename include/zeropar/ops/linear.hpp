@@ -49,9 +49,11 @@ Tensor<B, T, P> segment_of(const Tensor<B, T, P>& x, Index parts, Index index) {
 
 }  // namespace detail
 
-/// x[..., in] times the transpose of a replicated weight[out, in]. It keeps the placement.
+/// x[..., in] times the transpose of a replicated weight[out, in]. It keeps any placement with
+/// whole features. Throws if the weight is split, or the sizes disagree.
 template <Backend B, Real T, class P>
-Tensor<B, T, P> linear(const Tensor<B, T, P>& x, Parameter weight, const Adapter& adapter = {}) {
+Tensor<B, T, P> linear(const Tensor<B, T, P>& x, Parameter weight,
+                       const detail::Adapter& adapter = {}) {
   static_assert(!std::is_same_v<P, Shard<feature>>,
                 "zeropar: a replicated Linear got an input that is split on features; make the "
                 "layer RowWise, or add GatherOutput to the layer before it");

@@ -9,6 +9,7 @@
 #include "zeropar/tensor/tensor.hpp"
 
 namespace zeropar {
+namespace detail {
 
 /// One part of a loss: coefficient * (the sum of all sums) / (the sum of all weights), where both
 /// run over every micro-batch of the step on every dp and cp rank.
@@ -30,14 +31,18 @@ struct StatisticTerm {
   float factor = 1.0F;                    // of the sum; with a weight alone, the value itself
 };
 
+}  // namespace detail
+
 /// What a loss function returns: up to eight terms, combined with `+` and `*`, and any statistics.
 class Loss {
  public:
-  explicit Loss(LossTerm term) : count_(1), late_(term.late) { terms_[0] = std::move(term); }
+  explicit Loss(detail::LossTerm term) : count_(1), late_(term.late) {
+    terms_[0] = std::move(term);
+  }
 
-  std::span<const LossTerm> terms() const { return {terms_.data(), count_}; }
+  std::span<const detail::LossTerm> terms() const { return {terms_.data(), count_}; }
 
-  std::span<const StatisticTerm> statistics() const { return {statistics_.data(), named_}; }
+  std::span<const detail::StatisticTerm> statistics() const { return {statistics_.data(), named_}; }
 
   /// Whether any of its sums has to wait for the backward pass.
   bool late() const { return late_; }
@@ -47,7 +52,7 @@ class Loss {
     Loss result = *this;
     result.late_ = late_ || statistic.late_;
     int part = 0;
-    for (const LossTerm& term : statistic.terms()) {
+    for (const detail::LossTerm& term : statistic.terms()) {
       result.add(
           {spelled(name), part++, term.sum, term.sum ? term.weight : Buffer(), term.coefficient});
     }
@@ -65,44 +70,44 @@ class Loss {
 
   friend Loss operator+(Loss a, const Loss& b) {
     detail::require(a.count_ + b.count_ <= a.terms_.size(), "a loss has at most ",
-                    kernels::max_loss_terms, " terms");
-    for (const LossTerm& term : b.terms()) a.terms_[a.count_++] = term;
-    for (const StatisticTerm& term : b.statistics()) a.add(term);
+                    detail::kernels::max_loss_terms, " terms");
+    for (const detail::LossTerm& term : b.terms()) a.terms_[a.count_++] = term;
+    for (const detail::StatisticTerm& term : b.statistics()) a.add(term);
     a.late_ = a.late_ || b.late_;
     return a;
   }
   friend Loss operator*(float factor, Loss loss) {
-    for (LossTerm& term : loss.terms_) term.coefficient *= factor;
+    for (detail::LossTerm& term : loss.terms_) term.coefficient *= factor;
     return loss;
   }
   friend Loss operator*(const Loss& loss, float factor) { return factor * loss; }
 
  private:
-  static decltype(StatisticTerm::name) spelled(std::string_view name) {
+  static decltype(detail::StatisticTerm::name) spelled(std::string_view name) {
     const auto printable = [](char c) { return c >= ' ' && c <= '~'; };
-    detail::require(!name.empty() && name.size() <= StatisticTerm::max_name &&
+    detail::require(!name.empty() && name.size() <= detail::StatisticTerm::max_name &&
                         std::all_of(name.begin(), name.end(), printable),
-                    "a statistic's name must be 1 to ", StatisticTerm::max_name,
+                    "a statistic's name must be 1 to ", detail::StatisticTerm::max_name,
                     " printable ASCII characters, not \"", name, "\"");
-    decltype(StatisticTerm::name) letters{};
+    decltype(detail::StatisticTerm::name) letters{};
     name.copy(letters.data(), name.size());
     return letters;
   }
 
-  void add(const StatisticTerm& term) {
-    for (const StatisticTerm& other : statistics()) {
+  void add(const detail::StatisticTerm& term) {
+    for (const detail::StatisticTerm& other : statistics()) {
       detail::require(other.name != term.name || other.part != term.part,
                       "a loss has two statistics named ", term.name.data());
     }
     detail::require(named_ < statistics_.size(), "a loss's statistics have at most ",
-                    kernels::max_statistic_terms, " terms");
+                    detail::kernels::max_statistic_terms, " terms");
     statistics_[named_++] = term;
   }
 
-  std::array<LossTerm, kernels::max_loss_terms> terms_{};
+  std::array<detail::LossTerm, detail::kernels::max_loss_terms> terms_{};
   std::size_t count_;
   bool late_;
-  std::array<StatisticTerm, kernels::max_statistic_terms> statistics_{};
+  std::array<detail::StatisticTerm, detail::kernels::max_statistic_terms> statistics_{};
   std::size_t named_ = 0;
 };
 
@@ -203,26 +208,27 @@ auto squared_distance(const Tensor<B, T, P>& a, const Tensor<B, T, P>& b) {
   return total;
 }
 
-/// A term with the sum of `x` and a weight of the caller's choice.
+/// A term with the sum of `x` and a weight of the caller's choice. x is `Replicate`.
 template <Backend B, Real T, class P>
 Loss weighted_sum(const Tensor<B, T, P>& x, float weight) {
   detail::check_loss_inputs<P>();
   Context<B>& context = x.context();
   // `weight` is that of whole sequences, so it counts on one cp rank.
-  const LossTerm term = detail::start_term(context, context.sequence().index == 0 ? weight : 0.0F,
-                                           x.needs_gradient());
+  const detail::LossTerm term = detail::start_term(
+      context, context.sequence().index == 0 ? weight : 0.0F, x.needs_gradient());
   detail::record_total(x, term.sum.data<float>(), term.node);
   return Loss(term);
 }
 
-/// The mean of all elements in the global batch.
+/// The mean of all elements in the global batch. x is `Replicate`.
 template <Backend B, Real T, class P>
 Loss mean(const Tensor<B, T, P>& x) {
-  if (x.shape().rank() < 2) x.context().require_whole_sequences("mean", x.shape());
+  if (x.shape().dims() < 2) x.context().require_whole_sequences("mean", x.shape());
   return weighted_sum(x, static_cast<float>(x.shape().elements()));
 }
 
-/// The mean squared error against a field of the batch, which is read in fp32.
+/// The mean squared error against a field of the batch, which is read in fp32. The prediction is
+/// `Replicate`. Throws if the shapes differ.
 template <Backend B, Real T, class P>
 Loss mse(const Tensor<B, T, P>& prediction, const Input<B, T>& target) {
   detail::check_loss_inputs<P>();
@@ -235,7 +241,7 @@ Loss mse(const Tensor<B, T, P>& prediction, const Tensor<B, T, Q>& target) {
   detail::check_loss_inputs<P, Q>();
   const Buffer wide = target.context().template allocate<float>(target.size());
   target.context().run(
-      kernels::Convert<T, float>{wide.data<float>(), target.data(), target.size()});
+      detail::kernels::Convert<T, float>{wide.data<float>(), target.data(), target.size()});
   return detail::squared_error(prediction, target.shape(), wide, target.node());
 }
 

@@ -7,6 +7,7 @@
 
 namespace zeropar {
 
+/// What `add_rms_norm` returns: a + b, and its norm.
 template <class X>
 struct NormedSum {
   X sum;
@@ -20,7 +21,7 @@ void check_norm_input(const Tensor<B, T, P>& x, Parameter vector, const char* op
   static_assert(!is_one_of<P, Partial, Shard<feature>>,
                 "zeropar: a norm needs whole rows, but its input is Partial or split on features; "
                 "redistribute<Replicate> it first, or add GatherOutput to the layer before it");
-  require(x.shape().rank() > 0 && vector->shape == Shape{x.shape()[feature]}, operation, ": ",
+  require(x.shape().dims() > 0 && vector->shape == Shape{x.shape()[feature]}, operation, ": ",
           vector->name, " is ", vector->shape, ", but needs one value for each feature of ",
           x.shape());
   require_whole_features(x, vector->name);
@@ -59,7 +60,8 @@ Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsi
 
 }  // namespace detail
 
-/// x / sqrt(mean(x^2) + epsilon) * weight, over the last dimension.
+/// x / sqrt(mean(x^2) + epsilon) * weight, over the last dimension. It keeps any placement with
+/// whole features. Throws unless the weight has that size.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> rms_norm(const Tensor<B, T, P>& x, Parameter weight, float epsilon) {
   return detail::normalize(x, weight, epsilon);

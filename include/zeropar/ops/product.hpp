@@ -21,7 +21,7 @@ LocalMatrix local_matrix(const Tensor<B, T, P>& x) {
 }
 
 inline void require_input_of(Parameter weight, const Shape& x) {
-  require(weight->shape.rank() == 2 && x.rank() > 0 && x[feature] == weight->shape[1],
+  require(weight->shape.dims() == 2 && x.dims() > 0 && x[feature] == weight->shape[1],
           "linear: ", weight->name, " is ", weight->shape, " ([out, in]), but its input is ", x);
 }
 

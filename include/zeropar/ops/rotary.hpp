@@ -8,7 +8,8 @@
 namespace zeropar {
 
 /// Rotary positions 0, 1, ... on x[batch, seq, heads * head_size]. Element j of a head pairs with
-/// element j + head_size / 2, as in Hugging Face's Llama. They restart in each of `documents`.
+/// element j + head_size / 2, as in Hugging Face's Llama. They restart in each of `documents`. x is
+/// whole or `Shard<feature>`. Throws on an odd head size.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> rotary(const Tensor<B, T, P>& x, const RotaryOptions& options,
                        const Documents& documents = {}) {
@@ -29,8 +30,8 @@ Tensor<B, T, P> rotary(const Tensor<B, T, P>& x, const RotaryOptions& options,
                      positions = context.sequence().positions(x.shape()[seq]), heads,
                      held = documents.held_of(x, "rotary"),
                      head_size = options.head_size](T* to, const T* from, bool inverse) {
-    context.run(kernels::Rotary<T>{to, from, table.template data<float>(), rows, length, heads,
-                                   head_size, inverse, positions, held.table()});
+    context.run(detail::kernels::Rotary<T>{to, from, table.template data<float>(), rows, length,
+                                           heads, head_size, inverse, positions, held.table()});
   };
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
   turn(y.data(), x.data(), false);

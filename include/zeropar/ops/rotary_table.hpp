@@ -24,6 +24,7 @@ struct RotaryScaling {
   bool operator==(const RotaryScaling&) const = default;
 };
 
+/// For `rotary`. `head_size` has no default.
 struct RotaryOptions {
   Index head_size = 0;
   double theta = 10000.0;

@@ -26,7 +26,7 @@ Tensor<B, T, Replicate> splice_whole(const Tensor<B, T, Replicate>& x,
                                      const Ids<B, T>& tokens) {
   const Shape& shape = x.shape();
   require_field(tokens, "splice");
-  require(shape.rank() == 3 && frames.shape().rank() == 3 &&
+  require(shape.dims() == 3 && frames.shape().dims() == 3 &&
               frames.shape().with(seq, shape[seq]) == shape &&
               tokens.shape() == Shape{shape[0], shape[seq]},
           "splice: expected embeddings [batch, seq, hidden], frames [batch, count, hidden] and "

@@ -22,10 +22,11 @@ struct ParameterGroup {
   std::optional<float> clip{};
 };
 
+/// Whether a parameter decays. An empty one lets all.
 using DecayFilter = std::function<bool(const ParameterRecord&)>;
 
 /// The usual decay filter: no decay on biases, norms and scalars.
-inline bool is_matrix(const ParameterRecord& parameter) { return parameter.shape.rank() >= 2; }
+inline bool is_matrix(const ParameterRecord& parameter) { return parameter.shape.dims() >= 2; }
 
 namespace detail {
 

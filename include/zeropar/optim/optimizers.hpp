@@ -12,6 +12,7 @@
 #include "zeropar/optim/groups.hpp"
 
 namespace zeropar {
+namespace detail {
 
 template <bool DecoupledDecay>
 struct BasicAdam {
@@ -26,10 +27,12 @@ struct BasicAdam {
   bool bias_correction = true;
 };
 
+}  // namespace detail
+
 /// p -= lr * (m' / (sqrt(v') + epsilon) + weight_decay * p)
-using AdamW = BasicAdam<true>;
+using AdamW = detail::BasicAdam<true>;
 /// g += weight_decay * p, and then p -= lr * m' / (sqrt(v') + epsilon)
-using Adam = BasicAdam<false>;
+using Adam = detail::BasicAdam<false>;
 
 /// u = m' / (sqrt(v') + epsilon) + weight_decay * p, and p -= lr * ratio * u. The ratio is |p| /
 /// |u| over the whole tensor, however it is sharded, or 1 if either norm is 0.

@@ -49,8 +49,10 @@ struct PipelineSchedule {
   }
 };
 
+/// The schedules that `make_schedule` knows.
 enum class ScheduleKind : std::uint8_t { gpipe, one_f_one_b, interleaved, zero_bubble };
 
+/// As `train --schedule` spells it.
 inline std::string to_string(ScheduleKind kind) {
   return std::array{"gpipe", "1f1b", "interleaved", "zero-bubble"}[static_cast<std::size_t>(kind)];
 }

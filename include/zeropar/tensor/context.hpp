@@ -19,11 +19,10 @@
 #include "zeropar/tensor/taps.hpp"
 
 namespace zeropar {
-
 namespace detail {
+
 template <Backend B>
 struct Autocaster;
-}
 
 /// What a call of the loss function is for.
 enum class Pass : std::uint8_t {
@@ -33,6 +32,8 @@ enum class Pass : std::uint8_t {
   train,
 };
 
+}  // namespace detail
+
 /// What operations work with: the stream, memory, parameters and tape of one rank.
 ///
 /// While only shapes flow, as they do through other stages' layers, allocations are empty and `run`
@@ -40,7 +41,7 @@ enum class Pass : std::uint8_t {
 template <Backend B>
 class Context {
  public:
-  Context(Rank<B>& rank, detail::ParameterStore& store, const SequenceSplit& sequence,
+  Context(Rank<B>& rank, detail::ParameterStore& store, const detail::SequenceSplit& sequence,
           const detail::NoiseSource<B>& noise, const detail::Autocaster<B>* autocaster)
       : rank_(rank),
         store_(store),
@@ -50,9 +51,9 @@ class Context {
         policy_autocaster_(autocaster) {}
 
   Rank<B>& rank() const { return rank_; }
-  Pass pass() const { return pass_; }
-  bool computes() const { return pass_ >= Pass::evaluate && chunk_ == active_chunk_; }
-  const SequenceSplit& sequence() const { return sequence_; }
+  detail::Pass pass() const { return pass_; }
+  bool computes() const { return pass_ >= detail::Pass::evaluate && chunk_ == active_chunk_; }
+  const detail::SequenceSplit& sequence() const { return sequence_; }
   detail::NoiseSource<B>& noise() { return noise_; }
   /// Null unless tokens are being generated.
   KeyValueCache* cache() const { return cache_; }
@@ -90,11 +91,11 @@ class Context {
 
   /// `allocate` and `run` for a loss's weight, which is computed while weighing too.
   Buffer allocate_weight() const {
-    return pass_ >= Pass::weigh ? rank_.memory().template allocate<float>(1) : Buffer();
+    return pass_ >= detail::Pass::weigh ? rank_.memory().template allocate<float>(1) : Buffer();
   }
   template <class Kernel>
   void weigh(const Kernel& kernel) const {
-    if (pass_ >= Pass::weigh) rank_.stream().run(kernel);
+    if (pass_ >= detail::Pass::weigh) rank_.stream().run(kernel);
   }
 
   void communicate(Axis axis, const Collective& call) const {
@@ -120,7 +121,7 @@ class Context {
   NodeRef make_node(bool needs_gradient) const {
     NodeRef node = std::allocate_shared<Node>(
         std::pmr::polymorphic_allocator<>(&rank_.memory().host_objects()));
-    node->needs_gradient = needs_gradient && pass_ == Pass::train;
+    node->needs_gradient = needs_gradient && pass_ == detail::Pass::train;
     node->discarded = discarding();
     return node;
   }
@@ -157,7 +158,8 @@ class Context {
     const bool exists = static_cast<bool>(node.gradient);
     if (!exists || !node.gradient.unique()) {
       Buffer own = allocate<T>(elements);
-      if (exists) run(kernels::Copy{own.data(), node.gradient.data(), elements * bytes_of<T>});
+      if (exists)
+        run(detail::kernels::Copy{own.data(), node.gradient.data(), elements * bytes_of<T>});
       node.gradient = std::move(own);
     }
     return {node.gradient.data<T>(), exists};
@@ -172,7 +174,8 @@ class Context {
       return;
     }
     Buffer sum = node.gradient.unique() ? node.gradient : allocate<T>(elements);
-    run(kernels::Add<T>{sum.data<T>(), node.gradient.data<T>(), gradient.data<T>(), elements});
+    run(detail::kernels::Add<T>{sum.data<T>(), node.gradient.data<T>(), gradient.data<T>(),
+                                elements});
     node.gradient = std::move(sum);
   }
 
@@ -205,9 +208,9 @@ class Context {
       const Index count = parameter->local_shape().elements();
       const GradientTarget<float> sum = store_.gradient(parameter.record());
       if (sum.accumulate) {
-        run(kernels::Add<float>{sum.data, sum.data, part.data<float>(), count});
+        run(detail::kernels::Add<float>{sum.data, sum.data, part.data<float>(), count});
       } else {
-        run(kernels::Copy{sum.data, part.data(), count * bytes_of<float>});
+        run(detail::kernels::Copy{sum.data, part.data(), count * bytes_of<float>});
       }
     };
     if (!tape_->defers()) return add(gradient);
@@ -285,13 +288,13 @@ class Context {
 
   detail::Crossings& crossings() { return crossings_; }
 
-  void use(const SequenceSplit& sequence, KeyValueCache* cache) {
+  void use(const detail::SequenceSplit& sequence, KeyValueCache* cache) {
     sequence_ = sequence;
     cache_ = cache;
   }
 
   /// Starts a call of the loss function that computes only `chunk`. `tape` is for `Pass::train`.
-  void begin_forward(Pass pass, int chunk = 0, detail::Tape* tape = nullptr) {
+  void begin_forward(detail::Pass pass, int chunk = 0, detail::Tape* tape = nullptr) {
     fanned_out_.clear();
     crossings_.stop();
     pass_ = pass;
@@ -315,7 +318,7 @@ class Context {
   }
 
   void begin_backward(int chunk, detail::Tape& tape) {
-    begin_forward(Pass::train, chunk, &tape);
+    begin_forward(detail::Pass::train, chunk, &tape);
     chunk_ = chunk;
   }
 
@@ -335,7 +338,7 @@ class Context {
 
   Rank<B>& rank_;
   detail::ParameterStore& store_;
-  SequenceSplit sequence_;
+  detail::SequenceSplit sequence_;
   detail::NoiseSource<B> noise_;
   detail::Lane<B> lane_;
   const detail::Autocaster<B>* policy_autocaster_;
@@ -344,7 +347,7 @@ class Context {
   detail::Crossings crossings_;
   std::vector<std::weak_ptr<Node>> fanned_out_;
   detail::Tape* tape_ = nullptr;
-  Pass pass_ = Pass::evaluate;
+  detail::Pass pass_ = detail::Pass::evaluate;
   int chunk_ = 0;  // that the running operation belongs to
   int active_chunk_ = 0;
   int open_regions_ = 0;

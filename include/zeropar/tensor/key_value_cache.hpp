@@ -64,15 +64,16 @@ class KeyValueCache {
   template <Backend B>
   Buffer spans(Rank<B>& rank, std::optional<Token> end_of_document) {
     if (spans_ && spans_end_ == end_of_document) return spans_;
-    std::vector<kernels::Span> spans;
+    std::vector<detail::kernels::Span> spans;
     for (const std::vector<Token>& row : *rows_) {
       const auto earlier = row.rbegin() + 1;
       const Index back = std::find(earlier, row.rend(), end_of_document) - earlier;
       spans.push_back({static_cast<std::int32_t>(-back),
                        static_cast<std::int32_t>(capacity_ - std::ssize(row) + 1)});
     }
-    spans_ = rank.memory().template allocate<kernels::Span>(std::ssize(spans));
-    rank.stream().upload(spans_.data(), spans.data(), std::ssize(spans) * bytes_of<kernels::Span>);
+    spans_ = rank.memory().template allocate<detail::kernels::Span>(std::ssize(spans));
+    rank.stream().upload(spans_.data(), spans.data(),
+                         std::ssize(spans) * bytes_of<detail::kernels::Span>);
     spans_end_ = end_of_document;
     return spans_;
   }

@@ -15,12 +15,12 @@ namespace zeropar {
 
 /// How a parameter starts. Random values depend on the seed, the name and the element alone.
 struct Init {
-  kernels::Distribution distribution = kernels::Distribution::constant;
+  detail::kernels::Distribution distribution = detail::kernels::Distribution::constant;
   float scale = 0.0F;
 
-  static Init constant(float value) { return {kernels::Distribution::constant, value}; }
-  static Init uniform(float bound) { return {kernels::Distribution::uniform, bound}; }
-  static Init normal(float deviation) { return {kernels::Distribution::normal, deviation}; }
+  static Init constant(float value) { return {detail::kernels::Distribution::constant, value}; }
+  static Init uniform(float bound) { return {detail::kernels::Distribution::uniform, bound}; }
+  static Init normal(float deviation) { return {detail::kernels::Distribution::normal, deviation}; }
 };
 
 /// All that ZeRO and the optimizer know about a parameter. It holds no memory.

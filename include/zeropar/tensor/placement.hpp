@@ -33,6 +33,7 @@ struct Placement {
   bool operator==(const Placement&) const = default;
 };
 
+/// The name of its type, for messages.
 inline std::string to_string(Placement placement) {
   switch (placement.kind) {
     case Placement::Kind::replicate: return "Replicate";
@@ -69,6 +70,7 @@ struct Fanout {
   static constexpr Placement placement{Placement::Kind::fanout};
 };
 
+/// `Replicate`, a `Shard`, `Partial` or `Fanout`.
 template <class P>
 concept PlacementTag = std::same_as<decltype(P::placement), const Placement>;
 

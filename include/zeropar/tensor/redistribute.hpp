@@ -29,7 +29,8 @@ Tensor<B, T, To> move_tensor(const Tensor<B, T, From>& x) {
 }  // namespace detail
 
 /// The same value with placement `To`. The collectives of both directions are chosen at compile
-/// time; docs/layers.md has the table. Converting one tensor to `Fanout` twice costs nothing more.
+/// time; docs/placements.md has the table. Converting one tensor to `Fanout` twice costs nothing
+/// more.
 template <PlacementTag To, Backend B, Real T, class From>
 Tensor<B, T, To> redistribute(const Tensor<B, T, From>& x) {
   if constexpr (std::is_same_v<From, To>) {

@@ -16,6 +16,7 @@ enum class Region : std::uint8_t {
   full,       // the whole block
 };
 
+/// The enumerator's name.
 inline std::string to_string(Region region) {
   return std::array{"none", "core_attn", "full_attn", "full"}[static_cast<std::size_t>(region)];
 }

@@ -15,9 +15,12 @@ enum class ContextMode : std::uint8_t {
   all_to_all,  // ranks trade their part of every head for all of some heads
 };
 
+/// For messages.
 inline std::string to_string(ContextMode mode) {
   return mode == ContextMode::ring ? "ring" : "all-to-all";
 }
+
+namespace detail {
 
 /// Which positions of a sequence each cp rank holds. For all-to-all that is one piece of cp. A ring
 /// cuts 2 cp pieces and gives rank r the r-th from each end, which evens out causal attention.
@@ -28,12 +31,12 @@ struct SequenceSplit {
 
   /// What this rank holds of a tensor [batch, seq, ...]. A smaller one is not split.
   Shape local(const Shape& shape) const {
-    return mesh.cp == 1 || shape.rank() < 2 ? shape : shape.with(seq, shape[seq] / mesh.cp);
+    return mesh.cp == 1 || shape.dims() < 2 ? shape : shape.with(seq, shape[seq] / mesh.cp);
   }
 
-  detail::PositionMap positions(Index length) const { return positions_of(index, length); }
+  PositionMap positions(Index length) const { return positions_of(index, length); }
 
-  detail::PositionMap positions_of(int member, Index length) const {
+  PositionMap positions_of(int member, Index length) const {
     const Index piece = length / pieces(mesh.cp);
     if (mesh.cp == 1 || mode == ContextMode::all_to_all) return {member * piece};
     return {member * piece, piece, 2 * piece * (mesh.cp - 1 - member)};
@@ -42,7 +45,7 @@ struct SequenceSplit {
   /// Calls `visit(local, global, count)` for each run of this rank's positions.
   template <class Visit>
   void for_each_run(Index length, const Visit& visit) const {
-    const detail::PositionMap map = positions(length);
+    const PositionMap map = positions(length);
     if (map.split > 0) visit(Index{0}, map.first, map.split);
     visit(map.split, map.global(map.split), (length / mesh.cp) - map.split);
   }
@@ -57,23 +60,24 @@ struct SequenceSplit {
   void require_length(Index length) const {
     const Index parts = pieces(mesh.cp);
     if (length % parts == 0) return;
-    detail::fail("a sequence of ", length, " cannot be cut into the ", parts, " equal pieces that ",
-                 mode, " attention needs at cp=", mesh.cp, "; use a length of ",
-                 detail::round_up(length, parts), ", or the mesh ",
-                 mesh.narrowed(Axis::cp, [&](int cp) { return length % pieces(cp) == 0; }));
+    fail("a sequence of ", length, " cannot be cut into the ", parts, " equal pieces that ", mode,
+         " attention needs at cp=", mesh.cp, "; use a length of ", round_up(length, parts),
+         ", or the mesh ",
+         mesh.narrowed(Axis::cp, [&](int cp) { return length % pieces(cp) == 0; }));
   }
 
   /// `kv_heads` is what one tp rank holds.
   template <class Name>
   void require_heads(Index kv_heads, const Name& attention) const {
     if (mode == ContextMode::ring || kv_heads % mesh.cp == 0) return;
-    detail::fail(attention, ": all-to-all attention cannot split the ", kv_heads,
-                 " key/value heads of a tp rank over cp=", mesh.cp, "; use the ring, or the mesh ",
-                 mesh.narrowed(Axis::cp, [&](int cp) { return kv_heads % cp == 0; }));
+    fail(attention, ": all-to-all attention cannot split the ", kv_heads,
+         " key/value heads of a tp rank over cp=", mesh.cp, "; use the ring, or the mesh ",
+         mesh.narrowed(Axis::cp, [&](int cp) { return kv_heads % cp == 0; }));
   }
 
  private:
   Index pieces(Index cp) const { return cp > 1 && mode == ContextMode::ring ? 2 * cp : cp; }
 };
 
+}  // namespace detail
 }  // namespace zeropar

@@ -24,6 +24,7 @@ struct Node {
   Buffer fanout_value;  // only if it is not the tensor's own
 };
 
+/// What closures keep of a tensor whose value they do not need.
 using NodeRef = std::shared_ptr<Node>;
 
 namespace detail {

@@ -176,14 +176,14 @@ Tap& tap(const Tensor<B, T, P>& x, Tap::Kind kind, Index ordinal) {
 /// For operations across the last dimension, which under cp must not be the sequence.
 template <Backend B, class Name>
 void require_features_apart(const Context<B>& context, const Shape& shape, const Name& consumer) {
-  if (shape.rank() < 3) context.require_whole_sequences(consumer, shape);
+  if (shape.dims() < 3) context.require_whole_sequences(consumer, shape);
 }
 
 /// Catches a `Shard<n>` that names the last dimension by number, which its type cannot show.
 template <Backend B, Real T, class P, class Name>
 void require_whole_features(const Tensor<B, T, P>& x, const Name& consumer) {
   if constexpr (P::placement.sharded()) {
-    require(x.shape().resolve(P::placement.dim) != x.shape().rank() - 1, consumer, ": ",
+    require(x.shape().resolve(P::placement.dim) != x.shape().dims() - 1, consumer, ": ",
             P::placement, " splits the features of ", x.shape(),
             "; spell that placement Shard<feature>");
   }

@@ -69,10 +69,10 @@ inline void require_own_weight(const AdaptedLayer& layer, const char* action) {
 template <Backend B>
 HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) {
   HostTensor<float> weight = model.weights(name);
-  for (const AdaptedLayer& layer : model.adapted_layers()) {
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
     if (layer.weight->name != name) continue;
     detail::require_own_weight(layer, "merge");
-    const Adapter& adapter = layer.adapter;
+    const detail::Adapter& adapter = layer.adapter;
     if (adapter.square) {
       detail::add_mora(weight, model.weights(adapter.square->name));
     } else {
@@ -86,7 +86,7 @@ HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) 
 /// Throws if an adapter's weight is tied, and so cannot take it in. Not collective.
 template <Backend B>
 void check_merge(const ShardedModel<B>& model) {
-  for (const AdaptedLayer& layer : model.adapted_layers())
+  for (const detail::AdaptedLayer& layer : model.adapted_layers())
     detail::require_own_weight(layer, "merge");
 }
 
@@ -94,9 +94,9 @@ void check_merge(const ShardedModel<B>& model) {
 template <Backend B>
 void merge_adapters(ShardedModel<B>& model) {
   check_merge(model);
-  for (const AdaptedLayer& layer : model.adapted_layers()) {
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
     model.assign(layer.weight->name, merged_weights(model, layer.weight->name));
-    const Adapter& adapter = layer.adapter;
+    const detail::Adapter& adapter = layer.adapter;
     for (const Parameter factor : std::array{adapter.square, adapter.up, layer.first_up}) {
       if (factor) model.assign(factor->name, HostTensor<float>(factor->shape));
     }
@@ -110,11 +110,11 @@ template <Backend B>
 void start_pissa(ShardedModel<B>& model) {
   bool& awaited = detail::StateAccess::of(model).awaits_pissa();
   if (!awaited) return;
-  for (const AdaptedLayer& layer : model.adapted_layers())
+  for (const detail::AdaptedLayer& layer : model.adapted_layers())
     detail::require_own_weight(layer, "start");
   Rank<B>& rank = model.rank();
-  for (const AdaptedLayer& layer : model.adapted_layers()) {
-    const Adapter& adapter = layer.adapter;
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+    const detail::Adapter& adapter = layer.adapter;
     HostTensor<float> weight = model.weights(layer.weight->name);
     detail::Factors top{HostTensor<float>(adapter.down->shape),
                         HostTensor<float>(adapter.up->shape)};

@@ -24,11 +24,11 @@ class Averages {
   /// Of nothing.
   Averages() = default;
 
-  Averages(const kernels::StepState& step, const std::vector<std::string>& names) {
+  Averages(const detail::kernels::StepState& step, const std::vector<std::string>& names) {
     detail::require(step.names_differ == 0,
                     "the ranks' losses have different statistics; name the same ones in the same "
                     "order on every rank, with std::nullopt where a rank has no value");
-    const kernels::Tally* next = &step.terms[0];
+    const detail::kernels::Tally* next = &step.terms[0];
     for (Mean& term : terms_) term = Mean::of(*next++);
     next = &step.statistics[0];
     for (const std::string& name : names) statistics_[name].push_back(Mean::of(*next++));
@@ -58,7 +58,7 @@ class Averages {
   struct Mean {
     double sum = 0.0, weight = 0.0;
 
-    static Mean of(kernels::Tally tally) { return {tally.sum, tally.weight}; }
+    static Mean of(detail::kernels::Tally tally) { return {tally.sum, tally.weight}; }
   };
   using Terms = std::vector<Mean>;
 
@@ -79,7 +79,7 @@ class Averages {
     }
   }
 
-  Terms terms_ = Terms(kernels::max_loss_terms);
+  Terms terms_ = Terms(detail::kernels::max_loss_terms);
   std::map<std::string, Terms> statistics_;
 };
 

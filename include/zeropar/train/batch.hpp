@@ -23,6 +23,7 @@ struct Batch {
 template <class X, class Y>
 Batch(X, Y) -> Batch<X, Y>;
 
+/// With a third field, such as the float weights of `cross_entropy`.
 template <class X, class Y, class Mask>
 struct MaskedBatch {
   X x;
@@ -129,7 +130,7 @@ inline Index count_rows(std::span<const HostField> fields) {
   const Shape& first = fields[0].shape;
   for (std::size_t f = 0; f < fields.size(); ++f) {
     const Shape& shape = fields[f].shape;
-    require(shape.rank() > 0 && shape[0] == first[0],
+    require(shape.dims() > 0 && shape[0] == first[0],
             "every field of a batch needs one row per sample, but field 0 is ", first,
             " and field ", f, " is ", shape);
   }
@@ -146,7 +147,7 @@ TheBatch rows_of(const TheBatch& batch, Range rows) {
 
 /// This rank's share of a global batch, for programs in which every rank has all of it.
 template <class TheBatch, Backend B>
-TheBatch own_rows(const TheBatch& global, const Rank<B>& rank) {
+TheBatch own_rows(const Rank<B>& rank, const TheBatch& global) {
   detail::check_batch<TheBatch>();
   const Index rows = detail::count_rows(detail::BatchTraits<TheBatch>::erase(global));
   return detail::rows_of(global, rank.share(Axis::dp, rows));

@@ -15,6 +15,7 @@
 
 namespace zeropar {
 
+/// For a `CheckpointSaver`.
 struct SaveOptions {
   /// How many checkpoints stay in the folder; 0 keeps all. One is deleted only after a newer one is
   /// whole, and not while it is being copied.
@@ -247,6 +248,7 @@ inline std::optional<RunPosition> find_position(const std::string& path) {
   return detail::ManifestParser::read(*found + detail::manifest_name).position;
 }
 
+/// How much of a checkpoint is loaded.
 enum class Restore : std::uint8_t {
   everything,
   weights,  // the optimizer, the counters and the loss scale stay as they are

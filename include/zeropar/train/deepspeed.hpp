@@ -37,7 +37,7 @@ inline void resolve_batch(Worksheet& sheet, const deepspeed::Caller& caller,
     return sheet.given<Index>(path);
   };
   const std::optional<Index> given_micro = known(micro_key, caller.micro_batch);
-  const std::optional<Index> given_count = known(count_key, caller.accumulation);
+  const std::optional<Index> given_count = known(count_key, caller.micro_batches);
   const Index dp = settings.mesh.dp;
   const auto rest = [&](Index factor) {
     return std::max<Index>(1, total.value_or(0) / dp / std::max<Index>(1, factor));
@@ -75,7 +75,7 @@ inline Settings resolve(const Config& config, const Caller& caller = {}) {
   ds::resolve_precision(sheet, caller, settings);
   ds::resolve_batch(sheet, caller, settings);
   settings.optimizer = ds::OptimizerBlock(sheet, caller).resolve();
-  options.rate_schedule = ds::SchedulerBlock(sheet, caller, settings.global_batch).resolve();
+  options.lr_schedule = ds::SchedulerBlock(sheet, caller, settings.global_batch).resolve();
   options.clip = static_cast<float>(sheet.decide("gradient_clipping", 1.0, caller.clip));
   settings.steps_per_print = sheet.given<Index>("steps_per_print");
   if (sheet.given<bool>("tensorboard.enabled").value_or(false)) {

@@ -56,7 +56,7 @@ class Engine : public ParallelModel<ThePolicy, B, Model> {
   }
 
   /// For the steps from now on, in place of any schedule.
-  void set_learning_rate(float lr) { this->runner().rates().set(lr); }
+  void set_lr(float lr) { this->runner().rates().set(lr); }
 
   /// A parameter's whole gradient in the last step, unscaled and unclipped, on every rank.
   HostTensor<float> gradient(std::string_view name) {
@@ -79,7 +79,8 @@ Engine<ThePolicy, B, Model> parallelize_optimizer(ParallelModel<ThePolicy, B, Mo
   return {std::move(model), detail::update_rule<B>(optimizer)};
 }
 
-/// `parallelize_model` and `parallelize_optimizer` in one call.
+/// `parallelize_model` and `parallelize_optimizer` in one call. Collective. Throws if the model,
+/// its plan or a setting does not fit the mesh, or differs between ranks.
 template <class ThePolicy, class Model, Backend B, class Optimizer = AdamW, class... Arguments>
 Engine<ThePolicy, B, Model> parallelize(Rank<B>& rank, const Optimizer& optimizer,
                                         const EngineOptions& options,

@@ -96,7 +96,7 @@ inline void state_settings(Agreement& all, const EngineOptions& options) {
             scale.window, scale.grows_late ? " + 1" : "", ", hysteresis ", scale.hysteresis,
             scale.consecutive_hysteresis ? " in a row" : "", ", factor ", scale.factor,
             ", minimum ", scale.minimum, ")");
-  all.state(options.rate_schedule ? "a rate schedule" : "no rate schedule");
+  all.state(options.lr_schedule ? "a rate schedule" : "no rate schedule");
   if (const auto& lora = options.lora) {
     all.state("LoRA with a scale of ", lora->scale(), " and dropout of ", lora->dropout,
               lora->quick ? ", merged" : "");

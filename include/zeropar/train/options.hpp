@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "zeropar/backend/loss_scale.hpp"
 #include "zeropar/nn/lora.hpp"
-#include "zeropar/optim/loss_scale.hpp"
-#include "zeropar/optim/rate_schedules.hpp"
+#include "zeropar/optim/lr_schedules.hpp"
 #include "zeropar/pipeline/options.hpp"
 #include "zeropar/tensor/sequence_split.hpp"
 #include "zeropar/train/policy.hpp"
@@ -15,6 +15,7 @@
 
 namespace zeropar {
 
+/// What backward computes again.
 struct RecomputeOptions {
   /// The default is the Policy's, or else nothing.
   std::optional<Region> region{};
@@ -28,6 +29,8 @@ struct EngineOptions {
   std::uint64_t seed = 0;
   /// The limit on the norm of all gradients together; 0 is off.
   float clip = 0.0F;
+  /// Of the norm that is clipped and reported: any positive p, or infinity for the maximum.
+  float clip_order = 2.0F;
   /// Globs over whole parameter names. Frozen parameters have no gradient or optimizer state.
   std::vector<std::string> frozen{};
   /// For `Zero<dynamic>` and `Accumulate<dynamic>`. A fixed policy checks them against its own.
@@ -37,12 +40,10 @@ struct EngineOptions {
   PipelineOptions pipeline{};
   ContextMode context = ContextMode::ring;
   RecomputeOptions recompute{};
-  /// Of the norm that is clipped and reported: any positive p, or infinity for the maximum.
-  float clip_order = 2.0F;
   /// The default is `LossScale{}` where fp16 is used, and else none.
   std::optional<LossScale> loss_scale{};
   /// If set, it takes the place of the optimizer's `lr`.
-  RateSchedule rate_schedule{};
+  LrSchedule lr_schedule{};
   std::optional<LoraOptions> lora{};
 };
 

@@ -106,7 +106,8 @@ class ParallelModel : public ShardedModel<B> {
         auto micro = detail::BatchTraits<TheBatch>::template micro_batch<Compute>(context, fields);
         return detail::as_loss(loss(model(), micro));
       } else {
-        return Loss(LossTerm{});  // never compiled into a program: `erase` has refused the batch
+        return Loss(
+            detail::LossTerm{});  // never compiled into a program: `erase` has refused the batch
       }
     };
   }

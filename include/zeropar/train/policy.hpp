@@ -45,6 +45,7 @@ struct Zero : detail::ZeroSetting {
   static constexpr int value = Stage;
 };
 
+/// The default precision.
 struct Fp32 : detail::PrecisionSetting {
   using Type = float;     // of weights and activations
   using Product = float;  // of the operands of matrix products and attention
@@ -69,8 +70,9 @@ struct Autocast : detail::PrecisionSetting {
   using Product = typename Narrow::Type;
 };
 
-// These turn on `ZeroOptions::offload_optimizer` and `offload_parameters`.
+/// Turns on `ZeroOptions::offload_optimizer`.
 struct OffloadOptimizer : detail::OffloadSetting {};
+/// Turns on `ZeroOptions::offload_parameters`.
 struct OffloadParameters : detail::OffloadSetting {};
 
 /// Cuts each step's batch into this many micro-batches.
@@ -82,11 +84,14 @@ struct Accumulate : detail::AccumulateSetting {
   static constexpr int value = Count;
 };
 
-// Pipeline schedules.
+/// All forward passes, then all backward passes.
 using GPipe = detail::FixedSchedule<ScheduleKind::gpipe>;
+/// Alternates forward and backward passes. It is the default.
 using OneFOneB = detail::FixedSchedule<ScheduleKind::one_f_one_b>;
+/// 1F1B over several chunks on each stage.
 template <int ChunksPerStage = 2>
 using Interleaved = detail::FixedSchedule<ScheduleKind::interleaved, ChunksPerStage>;
+/// 1F1B, with the weights' gradients put off into idle time.
 using ZeroBubble = detail::FixedSchedule<ScheduleKind::zero_bubble>;
 
 /// Recomputes this part of every block that `EngineOptions` does not exempt.

@@ -31,7 +31,7 @@ class ShardedModel {
   /// The same for some parameters.
   template <WeightSource Source>
   void load(const Source& source, const std::vector<std::string>& names) {
-    for (const AdaptedLayer& layer : adapted_layers()) {
+    for (const detail::AdaptedLayer& layer : adapted_layers()) {
       detail::require(!layer.first_up || runner_->awaits_pissa() ||
                           std::count(names.begin(), names.end(), layer.weight->name) == 0,
                       "PiSSA has taken its factors out of ", layer.weight->name,
@@ -56,13 +56,15 @@ class ShardedModel {
   bool has_parameter(std::string_view name) const { return description_->has(name); }
   const ParameterRecord& parameter(std::string_view name) const { return description_->find(name); }
   const std::optional<LoraOptions>& lora() const { return description_->lora(); }
-  const std::vector<AdaptedLayer>& adapted_layers() const { return description_->adapted(); }
+  const std::vector<detail::AdaptedLayer>& adapted_layers() const {
+    return description_->adapted();
+  }
 
  protected:
   ShardedModel(Rank<B>& rank, const EngineOptions& options, DType dtype)
       : description_(std::make_unique<detail::ModelDescription>(
-            SequenceSplit{rank.mesh(), rank.index(Axis::cp), options.context}, rank.index(), dtype,
-            options.lora)) {}
+            detail::SequenceSplit{rank.mesh(), rank.index(Axis::cp), options.context}, rank.index(),
+            dtype, options.lora)) {}
 
   Scope root_scope() const { return Scope(*description_); }
   detail::Runner<B>& runner() const { return *runner_; }
@@ -94,7 +96,7 @@ class ShardedModel {
     cache.mark_primed();
     const HostTensor<float> logits = run(1);
     detail::require(
-        logits.shape().rank() == 3 && logits.shape().before(feature) == std::ssize(rows),
+        logits.shape().dims() == 3 && logits.shape().before(feature) == std::ssize(rows),
         "next_logits: expected [", rows.size(), ", 1, vocabulary], but got ", logits.shape());
     return {{std::ssize(rows), logits.shape()[feature]}, {logits.begin(), logits.end()}};
   }

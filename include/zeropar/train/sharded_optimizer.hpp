@@ -125,13 +125,13 @@ class ShardedOptimizer {
   }
 
   /// For the steps from now on, in place of any schedule.
-  void set_learning_rate(float lr) { parts_->training->rates().set(lr); }
+  void set_lr(float lr) { parts_->training->rates().set(lr); }
 
   /// How many updates the registered moments have seen, for bias correction and the schedule.
   void set_updates(Index updates) {
     detail::require(updates >= 0, "the number of updates cannot be ", updates);
     detail::TrainingState<B>& state = training();
-    kernels::StepState counters = state.read_step_state();
+    detail::kernels::StepState counters = state.read_step_state();
     counters.applied_updates = counters.attempted_steps = updates;
     state.resume(counters, state.noise_seed());
   }
@@ -158,7 +158,8 @@ class ShardedOptimizer {
 
   struct Parts {
     explicit Parts(Rank<B>& rank)
-        : model(SequenceSplit{rank.mesh(), rank.index(Axis::cp)}, rank.index(), DType::fp32) {}
+        : model(detail::SequenceSplit{rank.mesh(), rank.index(Axis::cp)}, rank.index(),
+                DType::fp32) {}
 
     detail::ModelDescription model;
     detail::Registry registry;

@@ -61,8 +61,8 @@ class StagedBatch {
   void require_splittable(std::span<const HostField> fields) const {
     for (std::size_t f = 0; f < fields.size(); ++f) {
       const Shape& shape = fields[f].shape;
-      if (shape.rank() == 1 && !fields[f].floating) continue;  // a class for each row stays whole
-      require(shape.rank() > 1, "cp=", split_.mesh.cp,
+      if (shape.dims() == 1 && !fields[f].floating) continue;  // a class for each row stays whole
+      require(shape.dims() > 1, "cp=", split_.mesh.cp,
               " splits every field of a batch as [rows, seq, ...], but field ", f, " is ", shape,
               "; use cp=1");
       split_.require_length(shape[seq]);

@@ -113,7 +113,7 @@ class StandaloneLayer {
                         precedes(y.data() + y.size(), x.data()),
                     "forward: the output overlaps the input, which backward still needs");
     SavedPass saved;
-    run<P>(Pass::train, shape, x, y, saved);
+    run<P>(detail::Pass::train, shape, x, y, saved);
     return saved;
   }
 
@@ -121,7 +121,7 @@ class StandaloneLayer {
   template <PlacementTag P = Replicate>
   void evaluate(const Shape& shape, std::span<const T> x, std::span<T> y) {
     SavedPass unused;
-    run<P>(Pass::evaluate, shape, x, y, unused);
+    run<P>(detail::Pass::evaluate, shape, x, y, unused);
   }
 
   /// Overwrites `dx`, unless that is empty. Passes may come back in any order.
@@ -138,9 +138,9 @@ class StandaloneLayer {
     p.store.sum_parts();
     const Index bytes = std::ssize(dx) * bytes_of<T>;
     if (const Buffer& result = saved.input_->gradient) {
-      p.context.run(kernels::Copy{dx.data(), result.data(), bytes});
+      p.context.run(detail::kernels::Copy{dx.data(), result.data(), bytes});
     } else {
-      p.context.run(kernels::Clear{dx.data(), bytes});
+      p.context.run(detail::kernels::Clear{dx.data(), bytes});
     }
   }
 
@@ -152,13 +152,15 @@ class StandaloneLayer {
   struct Parts {
     template <class... Arguments>
     explicit Parts(Rank<B>& rank, const Arguments&... arguments)
-        : model(SequenceSplit{rank.mesh(), rank.index(Axis::cp)}, rank.index(), dtype_of<T>),
+        : model(detail::SequenceSplit{rank.mesh(), rank.index(Axis::cp)}, rank.index(),
+                dtype_of<T>),
           layer(Scope(model), arguments...),
           store(rank),
-          counters(detail::allocate_cleared(rank, bytes_of<kernels::StepState>, Use::buffers)),
+          counters(
+              detail::allocate_cleared(rank, bytes_of<detail::kernels::StepState>, Use::buffers)),
           seed(rank.next_ordinal()),
-          context(rank, store, model.sequence(), {rank, counters.data<kernels::StepState>(), seed},
-                  nullptr) {
+          context(rank, store, model.sequence(),
+                  {rank, counters.data<detail::kernels::StepState>(), seed}, nullptr) {
       detail::require(rank.mesh().ep == 1, "a standalone layer needs ep=1, but the mesh is ",
                       rank.mesh());
     }
@@ -183,7 +185,8 @@ class StandaloneLayer {
   }
 
   template <class P>
-  void run(Pass pass, const Shape& shape, std::span<const T> x, std::span<T> y, SavedPass& saved) {
+  void run(detail::Pass pass, const Shape& shape, std::span<const T> x, std::span<T> y,
+           SavedPass& saved) {
     Parts& p = *parts_;
     for (const ParameterRecord& record : parameters()) {
       detail::require(record.borrowed != nullptr || record.local_shape().elements() == 0,
@@ -192,13 +195,14 @@ class StandaloneLayer {
     Context<B>& context = p.context;
     context.begin_forward(pass, 0, &saved.tape_);
     // Ranks do not learn each other's numbers of rows, so each numbers its own from far apart.
-    context.noise().cursor() = {pass == Pass::train, Index{rank().index(Axis::dp)} << 20, p.draws};
+    context.noise().cursor() = {pass == detail::Pass::train, Index{rank().index(Axis::dp)} << 20,
+                                p.draws};
     context.noise().skip_locating();
     const Tensor<B, T, P> input(context, shape, Buffer::borrow(x.data()), true);
     require_size(x, input.size(), "the input");
     const auto output = p.layer(input);
     require_size(y, output.size(), "the output");
-    context.run(kernels::Copy{y.data(), output.data(), output.size() * bytes_of<T>});
+    context.run(detail::kernels::Copy{y.data(), output.data(), output.size() * bytes_of<T>});
     context.end_forward();
     p.draws = context.noise().cursor().calls;
     saved.layer_ = &p;

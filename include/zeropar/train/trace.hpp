@@ -54,7 +54,7 @@ class Trace {
 
   std::string own_events() const {
     std::string label = detail::concat("rank ", rank_.index());
-    for (const Axis axis : all_axes) {
+    for (const Axis axis : detail::all_axes) {
       if (rank_.size(axis) > 1) label += detail::concat(" ", axis, "=", rank_.index(axis));
     }
     std::string text = naming("process_name", 0, label);

@@ -18,14 +18,14 @@ class Trainer {
   /// Trains on a `DataLoader`, from its first sample or from where the checkpoint stood. `loss` is
   /// as for `Engine::step`. Collective.
   template <class TheEngine, class LossFunction, class Loader>
-  TrainingResult fit(TheEngine& engine, const LossFunction& loss, Loader& data) const {
+  TrainingResult fit(TheEngine& engine, Loader& data, const LossFunction& loss) const {
     return run(engine, loss, data, "", nullptr);
   }
 
   /// The same with a second loader, on which `loss` is evaluated without gradients or dropout.
   template <class TheEngine, class LossFunction, class Loader, class ValidationLoader>
-  TrainingResult fit(TheEngine& engine, const LossFunction& loss, Loader& data,
-                     ValidationLoader& validation) const {
+  TrainingResult fit(TheEngine& engine, Loader& data, ValidationLoader& validation,
+                     const LossFunction& loss) const {
     return run(engine, loss, data, validation.identity(), [&] {
       const Index all = validation.order().steps_until(1);
       Averages averages;
@@ -44,7 +44,7 @@ class Trainer {
     std::optional<decltype(engine.capture(loss))> graph;
     if (options_.capture) graph.emplace(engine.capture(loss));  // it may refuse, so before all else
     const auto step = [&](Index position) {
-      if (order.step_from(position).size() < order.batch()) {
+      if (order.step_from(position).size() < order.global_batch()) {
         graph.reset();  // a short step has other shapes, and needs the graph's memory
       } else if (options_.capture && !graph) {
         graph.emplace(engine.capture(loss));

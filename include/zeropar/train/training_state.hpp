@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "zeropar/optim/rate_feeder.hpp"
+#include "zeropar/optim/lr_feeder.hpp"
 #include "zeropar/train/layout.hpp"
 #include "zeropar/train/loss_ledger.hpp"
 #include "zeropar/train/report.hpp"
@@ -44,7 +44,7 @@ class TrainingState {
         rates_(rank, step_state()),
         ledger_(rank),
         reporter_(rank) {
-    rates_.set(options.rate_schedule);
+    rates_.set(options.lr_schedule);
     kernels::StepState first{};
     first.loss_scale = first.next_loss_scale = settings_.loss_scale.initial;
     together([&] { resume(first, seed_); });
@@ -60,7 +60,7 @@ class TrainingState {
   int micro_batches() const { return micro_batches_; }
   ShardedState<B>& state() { return state_; }
   LossLedger<B>& ledger() { return ledger_; }
-  RateFeeder<B>& rates() { return rates_; }
+  LrFeeder<B>& rates() { return rates_; }
   const UpdatePlan<B>* update_plan() const { return updater_ ? &updater_->plan() : nullptr; }
   const LossScale& loss_scale() const { return settings_.loss_scale; }
   const std::uint64_t& noise_seed() const { return seed_; }
@@ -200,7 +200,7 @@ class TrainingState {
   ShardedState<B> state_;
   std::optional<Updater<B>> updater_;
   Buffer step_state_;
-  RateFeeder<B> rates_;
+  LrFeeder<B> rates_;
   LossLedger<B> ledger_;
   Reporter<B> reporter_;
   bool open_ = false;

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "zeropar/optim/loss_scale.hpp"
+#include "zeropar/backend/loss_scale.hpp"
 #include "zeropar/zero/device_update.hpp"
 #include "zeropar/zero/gradient_norm.hpp"
 #include "zeropar/zero/host_update.hpp"

@@ -11,7 +11,7 @@ TYPE_TO_STRING(zp::Float16);
 namespace test {
 
 namespace cpu = zp::detail::cpu;
-namespace kernels = zp::kernels;
+namespace kernels = zp::detail::kernels;
 
 /// Calls `body(workers)` for each instruction set of this processor, with one thread and three.
 template <class Body>

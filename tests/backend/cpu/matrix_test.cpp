@@ -1,7 +1,7 @@
 #include "backend/cpu/arrays.hpp"
 #include "support/packed.hpp"
 
-using namespace test;
+namespace test::matrix_test {
 
 TEST_SUITE_BEGIN("backend");
 
@@ -348,3 +348,5 @@ TEST_CASE("attention's working memory is linear in the sequence") {
   };
   CHECK(floats(16384) < 16 * floats(1024));
 }
+
+}  // namespace test::matrix_test

@@ -6,7 +6,8 @@
 #include "backend/cpu/arrays.hpp"
 #include "backend/custom_rules.hpp"
 
-using namespace test;
+namespace test::update_test {
+
 namespace rules = zp::detail::rules;
 
 TEST_SUITE_BEGIN("backend");
@@ -293,3 +294,5 @@ TEST_CASE("LocateSamples adds up the ranks before this one") {
   kernels::LocateSamples{{}, &state, samples, 3}();
   CHECK(state.first_sample == 7);
 }
+
+}  // namespace test::update_test

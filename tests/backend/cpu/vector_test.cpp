@@ -4,8 +4,9 @@
 
 #include "backend/cpu/arrays.hpp"
 
-using namespace test;
-using zp::Activation;
+namespace test::vector_test {
+
+using zp::detail::Activation;
 
 TEST_SUITE_BEGIN("backend");
 
@@ -415,7 +416,8 @@ TEST_CASE("each kernel of a backward pass carries an fp16 overflow on, for loss 
 
 TEST_CASE("a side stream runs beside its caller, and an event holds the record it was waited at") {
   zp::Cpu::Device device({});
-  zp::Cpu::Stream side(device, zp::StreamRole::side), other(device, zp::StreamRole::side);
+  zp::Cpu::Stream side(device, zp::detail::StreamRole::side),
+      other(device, zp::detail::StreamRole::side);
   zp::Cpu::Event event(device);
   std::atomic<int> allowed = 0, finished = 0;
   const auto gated = [&](int gate) {
@@ -436,3 +438,5 @@ TEST_CASE("a side stream runs beside its caller, and an event holds the record i
   event.synchronize();
   CHECK(finished == 2);
 }
+
+}  // namespace test::vector_test

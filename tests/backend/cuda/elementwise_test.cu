@@ -18,7 +18,7 @@
 #include "zeropar/backend/cuda/memory.hpp"
 #include "zeropar/backend/cuda/rotary.hpp"
 
-namespace zeropar::kernel_test {
+namespace zeropar::kernel_test::elementwise_test {
 namespace {
 
 /// Nothing, less than a pack, one pack, and several blocks with a tail.
@@ -383,4 +383,4 @@ TEST_CASE("CUDA element-wise gradients pass an fp16 overflow on, as the CPU's do
 }
 
 }  // namespace
-}  // namespace zeropar::kernel_test
+}  // namespace zeropar::kernel_test::elementwise_test

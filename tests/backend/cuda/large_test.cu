@@ -9,7 +9,7 @@
 
 TEST_SUITE_BEGIN("large");
 
-namespace zeropar::kernel_test {
+namespace zeropar::kernel_test::large_test {
 namespace {
 
 TEST_CASE("CUDA Gemm accumulates a weight gradient over many tokens") {
@@ -52,4 +52,6 @@ TEST_CASE("CUDA kernels reach past element 2^31") {
 }
 
 }  // namespace
-}  // namespace zeropar::kernel_test
+}  // namespace zeropar::kernel_test::large_test
+
+TEST_SUITE_END();

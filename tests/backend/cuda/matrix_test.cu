@@ -8,7 +8,7 @@
 #include "zeropar/backend/cuda/embedding.hpp"
 #include "zeropar/backend/cuda/gemm.hpp"
 
-namespace zeropar::kernel_test {
+namespace zeropar::kernel_test::matrix_test {
 namespace {
 
 /// Multiples of 1/16 within [-2, 2]. Their sums and products are exact in fp32 in any order, on
@@ -147,4 +147,4 @@ TEST_CASE("CUDA EmbeddingBackward takes many tokens in rounds") {
 }
 
 }  // namespace
-}  // namespace zeropar::kernel_test
+}  // namespace zeropar::kernel_test::matrix_test

@@ -11,7 +11,7 @@
 #include "zeropar/backend/portable/mora.hpp"
 #include "zeropar/backend/portable/rows.hpp"
 
-namespace zeropar::kernel_test {
+namespace zeropar::kernel_test::portable_test {
 
 TEST_CASE_TEMPLATE("CUDA layer norm agrees with the CPU in packs and in single elements", T, float,
                    BFloat16, Float16) {
@@ -88,4 +88,4 @@ TEST_CASE_TEMPLATE("CUDA attention over a cache agrees with the CPU", T, float, 
   });
 }
 
-}  // namespace zeropar::kernel_test
+}  // namespace zeropar::kernel_test::portable_test

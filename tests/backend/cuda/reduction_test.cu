@@ -10,7 +10,7 @@
 #include "zeropar/backend/cuda/norm.hpp"
 #include "zeropar/backend/cuda/reduce.hpp"
 
-namespace zeropar::kernel_test {
+namespace zeropar::kernel_test::reduction_test {
 namespace {
 
 /// Nothing, less than a pack, one block, and several blocks with a tail.
@@ -272,4 +272,4 @@ TEST_CASE("CUDA gradients of losses overflow fp16 and RMSNorm's pass that on, as
 }
 
 }  // namespace
-}  // namespace zeropar::kernel_test
+}  // namespace zeropar::kernel_test::reduction_test

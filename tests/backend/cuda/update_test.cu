@@ -10,7 +10,7 @@
 #include "zeropar/backend/cuda/reduce.hpp"
 #include "zeropar/backend/cuda/serial.hpp"
 
-namespace zeropar::kernel_test {
+namespace zeropar::kernel_test::update_test {
 namespace {
 
 namespace rules = detail::rules;
@@ -202,4 +202,4 @@ TEST_CASE("CUDA PlanUpdate") {
 }
 
 }  // namespace
-}  // namespace zeropar::kernel_test
+}  // namespace zeropar::kernel_test::update_test

@@ -20,9 +20,10 @@ float fit_a_line(int steps) {
   return loss;
 }
 
-float loss_after(int steps) {
+bool works(int steps) {
 #ifdef __CUDACC__
-  if (zp::Cuda::device_count() > 0) return fit_a_line<zp::Cuda>(steps);
+  if (zp::Cuda::device_count() > 0)
+    return fit_a_line<zp::Cuda>(steps) < 0.9F * fit_a_line<zp::Cuda>(1);
 #endif
-  return fit_a_line<zp::Cpu>(steps);
+  return fit_a_line<zp::Cpu>(steps) < 0.9F * fit_a_line<zp::Cpu>(1);
 }

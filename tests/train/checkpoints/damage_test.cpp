@@ -3,7 +3,8 @@
 
 #include "support/checkpoints.hpp"
 
-using namespace test;
+namespace test::damage_test {
+
 namespace fs = std::filesystem;
 
 TEST_SUITE_BEGIN("damage");
@@ -207,3 +208,5 @@ TEST_CASE("a path with no checkpoint") {
   check_mentions(error_for(absent), {absent, "is not a folder"});
   check_mentions(error_for(file), {file, "Not a directory"});
 }
+
+}  // namespace test::damage_test

@@ -10,7 +10,8 @@
 #include "support/checkpoints.hpp"
 #include "support/file_calls.hpp"
 
-using namespace test;
+namespace test::kills_test {
+
 using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
@@ -171,3 +172,5 @@ TEST_CASE("200 kills at random moments lose no completed checkpoint") {
   for (const auto& [step, state] : found) CHECK(state == unbroken.at(zp::detail::to_size(step)));
   munmap(shared, sizeof(Progress));
 }
+
+}  // namespace test::kills_test

@@ -45,7 +45,7 @@ void operator delete(void* data) noexcept {
 }
 void operator delete(void* data, std::size_t) noexcept { operator delete(data); }
 
-using namespace test;
+namespace test::memory_test {
 
 TEST_SUITE_BEGIN("memory");
 
@@ -129,9 +129,10 @@ TEST_CASE("a Hugging Face folder is written and read one tensor at a time") {
     const Index writing = growth_in(rank, [&] { zp::export_model(engine, folder.path()); });
     CHECK(writing >= largest);
     CHECK(writing <= 5 * largest);
-    const Index reading =
-        growth_in(rank, [&] { zp::load_model(engine, zp::Safetensors(folder.path())); });
+    const Index reading = growth_in(rank, [&] { zp::load_model(engine, folder.path()); });
     CHECK(reading <= 5 * largest);
   };
   with_engine<zp::Llama<zp::LlamaTensorParallel>>({{.dp = 2, .tp = 2}, 3}, zp::Sgd{}, body, config);
 }
+
+}  // namespace test::memory_test

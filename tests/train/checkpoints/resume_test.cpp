@@ -2,12 +2,12 @@
 // ZEROPAR_LAYOUTS sets how many pairs of layouts are drawn.
 
 #include <boost/json/parse.hpp>
-#include <cstdlib>
 
 #include "support/checkpoints.hpp"
+#include "support/drawn_layouts.hpp"
 #include "support/llamas.hpp"
 
-using namespace test;
+namespace test::resume_test {
 
 TEST_SUITE_BEGIN("resume");
 
@@ -83,14 +83,14 @@ History epochs(Kind kind, Layout layout, Index steps, const std::string& from,
   const zp::TokenFiles files({data.write("train.bin", bytes)}, 23);
   const zp::TokenSamples samples(files, length);
   REQUIRE(samples.size() == 4 * batch);
-  layout.options.rate_schedule = zp::LinearWarmup{0.01, 8, 0.001, zp::CosineDecay{0.01, 10}};
+  layout.options.lr_schedule = zp::LinearWarmup{0.01, 8, 0.001, zp::CosineDecay{0.01, 10}};
 
   History history;
   with_llama(kind, layout, [&](const Trainee& trainee) {
     std::optional<Saver> saver;
     if (!into.empty()) saver.emplace(trainee.rank, into, zp::SaveOptions{.background = true});
     zp::RunPosition at = from.empty() ? zp::RunPosition{} : trainee.load(from);
-    zp::DataLoader loader(trainee.rank, samples, {.batch = batch, .shuffle_seed = 11});
+    zp::DataLoader loader(trainee.rank, samples, {.global_batch = batch, .shuffle_seed = 11});
     loader.seek(at.samples);
     while (at.step < steps) {
       const zp::TokenBatch tokens = loader.next();
@@ -132,8 +132,8 @@ struct Drawn {
 
   std::vector<std::string> features() const {
     std::vector<std::string> all{concat("kind ", static_cast<int>(kind))};
-    for (const zp::Axis axis : zp::all_axes) {
-      if (layout.mesh.extent(axis) > 1) all.push_back(to_string(axis));
+    for (const zp::Axis axis : zp::detail::all_axes) {
+      if (layout.mesh.size(axis) > 1) all.push_back(to_string(axis));
     }
     if (layout.mesh.dp * layout.mesh.cp > 1) all.push_back(concat("ZeRO-", layout.stage));
     if (layout.options.zero.shard_size) all.emplace_back("hybrid");
@@ -216,8 +216,7 @@ TEST_CASE("an fp16 run resumes with the same bits anywhere in its loss scale's w
 }
 
 TEST_CASE("what one random layout saves, another loads bit for bit and trains on from") {
-  const char* asked = std::getenv("ZEROPAR_LAYOUTS");
-  const unsigned count = asked != nullptr ? static_cast<unsigned>(std::stoul(asked)) : 48;
+  const unsigned count = layouts_to_draw(48);
   const std::vector<Text> batches = text_batches({7, 8}, 23, 3);
   const zp::RunPosition position{2, 14, "some data", {{"a \"note\"", "é\n"}, {"", ""}}};
   Names covered;
@@ -423,3 +422,5 @@ TEST_CASE("weights load alone, under another optimizer or none, and leave the re
     CHECK(same_bits(all_weights(engine), weights));
   });
 }
+
+}  // namespace test::resume_test

@@ -6,7 +6,8 @@
 #include "support/checkpoints.hpp"
 #include "support/file_calls.hpp"
 
-using namespace test;
+namespace test::saver_test {
+
 using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
@@ -314,3 +315,5 @@ TEST_CASE("a position that could not be read back is refused before anything is 
   });
   CHECK(names_in(folder.path()).empty());
 }
+
+}  // namespace test::saver_test

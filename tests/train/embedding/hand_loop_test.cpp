@@ -2,7 +2,9 @@
 
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::hand_loop_test {
+
+TEST_SUITE_BEGIN("embedding");
 
 namespace {
 
@@ -55,7 +57,7 @@ TEST_CASE(
       [](auto&, auto& engine) {
         const Text batch = text_batches({2, 8}, 19)[0];
         const auto first_step_of = [&](int passes) {
-          zp::kernels::StepState first{};
+          zp::detail::kernels::StepState first{};
           first.next_loss_scale = 1.0F;
           zp::detail::StateAccess::of(engine).resume(first, 0);
           for (int pass = 0; pass < passes; ++pass) {
@@ -120,3 +122,5 @@ TEST_CASE("a loop by hand refuses calls out of order, and a pipeline") {
       },
       2, 4);
 }
+
+}  // namespace test::hand_loop_test

@@ -4,7 +4,9 @@
 #include "support/temp_folder.hpp"
 #include "zeropar/train/checkpoints.hpp"
 
-using namespace test;
+namespace test::optimizer_test {
+
+TEST_SUITE_BEGIN("embedding");
 
 namespace {
 
@@ -181,3 +183,5 @@ TEST_CASE("stage 3 starts from no weights, and fp32 weights follow what the call
     CHECK(weight == 8.0F);
   });
 }
+
+}  // namespace test::optimizer_test

@@ -4,7 +4,9 @@
 
 #include "support/runs.hpp"
 
-using namespace test;
+namespace test::refusals_test {
+
+TEST_SUITE_BEGIN("embedding");
 
 namespace {
 
@@ -98,3 +100,5 @@ TEST_CASE("calls out of order are refused, and lose nothing") {
     CHECK(w == std::array{-1.0F, -1.0F, 0.0F});
   });
 }
+
+}  // namespace test::refusals_test

@@ -1,6 +1,8 @@
 #include "support/standalone.hpp"
 
-using namespace test;
+namespace test::standalone_test {
+
+TEST_SUITE_BEGIN("embedding");
 
 TEST_CASE("a ColWise Linear runs on the caller's arrays") {
   for (const int tp : {1, 2, 3}) zp::launch<zp::Cpu>({.tp = tp}, check_standalone_linear<zp::Cpu>);
@@ -62,3 +64,5 @@ TEST_CASE("standalone layers draw masks of their own, and keep their input") {
                    {"overlaps the input"});
   });
 }
+
+}  // namespace test::standalone_test

@@ -3,7 +3,9 @@
 #include "support/llamas.hpp"
 #include "support/tower.hpp"
 
-using namespace test;
+namespace test::dry_run_test {
+
+TEST_SUITE_BEGIN("planner");
 
 namespace {
 
@@ -152,3 +154,5 @@ TEST_CASE("with a segment for each large activation, as on a GPU, the pool stops
     CHECK(segments[3] == segments[1]);
   });
 }
+
+}  // namespace test::dry_run_test

@@ -5,7 +5,9 @@
 #include "support/tower.hpp"
 #include "zeropar/planner.hpp"
 
-using namespace test;
+namespace test::estimate_test {
+
+TEST_SUITE_BEGIN("planner");
 
 namespace {
 
@@ -131,3 +133,5 @@ TEST_CASE("a calibration is written and read back, and a file may change a prese
   check_mentions(error_of([&] { read(R"({"ranks_per_host": 8})"); }), {"\"memory\"", "missing"});
   check_mentions(error_of([&] { read(R"({"format": 2})"); }), {"\"format\""});
 }
+
+}  // namespace test::estimate_test

@@ -8,7 +8,7 @@
 
 namespace zeropar::detail::cpu {
 
-template <std::derived_from<kernels::PerItem> Kernel>
+template <std::derived_from<PerItem> Kernel>
 void compute(Workers& workers, const Kernel& kernel) {
   const Index items = kernel.items();
   workers.parallel_for(ceil_div(items, Kernel::grain), 0, [&](Index task, float*) {

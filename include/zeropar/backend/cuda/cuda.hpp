@@ -153,6 +153,6 @@ struct Cuda {
   static bool prefers_bf16() { return true; }
 };
 
-static_assert(GraphBackend<Cuda>);
+static_assert(detail::GraphBackend<Cuda>);
 
 }  // namespace zeropar

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(sweep_threads) per_item_kernel(Kernel kernel, 
   Turns::in_grid().until(items, [&](Index item) { kernel(item); });
 }
 
-template <std::derived_from<kernels::PerItem> Kernel>
+template <std::derived_from<PerItem> Kernel>
 void compute(Queue& queue, const Kernel& kernel) {
   queue.launch(per_item_kernel<Kernel>, sweep_shape(queue, kernel.items()), kernel, kernel.items());
 }

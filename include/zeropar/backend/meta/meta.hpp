@@ -145,6 +145,6 @@ struct Meta {
   static constexpr bool is_dry = true;
 };
 
-static_assert(Backend<Meta> && DryBackend<Meta>);
+static_assert(Backend<Meta> && detail::DryBackend<Meta>);
 
 }  // namespace zeropar

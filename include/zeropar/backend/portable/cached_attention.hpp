@@ -5,7 +5,7 @@
 #include "zeropar/backend/documents.hpp"
 #include "zeropar/backend/portable/portable.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// Keys and values are [samples, capacity, kv_heads, head_size].
 struct CacheShape {
@@ -107,4 +107,4 @@ struct MixCachedValues : PerItem {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

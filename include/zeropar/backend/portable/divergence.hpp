@@ -7,7 +7,7 @@
 #include "zeropar/backend/kernels.hpp"
 #include "zeropar/backend/portable/portable.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// Of one row of one shard, after the temperature.
 struct PairSummary {
@@ -116,4 +116,4 @@ struct DivergenceBackward : PerRow {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

@@ -5,7 +5,7 @@
 #include "zeropar/backend/portable/rows.hpp"
 #include "zeropar/core/host_tensor.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// to = `replacement` where `tested` lies in `replaced`, and `from` elsewhere.
 struct ReplaceIds : PerItem {
@@ -25,7 +25,7 @@ struct ReplaceIds : PerItem {
 /// Whole sequences, and the positions of them that a cp rank holds.
 struct HeldPositions {
   Index samples, sequence, held;
-  detail::PositionMap map;
+  PositionMap map;
 
   /// The token's place among the held ones of all samples, or -1.
   ZEROPAR_HOST_DEVICE Index token(Index sample, Index position) const {
@@ -82,4 +82,4 @@ struct PairPlaceholders : PerItem {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

@@ -2,7 +2,7 @@
 
 #include "zeropar/backend/portable/portable.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// standard = (x - mean) / sqrt(variance + epsilon), and y = standard * weight + bias.
 template <Real T>
@@ -72,4 +72,4 @@ struct LayerNormBackward : PerRow {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

@@ -4,13 +4,13 @@
 
 #include "zeropar/backend/portable/portable.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 struct MoraShape {
   Index rows;
-  Index side, chunks;    // the square meets [rows, chunks, side]
-  Index whole, held;     // the layer's inputs or outputs, and those of this tp rank
-  detail::ShardMap map;  // of the held ones
+  Index side, chunks;  // the square meets [rows, chunks, side]
+  Index whole, held;   // the layer's inputs or outputs, and those of this tp rank
+  ShardMap map;        // of the held ones
 
   ZEROPAR_HOST_DEVICE Index period() const { return side * chunks; }
 };
@@ -76,4 +76,4 @@ struct MoraExpand : PerItem {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

@@ -8,13 +8,16 @@
 #include "zeropar/backend/math.hpp"
 #include "zeropar/core/shape.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar {
 
+/// The base of a kernel that runs on every back end: a plain struct whose ZEROPAR_HOST_DEVICE
 /// `operator()(item)` runs for each item below `items()`, in any order: on a GPU, in a thread each.
 struct PerItem {
   /// How many items make one task on a CPU.
   static constexpr Index grain = 1024;
 };
+
+namespace detail::kernels {
 
 /// `operator()(row, across)` runs for each of `rows`: on a GPU in a block each, and on a CPU in
 /// vectors. It and its lambdas must be ZEROPAR_INLINE, and a GPU's threads must all make the same
@@ -33,4 +36,5 @@ std::uintptr_t address_bits(const Ts*... arrays) {
   return (reinterpret_cast<std::uintptr_t>(arrays) | ...);
 }
 
-}  // namespace zeropar::kernels
+}  // namespace detail::kernels
+}  // namespace zeropar

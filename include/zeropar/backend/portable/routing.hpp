@@ -7,13 +7,14 @@
 
 namespace zeropar {
 
+/// How a token chooses its experts.
 enum class Gate : std::uint8_t {
   naive,        // the top k, weighted by their logits
   switch_top1,  // the top one, weighted by its probability
   gshard,       // the top two, weighted by their logits; the second is dropped at random
 };
 
-namespace kernels {
+namespace detail::kernels {
 
 struct Choice {
   std::int32_t expert;
@@ -64,8 +65,8 @@ struct ChooseExperts : PerItem {
 
   Index items() const { return r.at.samples * r.at.sequence; }
   ZEROPAR_HOST_DEVICE void operator()(Index token) const {
-    const detail::ElementMask mask(detail::ElementMask::source(noise), token / r.at.sequence,
-                                   token % r.at.sequence);
+    const ElementMask mask(ElementMask::source(noise), token / r.at.sequence,
+                           token % r.at.sequence);
     const auto uniform = [&](Index i) { return (static_cast<float>(mask.draw(i)) + 0.5F) / 65536; };
     const bool noisy = noise.threshold != 0;
     float* z = r.probabilities + (token * r.experts);
@@ -210,5 +211,5 @@ struct GateBackward : PerItem {
   }
 };
 
-}  // namespace kernels
+}  // namespace detail::kernels
 }  // namespace zeropar

@@ -4,7 +4,7 @@
 
 #include "zeropar/backend/portable/portable.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// y = x * factor. It may run in place.
 template <Real T>
@@ -78,4 +78,4 @@ struct GatheredDots : PerRow {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

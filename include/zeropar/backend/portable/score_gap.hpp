@@ -5,7 +5,7 @@
 #include "zeropar/backend/documents.hpp"
 #include "zeropar/backend/portable/portable.hpp"
 
-namespace zeropar::kernels {
+namespace zeropar::detail::kernels {
 
 /// Where x[samples, positions, own_heads, head_size] lies in packed[samples, heads, positions,
 /// width]. Each of its heads serves a group of `heads`.
@@ -72,4 +72,4 @@ struct ZeroMaskedScores : PerItem {
   }
 };
 
-}  // namespace zeropar::kernels
+}  // namespace zeropar::detail::kernels

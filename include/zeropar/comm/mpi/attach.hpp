@@ -14,6 +14,7 @@
 
 namespace zeropar {
 
+/// What a rank borrows beside the MPI communicator.
 struct MpiAttachOptions {
   /// The default maps memory from the system.
   Allocator allocator{};

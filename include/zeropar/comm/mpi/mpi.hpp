@@ -178,7 +178,7 @@ class Mpi final : public Communicator<B> {
     for_peers([&](int m) { requests_.receive(team_[m], to(m), bytes(call, received(m).size())); });
     for_peers([&](int m) { requests_.send(team_[m], from(m), bytes(call, sent(m).size())); });
     if (to(rank()) != from(rank())) {
-      stream.run(kernels::Copy{to(rank()), from(rank()), bytes(call, sent(rank()).size())});
+      stream.run(detail::kernels::Copy{to(rank()), from(rank()), bytes(call, sent(rank()).size())});
     }
     requests_.wait();
   }
@@ -221,8 +221,8 @@ class Mpi final : public Communicator<B> {
     };
     // The kernel takes a limited number of summands.
     detail::visit_dtype(dtype, [&]<class T>(T) {
-      if (size() > kernels::max_summands) return in_a_loop(reinterpret_cast<T*>(to));
-      kernels::AddMany<T> kernel{reinterpret_cast<T*>(to), {}, size(), count};
+      if (size() > detail::kernels::max_summands) return in_a_loop(reinterpret_cast<T*>(to));
+      detail::kernels::AddMany<T> kernel{reinterpret_cast<T*>(to), {}, size(), count};
       for (int m = 0; m < size(); ++m) kernel.x[m] = reinterpret_cast<const T*>(summand(m));
       stream.run(kernel);
     });

@@ -18,7 +18,7 @@ inline std::string manifest_ending(std::string_view text) {
 
 inline boost::json::object json_of(const SavedParameter& parameter) {
   boost::json::array shape, pieces;
-  for (int dim = 0; dim < parameter.shape.rank(); ++dim) shape.emplace_back(parameter.shape[dim]);
+  for (int dim = 0; dim < parameter.shape.dims(); ++dim) shape.emplace_back(parameter.shape[dim]);
   for (const SavedPiece& piece : parameter.pieces) {
     pieces.emplace_back(boost::json::object{
         {"rank", piece.rank},
@@ -171,7 +171,7 @@ class ManifestParser {
       json.refuse("shape", "a list of up to 6 positive extents, with at most 2^48 elements in all");
     }
     if (json.find("split_dim") != nullptr) {
-      saved.split_dim = static_cast<int>(json.integer("split_dim", {0, saved.shape.rank()}));
+      saved.split_dim = static_cast<int>(json.integer("split_dim", {0, saved.shape.dims()}));
       const Index extent = saved.shape[*saved.split_dim];
       saved.segments = json.integer("segments", {1, extent + 1}, 1);
       if (extent % saved.segments != 0) json.refuse("segments", concat("a divisor of ", extent));

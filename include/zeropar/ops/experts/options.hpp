@@ -8,9 +8,12 @@
 
 namespace zeropar {
 
+/// "naive", "switch" or "gshard".
 inline std::string to_string(Gate gate) {
   return gate == Gate::naive ? "naive" : gate == Gate::gshard ? "gshard" : "switch";
 }
+
+namespace detail {
 
 inline std::optional<Gate> gate_named(const std::string& name) {
   for (const Gate gate : {Gate::naive, Gate::switch_top1, Gate::gshard}) {
@@ -19,6 +22,9 @@ inline std::optional<Gate> gate_named(const std::string& name) {
   return std::nullopt;
 }
 
+}  // namespace detail
+
+/// The routing of a mixture. `count` has no default.
 struct ExpertOptions {
   static constexpr Index max_count = 4096;
 

@@ -100,7 +100,7 @@ class Registry {
   };
 
   ParameterRecord& record_for(ModelDescription& model, const BorrowedParameter& given) const {
-    const int rank = given.shape.rank();
+    const int rank = given.shape.dims();
     require(!given.split_dim || (*given.split_dim >= -rank && *given.split_dim < rank), given.name,
             " is ", given.shape, ", so it has no dimension ", given.split_dim.value_or(0));
     const auto same = extents_.find(reinterpret_cast<std::uintptr_t>(given.weights));

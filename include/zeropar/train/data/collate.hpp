@@ -24,7 +24,7 @@ struct Stack {
   static HostTensor<T> stacked(std::span<const Sample> samples, std::size_t field,
                                const HostTensor<T>& like) {
     Shape shape{std::ssize(samples)};
-    for (int dim = 0; dim < like.shape().rank(); ++dim) shape.push_back(like.shape()[dim]);
+    for (int dim = 0; dim < like.shape().dims(); ++dim) shape.push_back(like.shape()[dim]);
     HostTensor<T> all(shape);
     T* row = all.data();
     for (const Sample& sample : samples) {

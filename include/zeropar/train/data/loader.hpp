@@ -23,9 +23,10 @@ concept Dataset = requires(const Data& data) {
   data[0];
 };
 
+/// For a `DataLoader`. `global_batch` has no default.
 struct LoaderOptions {
   /// Samples per step, over all data-parallel ranks and micro-batches.
-  Index batch = 0;
+  Index global_batch = 0;
   /// Each epoch is shuffled anew, in an order that depends on nothing else.
   std::optional<std::uint64_t> shuffle_seed{};
   LastBatch last_batch = LastBatch::keep;
@@ -51,7 +52,7 @@ class DataLoader {
       : data_(data),
         collate_(std::move(collate)),
         options_(options),
-        order_(static_cast<Index>(data.size()), options.batch, options.last_batch,
+        order_(static_cast<Index>(data.size()), options.global_batch, options.last_batch,
                options.shuffle_seed),
         ranks_(rank.size(Axis::dp)),
         index_(rank.index(Axis::dp)) {

@@ -34,7 +34,7 @@ class SampleOrder {
   }
 
   Index samples() const { return samples_; }
-  Index batch() const { return batch_; }
+  Index global_batch() const { return batch_; }
   std::optional<std::uint64_t> shuffle_seed() const { return seed_; }
 
   /// From 0. It is also the number of epochs that have ended.

@@ -124,9 +124,9 @@ class SchedulerBlock {
     run_steps_ = std::min(steps, run_steps_.value_or(steps));
   }
 
-  RateSchedule resolve() {
+  LrSchedule resolve() {
     const auto type = sheet_.given<std::string>("scheduler.type");
-    if (!sheet_.provide(need::scheduler, type.has_value())) return caller_.options.rate_schedule;
+    if (!sheet_.provide(need::scheduler, type.has_value())) return caller_.options.lr_schedule;
     if (type == "LinearWarmup") return linear_warmup();
 
     sheet_.provide(need::warmup_type);
@@ -151,15 +151,15 @@ class SchedulerBlock {
   }
 
  private:
-  RateSchedule linear_warmup() {
+  LrSchedule linear_warmup() {
     sheet_.provide(need::linear_warmup);
     LinearWarmup schedule{lr_, warmup_steps(0)};
     const std::string decay = sheet_.decide<std::string>("scheduler.params.decay", "none");
     if (!sheet_.provide(need::end_lr, decay != "none")) return schedule;
     const Index steps = std::max<Index>(0, total_steps() - schedule.steps);
     const double end = sheet_.decide("scheduler.params.end_lr", 0.0);
-    schedule.then = decay == "linear" ? RateSchedule(PolynomialDecay{lr_, steps, end})
-                                      : RateSchedule(CosineDecay{lr_, steps, end});
+    schedule.then = decay == "linear" ? LrSchedule(PolynomialDecay{lr_, steps, end})
+                                      : LrSchedule(CosineDecay{lr_, steps, end});
     return schedule;
   }
 

@@ -18,7 +18,7 @@ struct Caller {
   Mesh mesh{};
   std::optional<Index> hidden_size{};
   /// If these are not set, they follow from the config's other batch sizes, or are 1.
-  std::optional<Index> micro_batch{}, accumulation{};
+  std::optional<Index> micro_batch{}, micro_batches{};
   /// The run ends at the first of these two limits. The second is for a run of so many epochs.
   std::optional<Index> total_steps{};
   std::function<Index(Index global_batch)> steps_of_data{};

@@ -14,6 +14,7 @@
 
 namespace zeropar {
 
+/// Which ranks a dry run takes, and what it stands for.
 struct DryRunOptions {
   enum class Ranks : std::uint8_t {
     stages,  // the first of each pipeline stage, which has the largest share of any uneven split
@@ -28,6 +29,7 @@ struct DryRunOptions {
   int threads = 0;
 };
 
+/// What `dry_run` saw.
 struct DryRun {
   Mesh mesh;
   /// Those that were run, ascending.
@@ -117,6 +119,11 @@ DryRun dry_run(const Mesh& mesh, const DryRunOptions& options,
   detail::Matcher::Clock timeless;
   detail::Matcher(runs, false, timeless).play();
   return result;
+}
+
+template <std::same_as<Meta> B = Meta>
+DryRun dry_run(const Mesh& mesh, const std::function<void(Rank<std::type_identity_t<B>>&)>& body) {
+  return dry_run<B>(mesh, {}, body);
 }
 
 }  // namespace zeropar

@@ -26,6 +26,7 @@ struct StageEstimate {
   std::vector<Moment> memory{};
 };
 
+/// How long a step would take, and why.
 struct Estimate {
   double seconds = 0.0;
   /// Shares of the step, averaged over the stages. They add up to 1.

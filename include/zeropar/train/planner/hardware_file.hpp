@@ -40,6 +40,7 @@ inline boost::json::object hardware_object(const Hardware& hardware) {
 
 }  // namespace detail
 
+/// The text of a file for `read_hardware`.
 inline std::string to_json(const Hardware& hardware) {
   return detail::json_lines(detail::hardware_object(hardware)) + "\n";
 }

@@ -31,12 +31,13 @@ struct LayoutChoice {
   }
 };
 
+/// The job that `search_layouts` is to lay out.
 struct SearchOptions {
   int ranks = 1;
   Index global_batch = 1;
   Hardware hardware{};
   /// How many to list.
-  int count = 5;
+  int top = 5;
   /// The model's, for ep to divide; 1 if it has none.
   Index experts = 1;
   // What is set here is not searched.
@@ -46,12 +47,14 @@ struct SearchOptions {
   std::optional<ScheduleKind> schedule{};
 };
 
+/// A layout with what its dry run showed.
 struct RatedLayout {
   LayoutChoice choice;
   MemoryUsage peak;  // of the fullest rank
   double seconds;    // estimated
 };
 
+/// What `search_layouts` found, among so many `sampled`.
 struct SearchResult {
   /// Fastest first. Each comes from a whole dry run.
   std::vector<RatedLayout> fitting;
@@ -72,9 +75,9 @@ class LayoutSearch {
   LayoutSearch(const SearchOptions& options, const LayoutRunner& runner)
       : o_(options), runner_(runner) {
     Mesh{.dp = o_.ranks}.validate();
-    require(o_.global_batch >= 1 && o_.global_batch <= Index{1} << 30 && o_.count >= 1 &&
+    require(o_.global_batch >= 1 && o_.global_batch <= Index{1} << 30 && o_.top >= 1 &&
                 o_.micro_batch.value_or(1) >= 1,
-            "a search needs a global batch from 1 to 2^30, and a positive count and micro-batch");
+            "a search needs a global batch from 1 to 2^30, and a positive top and micro-batch");
   }
 
   SearchResult run() const {
@@ -92,14 +95,14 @@ class LayoutSearch {
     std::ranges::sort(samples, {},
                       [&](const RatedLayout& r) { return std::pair(!fits(r), r.seconds); });
     auto next = samples.begin();
-    for (int runs = 0; next != samples.end() && fits(*next) && runs < (2 * o_.count) + 20 &&
-                       std::ssize(result.fitting) < o_.count + 10;
+    for (int runs = 0; next != samples.end() && fits(*next) && runs < (2 * o_.top) + 20 &&
+                       std::ssize(result.fitting) < o_.top + 10;
          ++runs)
       run_whole(next++->choice, result, refusal);
     std::ranges::sort(next, samples.end(), {}, [](const RatedLayout& r) { return r.peak.total; });
     const auto wanted = [&](int runs) {
       return runs < (result.nearest || !result.fitting.empty() ? 8 : 64) &&
-             std::ssize(result.fitting) < o_.count;
+             std::ssize(result.fitting) < o_.top;
     };
     for (int runs = 0; next != samples.end() && wanted(runs); ++runs)
       run_whole(next++->choice, result, refusal);
@@ -109,7 +112,7 @@ class LayoutSearch {
             refusal.empty() ? " as up to 65536 equal micro-batches per rank"
                             : "; one was refused because " + refusal);
     std::ranges::sort(result.fitting, {}, &RatedLayout::seconds);
-    result.fitting.resize(std::min(result.fitting.size(), to_size(o_.count)));
+    result.fitting.resize(std::min(result.fitting.size(), to_size(o_.top)));
     if (!result.fitting.empty()) result.nearest.reset();
     return result;
   }

@@ -20,7 +20,7 @@ struct TrainerOptions {
   /// The run ends at the first of these totals, which include what a checkpoint had done.
   std::optional<Index> steps{}, epochs{};
   /// The learning rate of each epoch, from 0. For one per step, see `EngineOptions`.
-  std::function<double(Index epoch)> epoch_rate{};
+  std::function<double(Index epoch)> epoch_lr{};
   /// So many non-finite steps in a row are an error. A dynamic loss scale may fall for as long as
   /// it needs, and the first overflow at its minimum is the error.
   Index max_skipped = 10;
@@ -61,6 +61,7 @@ struct TrainerOptions {
   };
 };
 
+/// Where `Trainer::fit` ended.
 struct TrainingResult {
   RunPosition position;
   /// A signal came, or `should_stop` ended the run before its last step.

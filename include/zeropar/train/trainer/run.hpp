@@ -108,7 +108,7 @@ class TrainingRun {
     state("save_every.epochs", o.save_every.epochs, 0);
     state("steps_per_print", o.steps_per_print, 1);
     all.state("the data ", task_.data);
-    all.state("a global batch of ", task_.order.batch());
+    all.state("a global batch of ", task_.order.global_batch());
     all.state(task_.validate ? "the validation data " + task_.validation_data : "no validation");
     all.state(o.save_to.empty()     ? "no folder to save to"
               : o.saving.background ? "saves in the background"
@@ -137,9 +137,9 @@ class TrainingRun {
                   "; going on from sample ", saved.samples, ", since its position was not reset"));
     }
     const auto batch = saved.notes.extract(batch_note);
-    if (batch && batch.mapped() != concat(task_.order.batch()))
+    if (batch && batch.mapped() != concat(task_.order.global_batch()))
       warn(concat("the global batch has changed from ", batch.mapped(), " to ",
-                  task_.order.batch()));
+                  task_.order.global_batch()));
     saved.data = task_.data;
     at() = std::move(saved);
   }
@@ -172,8 +172,8 @@ class TrainingRun {
     const SampleOrder& order = task_.order;
     const Range samples = order.step_from(at().samples);
     const Index epoch = order.epoch_of(samples.begin);
-    if (options_.epoch_rate && std::exchange(rated_epoch_, epoch) != epoch)
-      training_.rates().set(static_cast<float>(options_.epoch_rate(epoch)));
+    if (options_.epoch_lr && std::exchange(rated_epoch_, epoch) != epoch)
+      training_.rates().set(static_cast<float>(options_.epoch_lr(epoch)));
 
     if (runs_ahead) vote_.cast(wants_stop());
     const TakenStep taken = task_.step(samples.begin);
@@ -257,7 +257,7 @@ class TrainingRun {
     if (std::exchange(saved_step_, at().step) == at().step) return;
     finish_save();
     RunPosition position = at();
-    position.notes[batch_note] = concat(task_.order.batch());
+    position.notes[batch_note] = concat(task_.order.global_batch());
     saver_->save(training_, position);
     saving_ = true;
   }

@@ -3,26 +3,31 @@
 
 set(ZEROPAR_GPUSIM AUTO CACHE STRING "Run the CUDA tests in the simulator: AUTO, ON or OFF")
 
-set(kernel_tests
-    backend/cuda/attention_test.cu
-    backend/cuda/elementwise_test.cu
-    backend/cuda/large_test.cu
-    backend/cuda/matrix_test.cu
-    backend/cuda/portable_test.cu
-    backend/cuda/reduction_test.cu
-    backend/cuda/update_test.cu
-    gpu/embedding_test.cu)
-set(train_cuda_test ${CMAKE_CURRENT_SOURCE_DIR}/programs/train_cuda_test.sh)
-set(train_long_run_test ${CMAKE_CURRENT_SOURCE_DIR}/programs/train_long_run_test.sh)
-set(train_variants_test ${CMAKE_CURRENT_SOURCE_DIR}/programs/train_variants_test.sh)
+file(GLOB kernel_tests RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS backend/cuda/*_test.cu)
+zeropar_joined(cuda_kernel_tests.cu ${kernel_tests})
+zeropar_joined(cuda_tests.cu gpu/on_gpu.cu gpu/embedding_test.cu ${kernel_tests})
+zeropar_joined(gpu_tests_host.cpp gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/offload_test.cpp
+               gpu/on_cpu.cpp gpu/planner_test.cpp gpu/training_test.cpp gpu/variants_test.cpp)
 set(two_processes ${CMAKE_CURRENT_SOURCE_DIR}/gpu/two_processes.sh)
 
-add_library(gpu_tests_host OBJECT gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/offload_test.cpp
-            gpu/on_cpu.cpp gpu/planner_test.cpp gpu/training_test.cpp gpu/variants_test.cpp)
+add_library(gpu_tests_host OBJECT gpu_tests_host.cpp)
 target_compile_options(gpu_tests_host PRIVATE -O0)
 target_link_libraries(gpu_tests_host PUBLIC zeropar::headers test_settings)
 
-add_executable(gpu_tests gpu/on_gpu.cu ${kernel_tests} gpu/main.cpp)
+# zeropar_cuda_train_tests(LABEL PROGRAM RESULT) appends the tests' names to RESULT.
+function(zeropar_cuda_train_tests label program result)
+  foreach(ranks processes threads)
+    zeropar_train_test(${label}.train_${ranks} ${program} train_cuda ${ranks})
+    list(APPEND ${result} ${label}.train_${ranks})
+  endforeach()
+  foreach(script train_config train_long_run train_variants)
+    zeropar_train_test(${label}.${script} ${program} ${script} cuda)
+    list(APPEND ${result} ${label}.${script})
+  endforeach()
+  return(PROPAGATE ${result})
+endfunction()
+
+add_executable(gpu_tests cuda_tests.cu gpu/main.cpp)
 target_compile_options(gpu_tests PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
 target_link_libraries(gpu_tests PRIVATE gpu_tests_host zeropar::cuda)
 zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
@@ -30,13 +35,7 @@ zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
 zeropar_test(gpu.processes ${two_processes} $<TARGET_FILE:gpu_tests>)
 set(on_hardware gpu.one gpu.four gpu.processes)
 if(TARGET train)
-  foreach(ranks processes threads)
-    zeropar_test(gpu.train_${ranks} ${train_cuda_test} $<TARGET_FILE:train> ${fixtures} ${ranks})
-    list(APPEND on_hardware gpu.train_${ranks})
-  endforeach()
-  zeropar_test(gpu.train_long_run ${train_long_run_test} $<TARGET_FILE:train> ${fixtures} cuda)
-  zeropar_test(gpu.train_variants ${train_variants_test} $<TARGET_FILE:train> ${fixtures} cuda)
-  list(APPEND on_hardware gpu.train_long_run gpu.train_variants)
+  zeropar_cuda_train_tests(gpu train on_hardware)
 endif()
 set_tests_properties(${on_hardware} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 RESOURCE_LOCK gpus)
 
@@ -55,7 +54,8 @@ add_subdirectory(gpusim)
 
 zeropar_gpusim_library(simulated_scenarios SOURCES gpu/on_gpu.cu
                        LIBRARIES zeropar::headers test_settings HOST_OPTIONS -O0)
-zeropar_gpusim_executable(simulated_tests SOURCES ${kernel_tests} gpu/main.cpp gpu/simulated_test.cpp
+zeropar_gpusim_executable(simulated_tests SOURCES ${CMAKE_CURRENT_BINARY_DIR}/cuda_kernel_tests.cu
+                          gpu/embedding_test.cu gpu/main.cpp gpu/simulated_test.cpp
                           LIBRARIES gpu_tests_host simulated_scenarios HOST_OPTIONS -O1)
 target_compile_options(simulated_tests PRIVATE -O0)
 zeropar_test(gpusim.back_end ${CMAKE_CURRENT_SOURCE_DIR}/gpu/every_kernel.sh
@@ -67,22 +67,13 @@ if(TARGET train)
                          LIBRARIES zeropar::headers ${zeropar_mpi_if_found} HOST_OPTIONS -O0)
   add_executable(simulated_train)
   target_link_libraries(simulated_train PRIVATE train_host simulated_train_cuda)
-  foreach(ranks processes threads)
-    zeropar_test(gpusim.train_${ranks} ${train_cuda_test} $<TARGET_FILE:simulated_train> ${fixtures}
-                 ${ranks})
-    list(APPEND simulated gpusim.train_${ranks})
-  endforeach()
-  zeropar_test(gpusim.train_on_one_gpu ${CMAKE_COMMAND} -E env GPUSIM_DEVICES=1 ${train_cuda_test}
-               $<TARGET_FILE:simulated_train> ${fixtures} processes)
-  zeropar_test(gpusim.train_long_run ${train_long_run_test} $<TARGET_FILE:simulated_train>
-               ${fixtures} cuda)
-  zeropar_test(gpusim.train_variants ${train_variants_test} $<TARGET_FILE:simulated_train>
-               ${fixtures} cuda)
-  zeropar_test(gpusim.trace ${CMAKE_CURRENT_SOURCE_DIR}/programs/trace_test.sh
-               $<TARGET_FILE:simulated_train> ${fixtures} cuda)
-  list(APPEND simulated gpusim.trace gpusim.train_on_one_gpu gpusim.train_long_run gpusim.train_variants)
+  zeropar_cuda_train_tests(gpusim simulated_train simulated)
+  zeropar_train_test(gpusim.trace simulated_train trace cuda)
+  zeropar_test(gpusim.train_on_one_gpu ${CMAKE_COMMAND} -E env GPUSIM_DEVICES=1
+               ${programs}/train_cuda_test.sh $<TARGET_FILE:simulated_train> ${fixtures} processes)
+  list(APPEND simulated gpusim.trace gpusim.train_on_one_gpu)
 endif()
 # Ranks that fail on purpose leave their messages behind.
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/messages)
-set_tests_properties(${simulated} PROPERTIES LABELS gpusim TIMEOUT 900
+set_tests_properties(${simulated} PROPERTIES LABELS gpusim
                      ENVIRONMENT TMPDIR=${CMAKE_CURRENT_BINARY_DIR}/messages)

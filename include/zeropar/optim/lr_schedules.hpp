@@ -12,7 +12,7 @@ namespace zeropar {
 
 /// The learning rate of an update, from the number of updates applied before it. Skipped steps do
 /// not count. It is called ahead of time, so it must depend on nothing else.
-using RateSchedule = std::function<double(Index updates)>;
+using LrSchedule = std::function<double(Index updates)>;
 
 namespace detail {
 
@@ -56,7 +56,7 @@ struct LinearWarmup {
   double lr;
   Index steps;
   double start_lr = 0.0;
-  RateSchedule then{};
+  LrSchedule then{};
 
   double operator()(Index updates) const {
     if (updates >= steps && then) return then(updates - steps);
@@ -68,6 +68,7 @@ struct LinearWarmup {
 /// both have the starting rate.
 namespace deepspeed {
 
+/// The start of all three.
 struct Warmup {
   Index steps = 1000;  // 0 is no warm-up, which DeepSpeed refuses; 1 counts as 2
   bool logarithmic = true;
@@ -82,6 +83,7 @@ struct Warmup {
   }
 };
 
+/// From `min_lr` to `max_lr`, where it stays.
 struct WarmupLR {
   double min_lr = 0.0;
   double max_lr = 1e-3;
@@ -93,6 +95,7 @@ struct WarmupLR {
   }
 };
 
+/// The warm-up, then a straight line down until `total_steps`.
 struct WarmupDecayLR {
   Index total_steps;
   double min_lr = 0.0;
@@ -109,6 +112,7 @@ struct WarmupDecayLR {
   }
 };
 
+/// The warm-up, then half a cosine. The two ratios are of `lr`.
 struct WarmupCosineLR {
   double lr;
   Index total_steps;

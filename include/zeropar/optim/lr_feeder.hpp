@@ -6,16 +6,16 @@
 
 #include "zeropar/comm/rank.hpp"
 #include "zeropar/optim/groups.hpp"
-#include "zeropar/optim/rate_schedules.hpp"
+#include "zeropar/optim/lr_schedules.hpp"
 
 namespace zeropar::detail {
 
 /// Keeps the coming learning rates on the device. Only the device knows which steps were skipped,
 /// so it picks from a table; the host asks how far it got once per `kernels::rate_window` steps.
 template <Backend B>
-class RateFeeder {
+class LrFeeder {
  public:
-  RateFeeder(Rank<B>& rank, const kernels::StepState* state)
+  LrFeeder(Rank<B>& rank, const kernels::StepState* state)
       : rank_(rank),
         state_(state),
         table_(rank.memory().allocate(bytes_of<kernels::RateTable>, Use::buffers)) {}
@@ -30,7 +30,7 @@ class RateFeeder {
     upload({0, 1, {lr}});
   }
 
-  void set(RateSchedule schedule) {
+  void set(LrSchedule schedule) {
     schedule_ = std::move(schedule);
     steps_left_ = 0;
   }
@@ -71,7 +71,7 @@ class RateFeeder {
   Rank<B>& rank_;
   const kernels::StepState* state_;
   Buffer table_;
-  RateSchedule schedule_;
+  LrSchedule schedule_;
   Index steps_left_ = 0;
 };
 

@@ -2,15 +2,26 @@
 
 #include <cmath>
 
-#include "zeropar/backend/step_state.hpp"
+#include "zeropar/core/dtype.hpp"
 #include "zeropar/core/error.hpp"
 
 namespace zeropar {
 
 /// The loss is multiplied by a scale, so that small gradients survive in fp16. The defaults and the
-/// timing are DeepSpeed's. backend/step_state.hpp has its fields.
-using LossScale = kernels::ScaleRule;
+/// timing are DeepSpeed's.
+struct LossScale {
+  float initial = 65536.0F;
+  bool dynamic = true;
+  Index window = 1000;  // the scale grows after this many steps with no overflow
+  /// It shrinks at this overflow, counted since it last grew, and at each later one.
+  int hysteresis = 2;
+  bool consecutive_hysteresis = false;  // a step with no overflow restarts that count
+  float factor = 2.0F;
+  float minimum = 1.0F;
+  bool grows_late = true;  // one step after the window, as in DeepSpeed since 0.17.1
+};
 
+/// One that never changes. A step that overflows is still skipped.
 inline LossScale fixed_loss_scale(float scale) { return {.initial = scale, .dynamic = false}; }
 
 namespace detail {

@@ -1,7 +1,6 @@
 # Ranks that are processes (label `mpi`): on the CPU through MPI, and through NCCL in the simulator.
 # The scripts need Open MPI's mpirun.
 
-set(programs ${CMAKE_CURRENT_SOURCE_DIR}/programs)
 set(with_mpirun "")
 set(in_simulator "")
 
@@ -24,13 +23,17 @@ if(has_open_mpi)
   add_executable(mpi_cases comm/mpi_cases.cpp)
   target_compile_options(mpi_cases PRIVATE -O0)
   target_include_directories(mpi_cases PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  target_link_libraries(mpi_cases PRIVATE zeropar::cpu zeropar::mpi zeropar_warnings)
+  target_link_libraries(mpi_cases PRIVATE zeropar::precompiled zeropar_warnings)
   foreach(part collectives launchers failures deadlines)
     zeropar_test(mpi.${part} ${programs}/processes_test.sh $<TARGET_FILE:mpi_cases> ${part})
     list(APPEND with_mpirun mpi.${part})
   endforeach()
+  zeropar_program(attach_cases comm/attach_cases.cpp LIBRARIES zeropar::precompiled)
+  target_compile_options(attach_cases PRIVATE -O0)
+  zeropar_test(mpi.attach ${programs}/attach_test.sh $<TARGET_FILE:attach_cases>)
+  list(APPEND with_mpirun mpi.attach)
   if(TARGET train)
-    zeropar_test(mpi.train ${programs}/train_mpi_test.sh $<TARGET_FILE:train> ${fixtures} cpu)
+    zeropar_train_test(mpi.train train train_mpi cpu)
     zeropar_test(mpi.two_hosts ${programs}/two_hosts_test.sh $<TARGET_FILE:train> ${fixtures}
                  $<TARGET_FILE:mpi_cases>)
     list(APPEND with_mpirun mpi.train mpi.two_hosts)
@@ -38,12 +41,16 @@ if(has_open_mpi)
   endif()
   if(TARGET nccl_cases)
     zeropar_test(gpusim.nccl_mpi ${programs}/processes_test.sh $<TARGET_FILE:nccl_cases> nccl_mpi)
-    list(APPEND with_mpirun gpusim.nccl_mpi)
-    list(APPEND in_simulator gpusim.nccl_mpi)
+    zeropar_gpusim_executable(simulated_cuda_trainer
+                              SOURCES ${PROJECT_SOURCE_DIR}/examples/hosts/cuda_trainer.cu
+                              LIBRARIES zeropar::headers zeropar::mpi HOST_OPTIONS -O0)
+    zeropar_test(gpusim.cuda_trainer ${programs}/cuda_trainer_test.sh
+                 $<TARGET_FILE:simulated_cuda_trainer>)
+    list(APPEND with_mpirun gpusim.nccl_mpi gpusim.cuda_trainer)
+    list(APPEND in_simulator gpusim.nccl_mpi gpusim.cuda_trainer)
   endif()
   if(TARGET simulated_train)
-    zeropar_test(gpusim.train_mpi ${programs}/train_mpi_test.sh $<TARGET_FILE:simulated_train>
-                 ${fixtures} cuda)
+    zeropar_train_test(gpusim.train_mpi simulated_train train_mpi cuda)
     list(APPEND with_mpirun gpusim.train_mpi)
     list(APPEND in_simulator gpusim.train_mpi)
   endif()

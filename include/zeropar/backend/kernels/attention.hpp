@@ -1,0 +1,67 @@
+#pragma once
+
+#include "zeropar/backend/documents.hpp"
+#include "zeropar/backend/noise.hpp"
+#include "zeropar/core/shape.hpp"
+
+namespace zeropar::detail::kernels {
+
+/// q and the output are [batch, sequence, heads, head_size]; k and v have `kv_heads` heads, and
+/// query head h uses kv head h / (heads / kv_heads).
+struct AttentionShape {
+  Index batch, sequence, heads, kv_heads, head_size;
+  float scale;  // of the scores
+  bool causal;
+};
+
+/// Dropout of the attention weights, after the softmax. The three offsets say where the arrays lie
+/// in the whole attention; the mask depends on those global indices alone.
+struct AttentionDropout {
+  Noise noise{};
+  Index first_head = 0, first_query = 0, first_key = 0;
+};
+
+/// A query that sees no key gets zeros, and a log-sum-exp of -inf.
+template <Real T>
+struct AttentionForward {
+  T* out;
+  float* log_sum_exp;  // [batch, heads, sequence], natural logarithm, of the scaled scores
+  const T* q;
+  const T* k;
+  const T* v;
+  AttentionShape shape;
+  AttentionDropout dropout{};
+  AttentionDocuments documents{};
+};
+
+/// `out` and `log_sum_exp` may be those of an attention over more keys than `k` holds; the outputs
+/// are then these keys' share of its gradients. Every query sees a key in that attention.
+template <Real T>
+struct AttentionBackward {
+  T* dq;
+  T* dk;
+  T* dv;
+  const T* dout;
+  const T* q;
+  const T* k;
+  const T* v;
+  const T* out;
+  const float* log_sum_exp;
+  AttentionShape shape;
+  AttentionDropout dropout{};
+  AttentionDocuments documents{};
+};
+
+/// Joins the attention of the same queries over two sets of keys. `out` is updated in place;
+/// `merged_log_sum_exp` is an array of its own. Shapes are as in `AttentionForward`.
+template <Real T>
+struct MergeAttention {
+  float* out;
+  float* merged_log_sum_exp;
+  const float* log_sum_exp;
+  const T* part;
+  const float* part_log_sum_exp;
+  Index batch, sequence, heads, head_size;
+};
+
+}  // namespace zeropar::detail::kernels

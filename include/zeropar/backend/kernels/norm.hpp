@@ -1,0 +1,35 @@
+#pragma once
+
+#include "zeropar/core/shape.hpp"
+
+namespace zeropar::detail::kernels {
+
+/// y = x / sqrt(mean(x^2) + epsilon) * weight. With a `residual`, `sum = x + residual` is stored,
+/// and that rounded sum takes the place of x.
+template <Real T>
+struct RmsNormForward {
+  T* y;
+  float* inverse_rms;  // [rows]
+  const T* x;
+  const T* weight;  // [columns]
+  Index rows, columns;
+  float epsilon;
+  const T* residual = nullptr;
+  T* sum = nullptr;
+};
+
+/// Either output may be null.
+template <Real T>
+struct RmsNormBackward {
+  T* dx;
+  float* dweight;
+  const T* dy;
+  const T* x;
+  const float* inverse_rms;
+  const T* weight;
+  Index rows, columns;
+  bool accumulate_dx;
+  bool accumulate_dweight;
+};
+
+}  // namespace zeropar::detail::kernels

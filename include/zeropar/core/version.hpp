@@ -1,0 +1,12 @@
+#pragma once
+
+// Within one major version, programs keep compiling and checkpoints keep loading. CMake reads the
+// three numbers from here.
+
+#define ZEROPAR_VERSION_MAJOR 1
+#define ZEROPAR_VERSION_MINOR 0
+#define ZEROPAR_VERSION_PATCH 0
+
+/// For `#if`: 1.2.3 is 10203.
+#define ZEROPAR_VERSION \
+  ((ZEROPAR_VERSION_MAJOR * 10000) + (ZEROPAR_VERSION_MINOR * 100) + ZEROPAR_VERSION_PATCH)
