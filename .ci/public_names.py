@@ -27,7 +27,8 @@ def public_names(header: Path) -> Iterator[tuple[str, bool]]:
         elif not line:
             commented = False
         elif namespaces and "detail" not in "".join(namespaces) and not line.startswith(NO_NAME):
-            if found := TYPE.match(line) or FUNCTION_OR_CONSTANT.match(line):
+            found = TYPE.match(line) or FUNCTION_OR_CONSTANT.match(line)
+            if found:
                 yield found[1], commented
 
 

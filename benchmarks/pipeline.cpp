@@ -78,7 +78,7 @@ double idle_share(const Case& c) {
       Sleeper::busy = {};
       const Clock::time_point start = Clock::now();
       engine.step(zp::Batch{rows, rows},
-                  [](auto& model, auto& micro) { return zp::mean(model(micro.x)); });
+                  [](auto& model, auto& micro) { return zp::mean_loss(model(micro.x)); });
       shares.push_back(1.0 -
                        (std::chrono::duration<double>(Sleeper::busy) / (Clock::now() - start)));
     }

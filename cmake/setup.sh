@@ -11,6 +11,10 @@ test_packages=("${example_packages[@]}" doctest-dev libbenchmark-dev libopenmpi-
   iproute2 libdlpack-dev git jq)
 # shellcheck disable=SC2034
 simulator_packages=(clang-22 libomp-22-dev)
+# For a build whose GPU code will not run, and whose benchmarks will not be timed.
+# shellcheck disable=SC2034
+unoptimised=(-DZEROPAR_UNTIMED_FLAGS=-O0 -DCMAKE_CUDA_ARCHITECTURES=80-virtual
+  "-DCMAKE_CUDA_FLAGS_RELEASE=-O0 -Ofc=max")
 
 # install_packages NAME...: Debian packages. Without the right to install, it says which, and exits.
 install_packages() {

@@ -1,5 +1,10 @@
 zeropar_header_dependency(CLI11 CLI/CLI.hpp CLIUtils/CLI11 v2.3.2)
 
+# nvcc's units would not be instrumented; the simulator's are.
+if(TARGET zeropar::cuda AND NOT ZEROPAR_SANITIZE)
+  set(with_cuda ON)
+endif()
+
 # The demonstration's text: the licences that Debian ships, or elsewhere this project's own.
 file(GLOB demo_sources /usr/share/common-licenses/*)
 if(NOT demo_sources)
@@ -21,7 +26,7 @@ zeropar_joined(train_host.cpp train/cpu.cpp train/job.cpp train/main.cpp train/t
 add_library(train_host OBJECT train_host.cpp)
 target_compile_definitions(train_host PRIVATE ZEROPAR_DEMO_TEXT="${demo_text}")
 target_link_libraries(train_host PUBLIC command_line PRIVATE zeropar_warnings)
-if(TARGET zeropar::cuda)
+if(with_cuda)
   zeropar_program(train train/cuda.cu LIBRARIES train_host zeropar::cuda)
 else()
   zeropar_program(train train/no_cuda.cpp LIBRARIES train_host)
@@ -31,7 +36,7 @@ zeropar_joined(plan_host.cpp plan/answer.cpp plan/dry_steps.cpp plan/json.cpp pl
                plan/page.cpp plan/question.cpp plan/text.cpp)
 zeropar_program(plan plan_host.cpp LIBRARIES command_line)
 set_source_files_properties(plan_host.cpp PROPERTIES COMPILE_OPTIONS "${ZEROPAR_UNTIMED_FLAGS}")
-if(TARGET zeropar::cuda)
+if(with_cuda)
   target_sources(plan PRIVATE plan/cuda.cu)
   target_link_libraries(plan PRIVATE zeropar::cuda)
 else()
@@ -40,6 +45,6 @@ endif()
 
 zeropar_program(mlp mlp.cpp LIBRARIES zeropar::precompiled)
 
-if(TARGET zeropar::cuda AND TARGET zeropar::mpi)
-  zeropar_program(cuda_trainer hosts/cuda_trainer.cu LIBRARIES zeropar::cuda zeropar::mpi)
+if(with_cuda AND TARGET zeropar::mpi)
+  zeropar_program(cuda_trainer hosts/cuda_trainer.cu LIBRARIES zeropar::cuda zeropar::precompiled)
 endif()

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # tests/run.sh [CTEST_ARGUMENTS]  installs what is missing, builds everything and runs the tests
+# tests/run.sh --sanitize address|thread [CTEST_ARGUMENTS]  the tests under ASan and UBSan, or TSan
 # tests/run.sh --peers            compares live with transformers, PEFT and LibTorch, all downloaded;
 #                                 ZEROPAR_PEER_PYTHON and ZEROPAR_TRAIN may name existing programs
 # tests/run.sh --gpu              tests and times the CUDA back end on a real GPU, installing nothing
@@ -10,6 +11,11 @@ source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 bundle=$root/build-deps
 bundled_headers=(doctest/doctest.h CLI/CLI.hpp boost/json/src.hpp boost/crc.hpp xxhash.h)
 
+# Tests share the cores, so idle OpenMP threads must not spin.
+run_ctest() {
+  OMP_WAIT_POLICY=passive ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "$@"
+}
+
 test_everything() {
   install_packages "${test_packages[@]}"
   if command -v nvcc >/dev/null || [[ -d /usr/local/cuda ]]; then
@@ -17,7 +23,26 @@ test_everything() {
   fi
   configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
   build_targets all
-  ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "$@"
+  run_ctest "$@"
+}
+
+# By clang, whose runtime also serves the simulator's CUDA units.
+test_sanitized() {
+  local options=() targets=(all) tests=(--label-exclude 'compiles|consumer|^gpu$')
+  case ${1-} in
+    address) options=("-DZEROPAR_SANITIZE=address,undefined") ;;
+    thread)
+      options=(-DZEROPAR_SANITIZE=thread -DZEROPAR_{CUDA,MPI,ONEDNN}"=OFF" -DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON)
+      targets=(cpu_tests checkpoint_tests)
+      tests=(--tests-regex '^(comm|zero|pipeline|train|embedding|checkpoints\.(saver|resume))$')
+      ;;
+    *) echo "Usage: $0 --sanitize address|thread" >&2 && exit 2 ;;
+  esac
+  install_packages "${test_packages[@]}" "${simulator_packages[@]}" libclang-rt-22-dev llvm-22
+  build=$root/build-$1
+  configure -DCMAKE_CXX_COMPILER=clang++-22 -DZEROPAR_BUILD_BENCHMARKS=OFF "${options[@]}" "${unoptimised[@]}"
+  build_targets "${targets[@]}"
+  run_ctest "${tests[@]}" "${@:2}"
 }
 
 test_against_peers() {
@@ -69,6 +94,7 @@ test_on_gpu() {
 }
 
 case ${1-} in
+  --sanitize) test_sanitized "${@:2}" ;;
   --peers) test_against_peers ;;
   --gpu) test_on_gpu ;;
   --bundle) make_bundle ;;

@@ -9,7 +9,8 @@
 int main() {
   for (const zp::Mesh mesh : {zp::Mesh{.dp = 2}, zp::Mesh{.dp = 4, .tp = 2}}) {
     zp::launch<Traced>(mesh, [&](zp::Rank<Traced>& rank) {
-      auto engine = zp::parallelize<Policy, Mlp>(rank, zp::AdamW{.lr = learning_rate}, 32, 128);
+      auto engine =
+          zp::parallelize<Policy, Mlp>(rank, zp::AdamW{.lr = learning_rate}, as_on_a_gpu, 32, 128);
       ByHand<Traced> by_hand(engine, 12);
       const Samples batch = samples_of(rank.index(zp::Axis::dp), 12, 32);
       for (int step = 0; step < 4; ++step) {

@@ -27,6 +27,7 @@ struct Mlp {
 inline constexpr int micro_batches = 4;
 inline constexpr float learning_rate = 3e-4F;
 using Policy = zp::Policy<zp::Zero<3>, zp::Bf16, zp::Accumulate<micro_batches>>;
+inline const zp::EngineOptions as_on_a_gpu{.zero = {.overlap = true}};
 using Samples = zp::Batch<zp::HostTensor<float>, zp::HostTensor<float>>;
 
 inline constexpr auto squared_error = [](auto& mlp, auto& micro) {

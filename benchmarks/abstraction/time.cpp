@@ -22,7 +22,8 @@ double quantile(std::vector<double> values, std::size_t quarters) {
 
 void compare(const zp::Mesh& mesh, Index hidden, Index inner, Index rows, int pairs) {
   zp::launch<zp::Cpu>(mesh, {.threads = 1}, [&](zp::Rank<zp::Cpu>& rank) {
-    auto engine = zp::parallelize<Policy, Mlp>(rank, zp::AdamW{.lr = learning_rate}, hidden, inner);
+    auto engine = zp::parallelize<Policy, Mlp>(rank, zp::AdamW{.lr = learning_rate}, as_on_a_gpu,
+                                               hidden, inner);
     ByHand<zp::Cpu> by_hand(engine, rows);
     const Samples batch = samples_of(rank.index(zp::Axis::dp), rows, hidden);
     std::vector<double> times;

@@ -1,6 +1,7 @@
 // Instantiates the kernels of 16-bit training and generation, for ptxas to report on.
 
 #include "zeropar/backend/cuda/cuda.hpp"
+#include "zeropar/backend/portable/arithmetic.hpp"
 #include "zeropar/backend/portable/cached_attention.hpp"
 #include "zeropar/backend/portable/divergence.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
@@ -9,8 +10,6 @@
 #include "zeropar/backend/portable/score_gap.hpp"
 
 namespace zeropar::detail::kernels {
-
-namespace rules = detail::rules;
 
 template <class... Kernels>
 static void run_each(Cuda::Stream& stream) {
@@ -37,6 +36,7 @@ void instantiate(Cuda::Stream& s) {
   run_each<ChooseExperts, AdmitTokens, PlaceLoads, PlaceTokens, BalanceTerms, GateBackward>(s);
   run_each<SummarizePairs<T>, JoinPairs, DivergenceBackward<T>, PackHeads<T>, UnpackHeads<T>,
            ZeroMaskedScores, MoraCompress<T>, MoraExpand<T>>(s);
+  run_each<Multiply<T>, SumAlong<T>, BinaryCrossEntropy<T>, BinaryCrossEntropyBackward<T>>(s);
   run_each<AppendToCache<T>, CachedScores<T>, Softmax, MixCachedValues<T>>(s);
   run_each<ReplaceIds, LabelLastTokens, PairPlaceholders, FindDocuments, CountPositions>(s);
 }

@@ -7,6 +7,7 @@
 
 #include "traffic.hpp"
 #include "zeropar/backend/cuda/cuda.hpp"
+#include "zeropar/backend/portable/arithmetic.hpp"
 #include "zeropar/backend/portable/cached_attention.hpp"
 #include "zeropar/backend/portable/divergence.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
@@ -41,6 +42,15 @@ void measure_rows(TrafficTable& t) {
             kernels::LayerNormBackward<T>{
                 {}, array(), array(), array(), t.ones(tokens), vector(), tokens, hidden, false});
   t.measure("Scale", size, 2 * n * narrow, kernels::Scale<T>{{}, array(), array(), n, 2.0F});
+  t.measure("Multiply", size, 3 * n * narrow,
+            kernels::Multiply<T>{{}, array(), array(), array(), n});
+  t.measure("SumAlong, features", size, (n + tokens) * narrow,
+            kernels::SumAlong<T>{{}, array(), array(), tokens, hidden, 1, false});
+  t.measure("SumAlong, positions", size, (n + (samples * hidden)) * narrow,
+            kernels::SumAlong<T>{{}, array(), array(), samples, sequence, hidden, false});
+  t.measure("BinaryCrossEntropy", size, 3 * n * (narrow + wide),
+            kernels::BinaryCrossEntropy<T>{{}, t.ones(n), array(), t.ones(n), n},
+            kernels::BinaryCrossEntropyBackward<T>{{}, array(), array(), t.ones(n), t.ones(1), n});
   std::vector<RowNumber> reversed(tokens);
   std::iota(reversed.rbegin(), reversed.rend(), 1);
   t.measure(

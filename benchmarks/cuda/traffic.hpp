@@ -16,6 +16,8 @@ namespace zeropar::benchmark {
 // machine: 4 multiprocessors with 512 tokens stand for an H100's 132 with about 16,384. The widths
 // are those of a 1B-parameter Llama.
 using T = BFloat16;
+namespace kernels = detail::kernels;
+using detail::Activation;
 using detail::concat;
 
 inline constexpr Index tokens = 512;

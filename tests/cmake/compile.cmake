@@ -40,3 +40,7 @@ if(TARGET zeropar::mpi)
   list(APPEND mpi_flags -DZEROPAR_WITH_MPI)
 endif()
 zeropar_test(manual ${CMAKE_CURRENT_SOURCE_DIR}/docs/check.sh ${CMAKE_CXX_COMPILER} ${mpi_flags})
+
+get_directory_property(tests TESTS)
+list(FILTER tests INCLUDE REGEX "mistake|^manual$")
+set_tests_properties(${tests} PROPERTIES LABELS compiles)

@@ -27,13 +27,15 @@ function(zeropar_cuda_train_tests label program result)
   return(PROPAGATE ${result})
 endfunction()
 
-add_executable(gpu_tests cuda_tests.cu gpu/main.cpp)
-target_compile_options(gpu_tests PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
-target_link_libraries(gpu_tests PRIVATE gpu_tests_host zeropar::cuda)
-zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
-zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
-zeropar_test(gpu.processes ${two_processes} $<TARGET_FILE:gpu_tests>)
-set(on_hardware gpu.one gpu.four gpu.processes)
+if(NOT ZEROPAR_SANITIZE)  # nvcc's units would not be instrumented
+  add_executable(gpu_tests cuda_tests.cu gpu/main.cpp)
+  target_compile_options(gpu_tests PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
+  target_link_libraries(gpu_tests PRIVATE gpu_tests_host zeropar::cuda)
+  zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
+  zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
+  zeropar_test(gpu.processes ${two_processes} $<TARGET_FILE:gpu_tests>)
+  set(on_hardware gpu.one gpu.four gpu.processes)
+endif()
 if(TARGET train)
   zeropar_cuda_train_tests(gpu train on_hardware)
 endif()
@@ -52,11 +54,17 @@ set(ZEROPAR_GPUSIM_CUDA_ROOT ${toolkit} CACHE PATH "")
 set(ZEROPAR_GPUSIM_NCCL_INCLUDE ${ZEROPAR_NCCL_HEADERS} CACHE PATH "")
 add_subdirectory(gpusim)
 
-zeropar_gpusim_library(simulated_scenarios SOURCES gpu/on_gpu.cu
-                       LIBRARIES zeropar::headers test_settings HOST_OPTIONS -O0)
+zeropar_gpusim_library(simulated_attention SOURCES gpu/attention_instances.cu
+                       LIBRARIES zeropar::headers HOST_OPTIONS -O0)
+set(shared_attention -include ${CMAKE_CURRENT_SOURCE_DIR}/gpu/attention_instances.hpp)
+zeropar_joined(cuda_scenarios.cu gpu/on_gpu.cu gpu/embedding_test.cu)
+zeropar_gpusim_library(simulated_scenarios SOURCES ${CMAKE_CURRENT_BINARY_DIR}/cuda_scenarios.cu
+                       LIBRARIES simulated_attention test_settings HOST_OPTIONS -O0
+                       OPTIONS ${shared_attention})
 zeropar_gpusim_executable(simulated_tests SOURCES ${CMAKE_CURRENT_BINARY_DIR}/cuda_kernel_tests.cu
-                          gpu/embedding_test.cu gpu/main.cpp gpu/simulated_test.cpp
-                          LIBRARIES gpu_tests_host simulated_scenarios HOST_OPTIONS -O1)
+                          gpu/main.cpp gpu/simulated_test.cpp
+                          LIBRARIES gpu_tests_host simulated_scenarios HOST_OPTIONS -O1
+                          OPTIONS ${shared_attention})
 target_compile_options(simulated_tests PRIVATE -O0)
 zeropar_test(gpusim.back_end ${CMAKE_CURRENT_SOURCE_DIR}/gpu/every_kernel.sh
              $<TARGET_FILE:simulated_tests> ${PROJECT_SOURCE_DIR}/include)
@@ -64,7 +72,8 @@ zeropar_test(gpusim.processes ${two_processes} $<TARGET_FILE:simulated_tests>)
 set(simulated gpusim.back_end gpusim.processes)
 if(TARGET train)
   zeropar_gpusim_library(simulated_train_cuda SOURCES ${PROJECT_SOURCE_DIR}/examples/train/cuda.cu
-                         LIBRARIES zeropar::headers ${zeropar_mpi_if_found} HOST_OPTIONS -O0)
+                         LIBRARIES simulated_attention ${zeropar_mpi_if_found} HOST_OPTIONS -O0
+                         OPTIONS ${shared_attention})
   add_executable(simulated_train)
   target_link_libraries(simulated_train PRIVATE train_host simulated_train_cuda)
   zeropar_cuda_train_tests(gpusim simulated_train simulated)

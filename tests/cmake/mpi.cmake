@@ -55,6 +55,8 @@ if(has_open_mpi)
     list(APPEND in_simulator gpusim.train_mpi)
   endif()
   set_property(TEST ${with_mpirun} APPEND PROPERTY LABELS mpi)
+  # Open MPI never frees what its modules took, and unloads them before a leak can be traced there.
+  set_property(TEST ${with_mpirun} APPEND PROPERTY ENVIRONMENT LSAN_OPTIONS=detect_leaks=0)
   set_property(TEST ${with_mpirun} APPEND PROPERTY ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE})
 elseif(TARGET zeropar::mpi)
   message(WARNING "zeropar: no mpirun of Open MPI (openmpi-bin), so MPI is not tested")

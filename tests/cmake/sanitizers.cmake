@@ -11,12 +11,13 @@ zeropar_joined(threaded_tests.cpp comm/threads_test.cpp train/loader_test.cpp
 foreach(kinds address,undefined thread)
   string(REGEX MATCH "^[a-z]+" name ${kinds})
   zeropar_sanitizer_flags(flags ${kinds})
-  add_library(${name}_units STATIC threaded_tests.cpp)
-  target_compile_options(${name}_units PRIVATE -O0 ${flags})
-  target_compile_definitions(${name}_units PRIVATE ZEROPAR_NO_INSTANCES)
-  target_link_libraries(${name}_units PRIVATE zeropar::cpu test_settings)
-  zeropar_program(${name}_tests $<TARGET_OBJECTS:zeropar_kernels>
-                  LIBRARIES "$<LINK_LIBRARY:WHOLE_ARCHIVE,${name}_units>" test_main ${CMAKE_DL_LIBS})
+  # It precedes the kernels, so that the linker keeps its instrumented copies of inline functions.
+  add_library(${name}_unit OBJECT threaded_tests.cpp)
+  target_compile_options(${name}_unit PRIVATE -O0 ${flags} -g0)
+  target_compile_definitions(${name}_unit PRIVATE ZEROPAR_NO_INSTANCES)
+  target_link_libraries(${name}_unit PRIVATE zeropar::cpu test_settings)
+  zeropar_program(${name}_tests $<TARGET_OBJECTS:${name}_unit> $<TARGET_OBJECTS:zeropar_kernels>
+                  LIBRARIES test_main ${CMAKE_DL_LIBS})
   target_link_options(${name}_tests PRIVATE -fsanitize=${kinds})
   # Older runtimes cannot place their shadow memory in a widely randomised address space.
   zeropar_test(sanitized.${name} setarch -R $<TARGET_FILE:${name}_tests>)

@@ -87,11 +87,31 @@ void compose([[maybe_unused]] Given& g) {
   // Parallel takes ColWise or RowWise, then Linear or Embedding, then options
   static_assert(sizeof(Parallel<Linear, ColWise>) > 0);
 #elif MISTAKE == 17
-  // a loss function must return a Loss; end it with mse, cross_entropy, mean or weighted_sum
+  // a loss function must return a Loss; end it with mse, cross_entropy, mean_loss or sum_loss
   g.engine.step(g.batch, [&](auto&, auto&) { return g.whole; });
 #elif MISTAKE == 18
   // this is not a batch; use zeropar::Batch{x, y}
-  g.engine.step(std::vector<float>(), [](auto&, auto& micro) { return zp::mean(micro.x); });
+  g.engine.step(std::vector<float>(), [](auto&, auto& micro) { return zp::mean_loss(micro.x); });
+#elif MISTAKE == 19
+  // the two sides of a product need one placement, which is not Partial; redistribute them first
+  g.partial* g.partial;
+#elif MISTAKE == 20
+  // cross_entropy got float labels; make that field a HostTensor<Token>
+  g.engine.step(zp::Batch{zp::HostTensor<float>(), zp::HostTensor<float>()},
+                [](auto&, auto& micro) { return zp::cross_entropy(micro.x, micro.y); });
+#elif MISTAKE == 21
+  // a field of this batch has another element type; use HostTensor<float>, or HostTensor<Token>
+  g.engine.step(zp::Batch{zp::HostTensor<double>(), zp::HostTensor<float>()},
+                [](auto&, auto& micro) { return zp::mean_loss(micro.x); });
+#elif MISTAKE == 22
+  // the model has no constructor for these arguments; it gets a Scope
+  zp::parallelize<zp::Policy<>, Linear>(g.engine.rank(), zp::AdamW{}, 8);
+#elif MISTAKE == 23
+  // concatenate needs two inputs of one placement that are not split on features
+  zp::concatenate(g.split, g.split);
+#elif MISTAKE == 24
+  // a sum over one dimension got a sharded input; redistribute<Replicate> it first
+  zp::sum(g.split, zp::feature);
 #else
   zp::cross_entropy(g.columns(g.norm(g.rows(zp::gelu(g.columns(g.positions))))), g.labels);
 #endif

@@ -88,7 +88,7 @@ void axis_order(void (*body)(zp::Rank<zp::Cuda>&)) {
 #include "axis_order.inc"
 }
 
-void checkpoints(zp::TokenBatch (*batch_from)(zp::Index), zp::Index global_batch) {
+void checkpoints(zp::DataLoader<zp::TokenSamples>& loader) {
 #include "checkpoints.inc"
 }
 

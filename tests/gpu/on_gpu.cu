@@ -7,6 +7,7 @@ test::Run test::own_rule_on_gpu(const Layout& layout, bool fp16) {
   return fp16 ? own_rule_on<zp::Cuda, zp::Fp16>(layout) : own_rule_on<zp::Cuda, zp::Fp32>(layout);
 }
 test::Run test::lesson_on_gpu(const Lesson& lesson) { return lesson_on<zp::Cuda>(lesson); }
+test::Run test::scorer_on_gpu(const Layout& layout) { return scorer_on<zp::Cuda>(layout); }
 test::Run test::other_inputs_on_gpu(const Layout& layout) {
   return other_inputs_on<zp::Cuda>(layout);
 }

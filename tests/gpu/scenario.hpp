@@ -136,7 +136,7 @@ Run detours_on(const Layout& layout) {
     const auto z =
         zp::linear(zp::redistribute<zp::Fanout>(zp::scale(y, bag["gain"])), bag["matrix"]);
     const auto whole = zp::redistribute<zp::Replicate>(z);
-    return zp::mse(whole, micro.y) + zp::mean(whole);
+    return zp::mse(whole, micro.y) + zp::mean_loss(whole);
   };
   const auto body = [&](auto& rank, auto& engine) {
     return train(rank, engine, regression_batches({3, 5, 7}, {3, 5, 7}), loss);

@@ -3,6 +3,7 @@
 // GPT and its variants, compiled for the CPU by the C++ compiler and for the GPU as CUDA.
 
 #include "../../examples/capabilities/squared_relu.hpp"
+#include "support/scorer.hpp"
 #include "support/speech.hpp"
 
 namespace test {
@@ -18,6 +19,7 @@ struct Lesson {
 Run lesson_on_cpu(const Lesson& lesson);
 Run lesson_on_gpu(const Lesson& lesson);
 /// Frames into a frozen model, a class at each row's last token, and an operation from outside.
+Run scorer_on_gpu(const Layout& layout);
 Run other_inputs_on_cpu(const Layout& layout);
 Run other_inputs_on_gpu(const Layout& layout);
 
@@ -67,7 +69,7 @@ Run other_inputs_on(const Layout& layout) {
     const auto frames = zp::linear(micro.frames, model.adaptor);
     return speech_loss(model, spoken) +
            zp::head_loss(model.language.head, frames, spoken.labels, {.chunk_rows = 3}) +
-           zp::mean(outside::squared_relu(zp::linear(micro.frames, model.encoder)));
+           zp::mean_loss(outside::squared_relu(zp::linear(micro.frames, model.encoder)));
   };
   const auto body = [&](auto& rank, auto& engine) {
     return train(rank, engine, std::vector{batch}, loss);

@@ -15,6 +15,10 @@ TEST_CASE("a captured step routes tokens, distils and is followed by generation,
                  {"cannot be captured", "give them a capacity"});
 }
 
+TEST_CASE("a model of gates, concatenation and a binary loss agrees with the CPU") {
+  check_agrees(scorer_on_gpu({}), scorer_on<zp::Cpu>({}));
+}
+
 TEST_SUITE_BEGIN("nccl");
 
 TEST_CASE("experts trade their tokens through NCCL, with and without a capacity") {

@@ -120,7 +120,7 @@ TEST_CASE("one step changes the first, the last and the middle elements alike, a
         Regression batch{Floats({1, shape[1]}), Floats({1, 1})};
         std::fill(batch.x.begin(), batch.x.end(), 1.0F);
         engine.step(batch, [](auto& bag, auto& micro) {
-          return zp::weighted_sum(zp::linear(micro.x, bag["w"]), 1.0F);
+          return zp::sum_loss(zp::linear(micro.x, bag["w"]), 1.0F);
         });
         Saver(rank, folder.path()).save(engine, {1});
       } else {

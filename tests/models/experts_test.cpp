@@ -29,7 +29,7 @@ std::array<float, 2> mean_weights(zp::Gate gate, float first, float second) {
   std::array<float, 2> means{};
   const auto body = [&](auto&, auto& engine) {
     make_transparent(engine, 2);
-    engine.step(batch, [](auto& model, auto& micro) { return zp::mean(model(micro.x)); });
+    engine.step(batch, [](auto& model, auto& micro) { return zp::mean_loss(model(micro.x)); });
     means = {2 * engine.gradient("experts.0.bias")[0], 2 * engine.gradient("experts.1.bias")[0]};
   };
   with_engine<Mixture>({}, {}, body, Index{2}, zp::ExpertOptions{2, gate, {}, 0.0F}, Index{2},
@@ -121,7 +121,7 @@ TEST_CASE("scalars have no dimensions as sums, as parameters and in checkpoints"
         zp::redistribute<zp::Replicate>(zp::sum(split)) +
         (0.5F * zp::squared_distance(zp::scale(micro.x, bag["inner"]), zp::relu(micro.y)));
     CHECK(total.shape().dims() == 0);
-    return zp::weighted_sum(zp::scale(total, bag["outer"]), static_cast<float>(micro.x.shape()[0]));
+    return zp::sum_loss(zp::scale(total, bag["outer"]), static_cast<float>(micro.x.shape()[0]));
   };
   const Bag::Items items{{"inner", {}, zp::Init::constant(2.0F)},
                          {"outer", {}, zp::Init::constant(3.0F)}};

@@ -33,7 +33,8 @@ struct Speller {
     const zp::Loss words = chunk_rows == 0
                                ? zp::cross_entropy(head(x), micro.y, micro.mask)
                                : zp::head_loss(head, x, micro.y, micro.mask, {chunk_rows});
-    return ((3.0F * words) + zp::mean(zp::redistribute<zp::Replicate>(x))).with("words", words);
+    return ((3.0F * words) + zp::mean_loss(zp::redistribute<zp::Replicate>(x)))
+        .with("words", words);
   }
 };
 
@@ -90,7 +91,7 @@ TEST_CASE("as a statistic alone it has its value, and gives the head no gradient
     const Text batch = text_batches({2, 8}, vocabulary)[0];
     const auto loss = [](auto& model, auto& micro) {
       const auto x = model.layers(model.embed(micro.x));
-      return zp::mean(zp::redistribute<zp::Replicate>(x))
+      return zp::mean_loss(zp::redistribute<zp::Replicate>(x))
           .with("fused", zp::head_loss(model.head, x, micro.y, {3}))
           .with("whole", zp::cross_entropy(model.head(x), micro.y));
     };

@@ -102,7 +102,7 @@ TEST_CASE("a policy fixes the region and the schedule") {
           runs += x.context().computes() ? 1 : 0;
           return zp::silu(x);
         };
-        return zp::mean(zp::recompute(counted, tower(micro.x)));
+        return zp::mean_loss(zp::recompute(counted, tower(micro.x)));
       });
       CHECK(runs == (rank.index() == 1 ? 4 : 0));
     });
@@ -120,12 +120,14 @@ TEST_CASE("what cannot be recomputed is refused") {
   check_mentions(
       error_of([] { run_pair<Pair<Floor>>({.options = {.recompute = {Region::full}}}); }),
       {"the model has none"});
-  const auto by_index = [](auto& tower, auto& micro) { return zp::mean(tower.layers[0](micro.x)); };
+  const auto by_index = [](auto& tower, auto& micro) {
+    return zp::mean_loss(tower.layers[0](micro.x));
+  };
   check_mentions(tower_error({Region::full}, by_index), {"no such region", "blocks.run"});
   const auto borrow = [](auto&, auto& engine) {
     engine.step(regression_batches({2, 4}, {2, 4})[0], [](auto& blocks, auto& micro) {
       const std::vector rates{0.5F};
-      return zp::mean(blocks(micro.x, std::span(rates)));
+      return zp::mean_loss(blocks(micro.x, std::span(rates)));
     });
   };
   check_mentions(error_of([&] {
@@ -136,7 +138,7 @@ TEST_CASE("what cannot be recomputed is refused") {
   const auto leak = [](auto& tower, auto& micro) {
     std::optional<decltype(tower(micro.x))> inside;
     zp::recompute([&](const auto& x) { return zp::silu(inside.emplace(tower(x))); }, micro.x);
-    return zp::mean(*inside);
+    return zp::mean_loss(*inside);
   };
   check_mentions(tower_error({}, leak), {"used outside it"});
 }

@@ -20,7 +20,7 @@ Run attend(const Layout& layout, const zp::Shape& shape, bool causal,
     const auto k = zp::linear(micro.x, bag["k"]);
     const auto v = zp::linear(micro.x, bag["v"]);
     const auto y = zp::attention(q, k, v, {.head_size = 2, .causal = causal, .dropout = 0.3F});
-    return zp::mse(y, micro.y) + zp::weighted_sum(y, 50.0F) + zp::mean(q);
+    return zp::mse(y, micro.y) + zp::sum_loss(y, 50.0F) + zp::mean_loss(q);
   };
   const auto body = [&](auto& rank, auto& engine) {
     Run run;

@@ -19,7 +19,7 @@ std::vector<Floats> masks(const Layout& layout, float rate, int steps = 1) {
   const auto loss = [&](auto& bag, auto& micro) {
     const auto x = zp::redistribute<P>(zp::embedding(micro.x, bag["table"]));
     return static_cast<float>(shape.elements()) *
-           zp::mean(zp::redistribute<zp::Replicate>(zp::dropout(x, rate)));
+           zp::mean_loss(zp::redistribute<zp::Replicate>(zp::dropout(x, rate)));
   };
   std::vector<Floats> all;
   const auto body = [&](auto& rank, auto& engine) {

@@ -91,7 +91,25 @@ TEST_CASE("add_bias and scale, by a vector and by a scalar") {
   }
 }
 
+TEST_CASE("arithmetic, sums along a dimension, concatenate and binary_cross_entropy") {
+  check_against_differences({input("x"), input("y")}, [](const Inputs& in) {
+    const Whole x = in("x");
+    return in.fit(((x * in("y")) - (-x * x / 4.0F)) * 0.5F);
+  });
+  check_against_differences({input("x", 3), input("y", 5)}, [](const Inputs& in) {
+    return in.fit(zp::concatenate(in("x"), in("y")));
+  });
+  check_against_differences({input("x")}, [](const Inputs& in) {
+    return zp::binary_cross_entropy(zp::sum(in("x"), zp::feature), in.micro.mask) +
+           zp::mean_loss(zp::gelu(zp::sum(in("x"), zp::seq)));
+  });
+}
+
 TEST_CASE("activations") {
+  check_against_differences({input("x")},
+                            [](const Inputs& in) { return in.fit(zp::sigmoid(in("x"))); });
+  check_against_differences({input("x")},
+                            [](const Inputs& in) { return in.fit(zp::tanh(in("x"))); });
   check_against_differences({input("x")},
                             [](const Inputs& in) { return in.fit(zp::relu(in("x"))); });
   check_against_differences({input("x")},
@@ -140,7 +158,7 @@ TEST_CASE("losses of several terms, one of them twice") {
   check_against_differences({input("x")}, [](const Inputs& in) {
     const Whole x = in("x");
     const zp::Loss fit = in.fit(x);
-    return fit + (0.5F * zp::mean(x)) + (zp::weighted_sum(zp::silu(x), 7.0F) * -0.3F) + fit;
+    return fit + (0.5F * zp::mean_loss(x)) + (zp::sum_loss(zp::silu(x), 7.0F) * -0.3F) + fit;
   });
 }
 

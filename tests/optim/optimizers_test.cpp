@@ -20,7 +20,7 @@ struct WholeAndSplit {
 constexpr auto gradients_are_inputs = [](auto& model, auto& micro) {
   const auto part = zp::scale(zp::redistribute<zp::Shard<zp::feature>>(micro.y), model.split);
   const auto both = zp::scale(micro.x, model.whole) + zp::redistribute<zp::Replicate>(part);
-  return zp::weighted_sum(both, static_cast<float>(micro.x.shape()[0]));
+  return zp::sum_loss(both, static_cast<float>(micro.x.shape()[0]));
 };
 
 Regression one_row(const std::vector<float>& whole, const std::vector<float>& split) {
@@ -215,7 +215,7 @@ TEST_CASE("decay follows the filter, then the groups, and the rate can change") 
       engine.set_lr(0.5F);
       CHECK(engine
                 .step(one_row({1, 1, 1, 1}, {1, 1, 1, 1}),
-                      [](auto&, auto& m) { return zp::mean(m.x); })
+                      [](auto&, auto& m) { return zp::mean_loss(m.x); })
                 .lr() == 0.5F);
       for (const Bag::Item& item : items) values.push_back(engine.weights(item.name)[0]);
     };

@@ -43,11 +43,11 @@ struct Hourglass {
   zp::Loss loss(const auto& micro) const {
     const auto global = gate(micro.x);
     const auto skip = zp::scale(stem(micro.x), gain);
-    const zp::Loss early = 0.3F * zp::mean(zp::silu(skip));
+    const zp::Loss early = 0.3F * zp::mean_loss(zp::silu(skip));
     const auto code = middle(encoder(skip, global));
     auto x = code;
     for (Index i = 0; i < decoder.size(); ++i) x = decoder.run(i, x, i == 1 ? code : global);
-    return zp::mse(zp::scale(head(x + skip), gain), micro.y) + early + (0.1F * zp::mean(code));
+    return zp::mse(zp::scale(head(x + skip), gain), micro.y) + early + (0.1F * zp::mean_loss(code));
   }
 };
 
@@ -164,13 +164,15 @@ TEST_CASE("a loss function that a pipeline cannot follow is refused") {
           {{.pp = 2}}, {}, [&](auto&, auto& engine) { engine.step(batch, loss); }, 2, 4);
     });
   };
-  check_mentions(refusal([](auto& tower, auto& micro) { return zp::mean(tower(tower(micro.x))); }),
-                 {"layers.0 runs after a later pipeline stage"});
-  check_mentions(refusal([](auto& tower, auto& micro) {
-                   const bool real = micro.x.context().pass() == zp::detail::Pass::train;
-                   return zp::mean(tower(real ? zp::silu(micro.x) : zp::dropout(micro.x, 0.0F)));
-                 }),
-                 {"did not run the same operations"});
+  check_mentions(
+      refusal([](auto& tower, auto& micro) { return zp::mean_loss(tower(tower(micro.x))); }),
+      {"layers.0 runs after a later pipeline stage"});
+  check_mentions(
+      refusal([](auto& tower, auto& micro) {
+        const bool real = micro.x.context().pass() == zp::detail::Pass::train;
+        return zp::mean_loss(tower(real ? zp::silu(micro.x) : zp::dropout(micro.x, 0.0F)));
+      }),
+      {"did not run the same operations"});
 }
 
 TEST_CASE("a rank holds only its own layers, and as many micro-batches as its schedule says") {

@@ -10,7 +10,7 @@ std::vector<Regression> regression_samples(unsigned count, unsigned seed) {
 
 Fitted fit(const Fitting& fitting) {
   const auto loss = [](auto& tower, auto& micro) {
-    return regression_loss(tower, micro).with("a \"mean\"", zp::mean(micro.x));
+    return regression_loss(tower, micro).with("a \"mean\"", zp::mean_loss(micro.x));
   };
   Fitted first;
   const auto body = [&](zp::Rank<zp::Cpu>& rank, TowerEngine& engine) {

@@ -56,7 +56,7 @@ std::string collectives_of() {
           watching = false;
           if (rank.index() == 0) seen += " / ";
           watch_backward(y, true);
-          return zp::mean(zp::redistribute<Replicate>(y));
+          return zp::mean_loss(zp::redistribute<Replicate>(y));
         });
         rank.observe_collectives(nullptr);
       },
@@ -125,7 +125,7 @@ TEST_CASE("a replicated parameter on sharded data fans out, and its gradient is 
     engine.step(batches[0], [](auto& bag, auto& micro) {
       const auto x =
           zp::scale(zp::redistribute<Features>(zp::scale(micro.x, bag["gain"])), bag["gain"]);
-      return zp::mean(zp::redistribute<Replicate>(x));
+      return zp::mean_loss(zp::redistribute<Replicate>(x));
     });
   };
   check_mentions(error_of([&] { with_engine<Bag>({}, {}, use_both_ways, items); }),

@@ -62,8 +62,9 @@ TEST_CASE_TEMPLATE("a layer in fp32 keeps what 16 bits would round away", Precis
   const float fine = 1.0F + 0x1p-13F;
   const Regression batch{Floats({1, 1}, {fine}), Floats({1, 1})};
   const auto body = [&](auto&, auto& engine) {
-    engine.step(batch,
-                [](auto& m, auto& micro) { return zp::mean(m.narrow(micro.x) + m.wide(micro.x)); });
+    engine.step(batch, [](auto& m, auto& micro) {
+      return zp::mean_loss(m.narrow(micro.x) + m.wide(micro.x));
+    });
     CHECK(engine.gradient("narrow.weight")[0] == 1.0F);
     CHECK(engine.gradient("wide.weight")[0] == fine);
     const Floats widened =
@@ -95,8 +96,9 @@ TEST_CASE("gradients add up in fp32 unless 16 bits are asked for, at every stage
   for (int stage = 0; stage <= 3; ++stage) {
     for (const zp::DType dtype : {zp::DType::fp32, zp::DType::bf16}) {
       const auto body = [&](auto& rank, auto& engine) {
-        engine.step(batch,
-                    [](auto& linear, auto& micro) { return 34.0F * zp::mean(linear(micro.x)); });
+        engine.step(batch, [](auto& linear, auto& micro) {
+          return 34.0F * zp::mean_loss(linear(micro.x));
+        });
         CHECK(engine.gradient("weight")[0] == (dtype == zp::DType::fp32 ? 2.0625F : 2.0F));
         CHECK(rank.memory().live()[Use::gradients] == size_of(dtype) * (stage == 1 ? 16 : 8));
       };

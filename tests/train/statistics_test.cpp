@@ -27,9 +27,9 @@ TEST_CASE("statistics are global means under every layout, and change no gradien
   const auto loss = [](auto& tower, auto& micro) {
     const auto y = tower(micro.x);
     const zp::Loss error = zp::mse(y, micro.y);
-    return error.with("input", zp::mean(micro.x))
+    return error.with("input", zp::mean_loss(micro.x))
         .with("rows", static_cast<double>(micro.x.shape()[0]))
-        .with("both", (2.0F * error) + zp::weighted_sum(zp::silu(y), 0.0F) + zp::mean(micro.y))
+        .with("both", (2.0F * error) + zp::sum_loss(zp::silu(y), 0.0F) + zp::mean_loss(micro.y))
         .with("never", std::nullopt);
   };
   struct Case {
@@ -74,8 +74,8 @@ TEST_CASE("a statistic that some ranks lack is the mean over the others, by weig
 TEST_CASE("averages of uneven batches add up to those of one batch with all their samples") {
   const Regression all = regression_batches({5, 2, 4}, {5, 2, 4})[0];
   const auto loss = [](auto& tower, auto& micro) {
-    return (regression_loss(tower, micro) + (0.5F * zp::mean(micro.y)))
-        .with("x", zp::mean(micro.x));
+    return (regression_loss(tower, micro) + (0.5F * zp::mean_loss(micro.y)))
+        .with("x", zp::mean_loss(micro.x));
   };
   with_tower({}, [&](auto& /*rank*/, auto& engine) {
     zp::Averages sum;

@@ -221,7 +221,7 @@ TEST_CASE("a scalar and tiny parameters train and reload when some shards are em
     return zp::mse(zp::add_bias(zp::scale(zp::linear(micro.x, bag["matrix"]), bag["scalar"]),
                                 bag["one"]),
                    micro.y) +
-           zp::mean(zp::gelu(zp::scale(micro.mask, bag["five"])));
+           zp::mean_loss(zp::gelu(zp::scale(micro.mask, bag["five"])));
   };
   const std::vector batches(5, zp::MaskedBatch{random_floats({9, 3}, 1), random_floats({9, 7}, 2),
                                                random_floats({9, 5}, 3)});
@@ -252,7 +252,7 @@ TEST_CASE("in bf16, a gradient of 1 and 256 more of 2^-9 sum to exactly 1.5") {
       const auto body = [&](auto& rank, auto& engine) {
         const zp::StepReport report =
             engine.step(my_share(batch, rank), [](auto& bag, auto& micro) {
-              return zp::weighted_sum(zp::linear(micro.x, bag["w"]), 0x1p-9F);
+              return zp::sum_loss(zp::linear(micro.x, bag["w"]), 0x1p-9F);
             });
         CHECK(report.weight() == 1.0F);
         CHECK(engine.gradient("w")[0] == 1.5F);

@@ -13,7 +13,7 @@
 namespace zeropar {
 namespace detail {
 
-enum class Activation : std::uint8_t { relu, silu, gelu };
+enum class Activation : std::uint8_t { relu, silu, gelu, sigmoid, tanh };
 
 }  // namespace detail
 
@@ -58,6 +58,12 @@ ZEROPAR_SHARED_MATH ValueAndSlope<F> activate(const F& x) {
   } else if constexpr (Kind == Activation::silu) {
     const F gate = sigmoid(x);
     return {x * gate, gate * (1.0F + (x * (1.0F - gate)))};
+  } else if constexpr (Kind == Activation::sigmoid) {
+    const F gate = sigmoid(x);
+    return {gate, gate * (1.0F - gate)};
+  } else if constexpr (Kind == Activation::tanh) {
+    const F gate = sigmoid(2.0F * x);
+    return {(2.0F * gate) - 1.0F, 4.0F * gate * (1.0F - gate)};
   } else {
     // The tanh form, with (1 + tanh u) / 2 = sigmoid(2u).
     constexpr float linear = 1.5957691216F;  // 2 sqrt(2 / pi)

@@ -20,7 +20,6 @@ namespace zeropar {
 template <Backend B>
 class Rank {
  public:
-  using BackendType = B;
   using Stream = typename B::Stream;
   using Observer = std::function<void(const Group&, std::span<const Collective>, Stream&)>;
 

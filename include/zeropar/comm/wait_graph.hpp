@@ -66,7 +66,8 @@ inline std::string deadlock(const std::string& chain) {
 }
 
 inline std::string early_return(const std::string& chain, int rank) {
-  return concat(chain, ", but rank ", rank, " has already returned");
+  return concat(chain, ", but rank ", rank,
+                " has already returned; every rank must make that call");
 }
 
 inline std::string stall(const std::string& chain, int rank, Index milliseconds) {

@@ -155,7 +155,7 @@ class Distillation {
       total = total ? *total + distance : distance;
       elements = target.shape().elements();
     }
-    return weighted_sum(redistribute<Replicate>(*total), static_cast<float>(elements));
+    return sum_loss(redistribute<Replicate>(*total), static_cast<float>(elements));
   }
 
   template <Backend B, Real T>
@@ -168,7 +168,7 @@ class Distillation {
       total = total ? *total + distance : distance;
       scores = own.queries.shape().elements() / own.head_size * own.queries.shape()[seq];
     }
-    return weighted_sum(redistribute<Replicate>(*total), static_cast<float>(scores));
+    return sum_loss(redistribute<Replicate>(*total), static_cast<float>(scores));
   }
 
   DistillationOptions options_;

@@ -10,6 +10,7 @@
 #include "zeropar/nn/head_loss.hpp"
 #include "zeropar/nn/layer_norm.hpp"
 #include "zeropar/nn/plan.hpp"
+#include "zeropar/ops/activations.hpp"
 #include "zeropar/ops/attention.hpp"
 #include "zeropar/ops/dropout.hpp"
 #include "zeropar/ops/ids.hpp"

@@ -7,6 +7,7 @@
 #include "zeropar/nn/blocks.hpp"
 #include "zeropar/nn/head_loss.hpp"
 #include "zeropar/nn/rms_norm.hpp"
+#include "zeropar/ops/activations.hpp"
 #include "zeropar/ops/dropout.hpp"
 #include "zeropar/ops/rotary.hpp"
 

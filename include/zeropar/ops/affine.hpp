@@ -53,22 +53,22 @@ Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   return y;
 }
 
-/// x * factor, where the factor has one value, or one for each feature. Placements and errors are
+/// x * gain, where the gain has one value, or one for each feature. Placements and errors are
 /// those of `add_bias`.
 template <Backend B, Real T, class P>
-Tensor<B, T, P> scale(const Tensor<B, T, P>& x, Parameter factor) {
+Tensor<B, T, P> scale(const Tensor<B, T, P>& x, Parameter gain) {
   Context<B>& context = x.context();
-  const detail::Matrix m = detail::columns_for(x, factor, "scale");
-  const detail::VectorParameter<B, T> vector(context, factor, P::placement);
+  const detail::Matrix m = detail::columns_for(x, gain, "scale");
+  const detail::VectorParameter<B, T> vector(context, gain, P::placement);
   const auto times_factor = [=, &context](T* to, const T* from) {
     const Buffer f = vector.value();
     context.run(
         detail::kernels::ColumnAffine<T>{to, from, f.data<T>(), nullptr, m.rows, m.columns});
   };
-  Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || factor->trainable);
+  Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || gain->trainable);
   times_factor(y.data(), x.data());
 
-  context.on_weight_backward(y.node(), factor, [=, &context, saved = x.buffer()](const Buffer& dy) {
+  context.on_weight_backward(y.node(), gain, [=, &context, saved = x.buffer()](const Buffer& dy) {
     vector.write_gradient([&](GradientTarget<float> df) {
       context.run(detail::kernels::ColumnSum<T>{df.data, dy.data<T>(), saved.template data<T>(),
                                                 m.rows, m.columns, df.accumulate});

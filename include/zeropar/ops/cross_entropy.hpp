@@ -102,6 +102,14 @@ Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels) {
   return detail::masked_cross_entropy(logits, labels, Buffer());
 }
 
+template <Backend B, Real T, class P>
+Loss cross_entropy(const Tensor<B, T, P>& /*logits*/, const Input<B, T>& /*labels*/) {
+  static_assert(sizeof(T) == 0,
+                "zeropar: cross_entropy got float labels; make that field a HostTensor<Token>, or "
+                "use binary_cross_entropy");
+  return Loss(detail::LossTerm{});
+}
+
 /// sum(cross-entropy * mask) / sum(mask), both over the labels that are not ignored.
 template <Backend B, Real T, class P>
 Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels,

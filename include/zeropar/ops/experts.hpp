@@ -3,7 +3,7 @@
 #include <optional>
 #include <utility>
 
-#include "zeropar/ops/elementwise.hpp"
+#include "zeropar/ops/arithmetic.hpp"
 #include "zeropar/ops/experts/exchange.hpp"
 
 namespace zeropar {
@@ -216,7 +216,7 @@ Loss with_balance(const Loss& loss, const X& x) {
     }
     if (!total) return loss;
     std::erase_if(context.taps(), is_balance);
-    const Loss balance = weighted_sum(*total, static_cast<float>(sequences));
+    const Loss balance = sum_loss(*total, static_cast<float>(sequences));
     return (loss + (weight * balance)).with("balance", balance);
   }(x.context());
 }

@@ -187,7 +187,7 @@ auto start_sum(Context<B>& context, bool needs_gradient) {
 }  // namespace detail
 
 /// The sum of all elements, as a `Scalar`; that of a shard is `Partial`. Scalars add up with `+`,
-/// and become a loss through `weighted_sum`.
+/// and become a loss through `sum_loss`.
 template <Backend B, Real T, class P>
 auto sum(const Tensor<B, T, P>& x) {
   auto total = detail::start_sum<P>(x.context(), x.needs_gradient());
@@ -210,7 +210,7 @@ auto squared_distance(const Tensor<B, T, P>& a, const Tensor<B, T, P>& b) {
 
 /// A term with the sum of `x` and a weight of the caller's choice. x is `Replicate`.
 template <Backend B, Real T, class P>
-Loss weighted_sum(const Tensor<B, T, P>& x, float weight) {
+Loss sum_loss(const Tensor<B, T, P>& x, float weight) {
   detail::check_loss_inputs<P>();
   Context<B>& context = x.context();
   // `weight` is that of whole sequences, so it counts on one cp rank.
@@ -222,9 +222,9 @@ Loss weighted_sum(const Tensor<B, T, P>& x, float weight) {
 
 /// The mean of all elements in the global batch. x is `Replicate`.
 template <Backend B, Real T, class P>
-Loss mean(const Tensor<B, T, P>& x) {
-  if (x.shape().dims() < 2) x.context().require_whole_sequences("mean", x.shape());
-  return weighted_sum(x, static_cast<float>(x.shape().elements()));
+Loss mean_loss(const Tensor<B, T, P>& x) {
+  if (x.shape().dims() < 2) x.context().require_whole_sequences("mean_loss", x.shape());
+  return sum_loss(x, static_cast<float>(x.shape().elements()));
 }
 
 /// The mean squared error against a field of the batch, which is read in fp32. The prediction is

@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "zeropar/ops/elementwise.hpp"
+#include "zeropar/ops/arithmetic.hpp"
 #include "zeropar/ops/vector_parameter.hpp"
 
 namespace zeropar {

@@ -262,7 +262,7 @@ class Context {
     if (chunk == chunk_) return;
     detail::require(chunk > chunk_, block,
                     " runs after a later pipeline stage has begun; call blocks once each, in the "
-                    "order in which they were declared");
+                    "order in which they were declared, or use pp=1 for blocks that run twice");
     detail::require(!discarding(), "a recomputed region spans the pipeline cut at ", block,
                     "; recompute each block instead");
     forget_fanouts();

@@ -65,8 +65,8 @@ struct BatchTraits {
 template <template <class...> class Struct, class... Elements>
 struct BatchTraits<Struct<HostTensor<Elements>...>> {
   static constexpr std::size_t fields = sizeof...(Elements);
-  static constexpr bool valid =
-      fields >= 1 && fields <= 6 && (is_one_of<Elements, float, Token> && ...);
+  static constexpr bool has_known_elements = (is_one_of<Elements, float, Token> && ...);
+  static constexpr bool valid = fields >= 1 && fields <= 6 && has_known_elements;
 
   /// `use(fields...)`
   template <class Use>
@@ -120,9 +120,13 @@ struct BatchTraits<Struct<HostTensor<Elements>...>> {
 
 template <class TheBatch>
 constexpr void check_batch() {
-  static_assert(BatchTraits<TheBatch>::valid,
+  constexpr bool other_elements = requires { requires !BatchTraits<TheBatch>::has_known_elements; };
+  static_assert(!other_elements,
+                "zeropar: a field of this batch has another element type; use HostTensor<float>, "
+                "or HostTensor<Token> (32 bits) for ids and labels");
+  static_assert(other_elements || BatchTraits<TheBatch>::valid,
                 "zeropar: this is not a batch; use zeropar::Batch{x, y}, or a struct template "
-                "with one parameter per field, each a HostTensor of float or Token");
+                "with one parameter for each of up to six HostTensors");
 }
 
 /// Throws unless the fields agree on it.

@@ -65,10 +65,11 @@ class EngineArrays {
   /// weights alone may be from before it had adapters.
   void require_fitting(const Manifest& saved, const std::string& path, bool with_optimizer) const {
     const char* foreign = " describes another model's checkpoint: ";
+    const char* cure = "; construct the model as it was saved, or use another folder";
     const ModelDescription& model = training_.model();
     for (const auto& entry : saved.parameters) {
       require(model.has(entry.first), path, foreign, "it has the unexpected parameter ",
-              entry.first);
+              entry.first, cure);
     }
     for (const AdaptedLayer& layer : model.adapted()) {
       if (!layer.first_up || saved.parameters.contains(layer.first_up->name)) continue;
@@ -79,9 +80,9 @@ class EngineArrays {
       const auto found = saved.parameters.find(record.name);
       if (found == saved.parameters.end() && record.in_adapter && !with_optimizer) continue;
       require(found != saved.parameters.end(), path, foreign, "it lacks the parameter ",
-              record.name);
+              record.name, cure);
       require(found->second.shape == record.shape, path, foreign, "its ", record.name, " is ",
-              found->second.shape, ", not ", record.shape);
+              found->second.shape, ", not ", record.shape, cure);
       if (!with_optimizer || !record.trainable) continue;
       require(saved.optimizer == plan_->rule().name && found->second.arrays == arrays_of(record),
               path, " has ", found->second.arrays - 1, " states of ",

@@ -15,13 +15,26 @@ namespace zeropar {
 
 namespace detail {
 
+template <class Model, class... Arguments>
+std::unique_ptr<Model> construct([[maybe_unused]] Scope scope, const Arguments&... arguments) {
+  constexpr bool fits = std::is_constructible_v<Model, Scope, const Arguments&...>;
+  static_assert(fits,
+                "zeropar: the model has no constructor for these arguments; it gets a Scope, and "
+                "then what follows the optimizer and any EngineOptions, as const references");
+  if constexpr (fits) {
+    return std::make_unique<Model>(std::move(scope), arguments...);
+  } else {
+    return nullptr;
+  }
+}
+
 inline Loss as_loss(Loss loss) { return loss; }
 
 template <class Other>
 Loss as_loss(const Other& /*other*/) {
   static_assert(std::is_same_v<Other, Loss>,
                 "zeropar: a loss function must return a Loss; end it with mse, cross_entropy, "
-                "mean or weighted_sum");
+                "mean_loss or sum_loss");
   return Loss(LossTerm{});
 }
 
@@ -39,6 +52,10 @@ Prediction as_prediction(const Tensor<B, T, P>& x) {
 /// Everything but the accessors is collective: all ranks make the same calls in the same order.
 template <class ThePolicy, Backend B, class Model>
 class ParallelModel : public ShardedModel<B> {
+  static_assert(
+      requires { typename ThePolicy::Compute; },
+      "zeropar: the first template argument must be a Policy; write parallelize<Policy<...>, "
+      "Model>");
   using Compute = typename ThePolicy::Compute;
 
  public:
@@ -47,7 +64,7 @@ class ParallelModel : public ShardedModel<B> {
   ParallelModel(Rank<B>& rank, int optimizer_states, const EngineOptions& options,
                 const Arguments&... arguments)
       : ShardedModel<B>(rank, options, dtype_of<Compute>),
-        model_(std::make_unique<Model>(this->root_scope(), arguments...)) {
+        model_(detail::construct<Model>(this->root_scope(), arguments...)) {
     const EngineOptions complete = detail::with_policy<ThePolicy>(options);
     this->create_shards(rank, complete, autocaster(), stage(*complete.zero_stage),
                         optimizer_states);
@@ -101,13 +118,13 @@ class ParallelModel : public ShardedModel<B> {
   /// The user's function with its types erased, for the runner.
   template <class TheBatch, class LossFunction>
   auto bind(LossFunction& loss) const {
-    return [this, &loss]([[maybe_unused]] Context<B>& context, [[maybe_unused]] Fields fields) {
+    return [this, &loss]([[maybe_unused]] Context<B>& context,
+                         [[maybe_unused]] Fields fields) -> Loss {
       if constexpr (detail::BatchTraits<TheBatch>::valid) {
         auto micro = detail::BatchTraits<TheBatch>::template micro_batch<Compute>(context, fields);
         return detail::as_loss(loss(model(), micro));
       } else {
-        return Loss(
-            detail::LossTerm{});  // never compiled into a program: `erase` has refused the batch
+        return Loss(detail::LossTerm{});  // `erase` has refused the batch
       }
     };
   }

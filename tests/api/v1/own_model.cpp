@@ -60,7 +60,10 @@ struct Block {
     const zp::RotaryOptions turn{.head_size = 4};
     const auto mixed = zp::attention(zp::rotary(q, turn, packed), zp::rotary(k, turn, packed), v,
                                      {.head_size = 4}, packed);
-    return x + zp::scale(zp::dropout(out(doubled(zp::silu(mixed))), 0.1F), gain);
+    return x +
+           zp::scale(
+               zp::dropout(out(doubled((zp::sigmoid(v) * zp::tanh(mixed)) - (mixed / 4.0F))), 0.1F),
+               gain);
   }
 };
 
@@ -93,8 +96,10 @@ int main() {
   for (int i = 0; i < all.tokens.size(); ++i) all.labels[i] = (all.tokens[i] = i % 8) + 1;
   const auto loss = [](auto& model, auto& micro) {
     const auto state = model(micro.tokens);
-    return (zp::head_loss(model.head, state, micro.labels) + (0.01F * zp::mean(zp::relu(state))))
-        .with("state", zp::weighted_sum(zp::sum(state), 1.0F));
+    return (zp::head_loss(model.head, state, micro.labels) +
+            (0.01F * zp::mean_loss(zp::relu(state))))
+        .with("pooled", zp::mean_loss(zp::sum(zp::concatenate(state, state), zp::seq)))
+        .with("state", zp::sum_loss(zp::sum(state), 1.0F));
   };
   bool learned = false;
   zp::launch<zp::Cpu>({.dp = 2, .tp = 2, .pp = 2}, {.threads = 1}, [&](zp::Rank<zp::Cpu>& rank) {

@@ -75,6 +75,9 @@ TEST_CASE_TEMPLATE("element-wise kernels match fp64", T, float, zp::BFloat16, zp
     check_activation<T, Activation::relu>(workers, n, relu);
     check_activation<T, Activation::silu>(workers, n, silu);
     check_activation<T, Activation::gelu>(workers, n, gelu);
+    check_activation<T, Activation::sigmoid>(workers, n,
+                                             [](double x) { return 1 / (1 + std::exp(-x)); });
+    check_activation<T, Activation::tanh>(workers, n, [](double x) { return std::tanh(x); });
 
     Array<T> a(n, 1), b(n, 2), c(n, 3), y(n, 4), z(n, 5), factor(columns, 6), bias(columns, 7);
     cpu::compute(workers, kernels::Add<T>{y.data(), a.data(), b.data(), n});

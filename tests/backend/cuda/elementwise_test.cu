@@ -276,6 +276,8 @@ TEST_CASE_TEMPLATE("CUDA activations", T, float, BFloat16, Float16) {
     check_activation<T, Activation::relu>(harness, n);
     check_activation<T, Activation::silu>(harness, n);
     check_activation<T, Activation::gelu>(harness, n);
+    check_activation<T, Activation::sigmoid>(harness, n);
+    check_activation<T, Activation::tanh>(harness, n);
   }
 }
 

@@ -25,6 +25,8 @@ TYPE_TO_STRING(zeropar::Float16);
 
 namespace zeropar::kernel_test {
 
+namespace kernels = detail::kernels;
+using detail::Activation;
 using detail::to_size;
 using detail::cuda::check;
 using detail::cuda::Owned;

@@ -312,7 +312,7 @@ TEST_CASE("a scalar and tiny parameters come back exactly when some shards are e
   const auto loss = [](auto& bag, auto& micro) {
     const auto product = zp::scale(zp::linear(micro.x, bag["matrix"]), bag["scalar"]);
     return zp::mse(zp::add_bias(product, bag["one"]), micro.y) +
-           zp::mean(zp::gelu(zp::scale(micro.mask, bag["five"])));
+           zp::mean_loss(zp::gelu(zp::scale(micro.mask, bag["five"])));
   };
   const std::vector batches(2, zp::MaskedBatch{random_floats({9, 3}, 1), random_floats({9, 7}, 2),
                                                random_floats({9, 5}, 3)});

@@ -76,7 +76,7 @@ TEST_CASE("by hand, a second term counts where the first has no weight, or else 
   const auto batches = regression_batches({2, 4}, {2, 4});
   const auto loss = [](auto& model, auto& micro) {
     const auto y = model(micro.x);
-    return zp::weighted_sum(y, 0.0F) + zp::mse(y, micro.y);
+    return zp::sum_loss(y, 0.0F) + zp::mse(y, micro.y);
   };
   const auto by_hand = [&](auto& rank, auto& engine) {
     return train_by(rank, engine, batches, [&](const Regression& mine) {

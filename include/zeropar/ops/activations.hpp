@@ -2,7 +2,6 @@
 
 #include <type_traits>
 
-#include "zeropar/backend/portable/rows.hpp"
 #include "zeropar/tensor/tensor.hpp"
 
 namespace zeropar {
@@ -17,21 +16,6 @@ constexpr void check_activation_inputs() {
   static_assert(partial || std::is_same_v<P, Q>,
                 "zeropar: the two inputs of swiglu have different placements; give their layers "
                 "the same style, or redistribute one of them");
-}
-
-/// Records y = a + b for backward: both inputs share the gradient of the sum.
-template <Backend B, Real T, class P, class Q>
-void record_sum(const NodeRef& y, const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
-  static_assert(std::is_same_v<P, Q>,
-                "zeropar: the two sides of a sum have different placements; redistribute one of "
-                "them, or end a ColWise layer with GatherOutput or a RowWise layer");
-  require(a.shape() == b.shape(), "add: the shapes ", a.shape(), " and ", b.shape(), " differ");
-  Context<B>& context = a.context();
-  context.on_backward(
-      y, [&context, left = a.node(), right = b.node(), size = a.size()](const Buffer& dy) {
-        context.template add_gradient<T>(*left, dy, size);
-        context.template add_gradient<T>(*right, dy, size);
-      });
 }
 
 template <Activation Kind, Backend B, Real T, class P>
@@ -52,31 +36,6 @@ Tensor<B, T, P> activate(const Tensor<B, T, P>& x) {
 
 }  // namespace detail
 
-/// Both sides need the same shape and placement. Two `Partial`s add up with no communication.
-/// Throws if the shapes differ.
-template <Backend B, Real T, class P, class Q>
-Tensor<B, T, P> operator+(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
-  Tensor<B, T, P> y(a.context(), a.shape(), a.needs_gradient() || b.needs_gradient());
-  detail::record_sum(y.node(), a, b);
-  a.context().run(detail::kernels::Add<T>{y.data(), a.data(), b.data(), a.size()});
-  return y;
-}
-
-/// Each element times a constant, in any shape and placement.
-template <Backend B, Real T, class P>
-Tensor<B, T, P> operator*(float factor, const Tensor<B, T, P>& x) {
-  Context<B>& context = x.context();
-  const Index size = x.size();
-  Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
-  context.run(detail::kernels::Scale<T>{{}, y.data(), x.data(), size, factor});
-  context.on_backward(y.node(), [=, &context, input = x.node()](const Buffer& dy) {
-    const Buffer dx = context.reuse(dy, size * bytes_of<T>);
-    context.run(detail::kernels::Scale<T>{{}, dx.data<T>(), dy.data<T>(), size, factor});
-    context.template add_gradient<T>(*input, dx, size);
-  });
-  return y;
-}
-
 /// max(x, 0). Like all activations it keeps the shape, and any placement but `Partial`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> relu(const Tensor<B, T, P>& x) {
@@ -93,6 +52,18 @@ Tensor<B, T, P> silu(const Tensor<B, T, P>& x) {
 template <Backend B, Real T, class P>
 Tensor<B, T, P> gelu(const Tensor<B, T, P>& x) {
   return detail::activate<detail::Activation::gelu>(x);
+}
+
+/// 1 / (1 + exp(-x))
+template <Backend B, Real T, class P>
+Tensor<B, T, P> sigmoid(const Tensor<B, T, P>& x) {
+  return detail::activate<detail::Activation::sigmoid>(x);
+}
+
+/// As 2 sigmoid(2x) - 1, so near zero its error is that of 1.
+template <Backend B, Real T, class P>
+Tensor<B, T, P> tanh(const Tensor<B, T, P>& x) {
+  return detail::activate<detail::Activation::tanh>(x);
 }
 
 /// silu(gate) * up, of one placement that is not `Partial`. Throws if the shapes differ.

@@ -1,0 +1,2 @@
+#define ZEROPAR_ATTENTION_INSTANCE template
+#include "attention_instances.hpp"
