@@ -23,7 +23,8 @@ def flags(build: Path, as_cuda: bool) -> list[str]:
     toolkit = cache["ZEROPAR_GPUSIM_CUDA_ROOT"]
     system = [f"{toolkit}/include", f"{toolkit}/include/cccl", cache["ZEROPAR_NCCL_HEADERS"]]
     system += output_of("mpicxx", "--showme:incdirs")
-    common = ["-std=c++20", "-Iinclude", "-DZEROPAR_WITH_MPI", *(f"-isystem{f}" for f in system)]
+    common = ["-std=c++20", "-DZEROPAR_WITH_MPI", *(f"-isystem{f}" for f in system)]
+    common.append(f"-I{Path.cwd()}/include")  # the lint's filter matches whole paths
     if not as_cuda:
         return [*common, "-fopenmp", "-DZEROPAR_WITH_ONEDNN", "-xc++"]
     cuda = ["--cuda-host-only", f"--cuda-path={toolkit}", "--cuda-gpu-arch=sm_80"]

@@ -1,7 +1,7 @@
 """each_header.py BUILD: every header compiles alone, with warnings as errors.
 
-A header starts from the precompiled form of one that it includes anyway, and so sees no more than
-it asks for.
+Each is precompiled on top of the largest one that it includes anyway, and so sees no more than it
+asks for.
 """
 
 import re
@@ -12,18 +12,9 @@ from pathlib import Path
 
 from clang import WARNINGS, flags, run_all, tracked
 
-# From the largest down. The first that a header includes is taken.
-BASES = {
-    False: [
-        "train/runner",
-        "tensor/tensor",
-        "comm/rank",
-        "io/json",
-        "backend/kernels",
-        "core/shape",
-    ],
-    True: ["backend/cuda/cuda", "backend/cuda/queue"],
-}
+
+def is_cuda(header: str) -> bool:
+    return re.search("cuda|nccl", header) is not None
 
 
 @cache
@@ -33,25 +24,40 @@ def included_by(header: str) -> frozenset[str]:
     return frozenset(direct).union(*map(included_by, direct))
 
 
+def base_of(header: str) -> str | None:
+    alike = sorted(other for other in included_by(header) if is_cuda(other) == is_cuda(header))
+    return max(alike, key=lambda other: len(included_by(other)), default=None)
+
+
+def depth_of(header: str) -> int:
+    base = base_of(header)
+    return 0 if base is None else depth_of(base) + 1
+
+
 def main() -> None:
     headers = tracked("include", ":!:*/torch.hpp")  # tests/run.sh --peers has LibTorch
-    precompiling, checking = [], []
+    clang = {cuda: ["clang++-22", *flags(Path(sys.argv[1]), cuda)] for cuda in (False, True)}
     with tempfile.TemporaryDirectory() as folder:
-        for as_cuda, names in BASES.items():
-            clang = ["clang++-22", *flags(Path(sys.argv[1]), as_cuda), *WARNINGS, "/dev/null"]
-            bases = {f"include/zeropar/{n}.hpp": f"{folder}/{n.replace('/', '_')}" for n in names}
-            for base, file in bases.items():
-                emit = ["-S", "-Xclang", "-emit-pch", "-fpch-instantiate-templates"]
-                precompiling.append([*clang, *emit, "-include", base, "-o", file])
-            for header in headers:
-                if bool(re.search("cuda|nccl", header)) == as_cuda:
-                    start = [["-include-pch", bases[b]] for b in bases if b in included_by(header)]
-                    checking.append(
-                        [*clang, "-fsyntax-only", *next(iter(start), []), "-include", header]
-                    )
-        run_all(precompiling)
-        run_all(checking)
-    print(f"{len(checking)} headers")
+        compiled = {header: f"{folder}/{number}" for number, header in enumerate(headers)}
+
+        def command(header: str) -> list[str]:
+            base = base_of(header)
+            start = ["-include-pch", compiled[base]] if base else []
+            emit = ["-S", "-Xclang", "-emit-pch", "-fpch-instantiate-templates"]
+            source = ["-include", str(Path(header).resolve()), "/dev/null"]
+            return [
+                *clang[is_cuda(header)],
+                *WARNINGS,
+                *start,
+                *source,
+                *emit,
+                "-o",
+                compiled[header],
+            ]
+
+        for depth in sorted(set(map(depth_of, headers))):
+            run_all([command(header) for header in headers if depth_of(header) == depth])
+    print(f"{len(headers)} headers")
 
 
 if __name__ == "__main__":

@@ -48,8 +48,12 @@ def command(files: list[str], before: list[str], folder: str) -> list[str]:
     """The last file is the main one, and its folder's settings apply."""
     simulator = files[-1].startswith("tests/gpusim")
     arguments = [*flags(Path(sys.argv[1]), files[-1].endswith(".cu")), f"-I{folder}"]
-    arguments += ["-Itests", "-Itests/gpusim", "-Itests/gpusim/include", "-DZEROPAR_GPUSIM"]
-    arguments += ["-DCONFIGURED_AMOUNT=1", *(f'-D{name}=""' for name in DEFINITIONS)]
+    arguments += [f"-I{Path.cwd()}/tests/{below}" for below in ("", "gpusim", "gpusim/include")]
+    arguments += [
+        "-DZEROPAR_GPUSIM",
+        "-DCONFIGURED_AMOUNT=1",
+        *(f'-D{name}=""' for name in DEFINITIONS),
+    ]
     if not simulator and files[-1].endswith(".cpp"):
         arguments += WARNINGS
     for file in before:

@@ -5,6 +5,7 @@ set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 (($#)) || "$root/examples/run.sh" --version
+program=$(realpath "${1:-$build/examples/train}")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -12,7 +13,7 @@ cd "$work"
 echo '{"model_type": "llama", "vocab_size": 256, "hidden_size": 32, "intermediate_size": 64,
   "num_hidden_layers": 2, "num_attention_heads": 2}' >config.json
 : >metrics
-"${1:-$build/examples/train}" --model . --backend cpu --mesh dp=2,pp=2 --zero 3 --accum 2 --seq 16 \
+"$program" --model . --backend cpu --mesh dp=2,pp=2 --zero 3 --accum 2 --seq 16 \
   --dropout 0.1 --steps 10000 --save run --save-every 100 --keep 2 --metrics metrics \
   --tensorboard logs --eval-data "$root/LICENSE" --eval-every 500 --eval-batches 2 >/dev/null &
 train=$!

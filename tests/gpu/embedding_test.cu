@@ -170,3 +170,5 @@ TEST_CASE("a peer that never comes is an error, and aborting stays the caller's 
 }
 
 }  // namespace test::embedding_test
+
+TEST_SUITE_END();  // the kernels' tests follow in the same unit

@@ -90,7 +90,7 @@ TEST_CASE("greedy and penalised text agrees with transformers, from prompts of f
     const auto greedy = continue_fixture(layout, {.max_new_tokens = 9});
     const auto penalised = continue_fixture(
         layout,
-        {.max_new_tokens = 9, .min_new_tokens = 2, .repetition_penalty = 1.7F, .end_token = 2});
+        {.max_new_tokens = 9, .min_new_tokens = 2, .repetition_penalty = 1.7F, .end_id = 2});
     for (std::size_t r = 0; r < 5; ++r) {
       const Tokens plain = reference.ids(concat("greedy.", r));
       const Tokens varied = reference.ids(concat("penalised.", r));
@@ -147,7 +147,7 @@ TEST_CASE("sampled text depends on the seed and not on the layout") {
 
 TEST_CASE(
     "generation ends with the last row unless told to run on, and not before its least length") {
-  zp::GenerationOptions options{.max_new_tokens = 9, .end_token = 7};  // what every row says first
+  zp::GenerationOptions options{.max_new_tokens = 9, .end_id = 7};  // what every row says first
   Index passes = 0;
   CHECK(continue_fixture({}, options, &passes)[4].tokens == Row{7});
   CHECK(std::exchange(passes, 0) == 2);
@@ -165,7 +165,7 @@ TEST_CASE("generation that cannot work is refused before the first token") {
   check_mentions(error_with({.max_new_tokens = 14}), {"wpe", "16 positions", "18"});
   check_mentions(error_with({.top_k = 3}), {"temperature"});
   check_mentions(error_with({.max_new_tokens = 1, .min_new_tokens = 2}), {"at least 2"});
-  check_mentions(error_with({.max_new_tokens = 1, .end_token = 19}), {"end token 19"});
+  check_mentions(error_with({.max_new_tokens = 1, .end_id = 19}), {"end token 19"});
 }
 
 }  // namespace test::generation_test

@@ -19,6 +19,11 @@ TEST_CASE("arithmetic, sums, concatenate and binary_cross_entropy have the value
           Floats({1, 2, 4}, {1, 2, 1, 0, 3, 4, 0.25F, 1}));
     check_mentions(error_of([&] { value([](auto& x, auto&) { return zp::sum(x, 0); }); }),
                    {"dimension 0", "samples"});
+    check_mentions(
+        error_of([&] { value([](auto& x, auto& y) { return zp::sum(x) * zp::sum(y); }); }),
+        {"a product got a Scalar"});
+    check_mentions(error_of([&] { value([](auto& x, auto&) { return zp::tanh(zp::sum(x)); }); }),
+                   {"an activation got a Scalar"});
 
     const auto loss = [](auto&, auto& b) { return zp::binary_cross_entropy(b.x, b.y); };
     const auto log_p = [](double z) { return -std::log1p(std::exp(-z)); };
@@ -43,6 +48,7 @@ TEST_CASE("a model made of them agrees with one rank on every axis") {
     INFO(layout.name());
     check_agrees(scorer_on<zp::Cpu>(layout), reference);
   }
+  check_curves(scorer_on<zp::Cpu, zp::Bf16>({{.dp = 2, .tp = 2}, 3}), reference, 0.05);
 }
 
 }  // namespace test::arithmetic_test

@@ -11,4 +11,4 @@ first=$(loss_at 1 <"$work/log") alone=$(loss_at 20 <"$work/log")
 "$1" 1 2 4 20 "$work/spread" | tee "$work/log"
 [[ -z $(loss_at 10 <"$work/log") ]] || { echo "the run started anew"; exit 1; }
 awk -v first="$first" -v a="$alone" -v b="$(loss_at 20 <"$work/log")" \
-  'BEGIN { exit !(a < 0.5 * first && a - b < 2e-4 && b - a < 2e-4) }'
+  'BEGIN { exit !(a + 0 > 0 && a < 0.5 * first && a - b < 2e-4 && b - a < 2e-4) }'

@@ -33,7 +33,7 @@ struct Scorer {
   }
 };
 
-template <class B>
+template <class B, class Precision = zp::Fp32>
 Run scorer_on(const Layout& layout) {
   std::vector<Regression> batches = regression_batches({6, 4, 3}, {6, 4}, 2);
   for (Regression& batch : batches) {
@@ -44,7 +44,7 @@ Run scorer_on(const Layout& layout) {
       return zp::binary_cross_entropy(model(micro.x), micro.y);
     });
   };
-  return run_on<Scorer, zp::Fp32, B>(layout, {}, body);
+  return run_on<Scorer, Precision, B>(layout, {}, body);
 }
 
 }  // namespace test

@@ -26,7 +26,7 @@ template <Backend B>
 void check_generation(Rank<B>& rank, const TokenRows& prompts, const GenerationOptions& o) {
   Agreement all;
   all.state("generating ", o.min_new_tokens, " to ", o.max_new_tokens, " tokens up to ",
-            o.end_token.value_or(-1), o.early_finish ? " or the last row's end" : "");
+            o.end_id.value_or(-1), o.early_finish ? " or the last row's end" : "");
   all.state("sampling at ", o.temperature, " from the top ", o.top_k, " and ", o.top_p,
             " with a penalty of ", o.repetition_penalty, " and the seed ", o.seed);
   rank.require_agreement(all);
@@ -66,12 +66,12 @@ std::vector<Continuation> generate_with(Rank<B>& rank, TokenRows rows,
                                   rows[to_size(r)], step, options, (bits + 0.5) * 0x1p-32);
       own.tokens.push_back(next.token);
       own.score += (next.log_probability - own.score) / static_cast<double>(step + 1);
-      own.ended = next.token == options.end_token;
+      own.ended = next.token == options.end_id;
       if (own.ended) continue;
       rows[to_size(r)].push_back(next.token);
       ++open;
     }
-    if (!options.early_finish || !options.end_token) continue;
+    if (!options.early_finish || !options.end_id) continue;
     rank.gather_counts(dp, open, counts, "the rows that go on");
     if (std::accumulate(counts.begin(), counts.end(), Index{0}) == 0) break;
   }

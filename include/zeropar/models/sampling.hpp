@@ -29,7 +29,7 @@ struct GenerationOptions {
   /// Then keeps the likeliest, up to the one with which their probabilities reach p. Those are from
   /// before `top_k`.
   float top_p = 1.0F;
-  std::optional<Token> end_token{};
+  std::optional<Token> end_id{};
   /// Stop once every row of every rank has ended. Otherwise all steps run, as for timing.
   bool early_finish = true;
   /// Draws depend on this, the row's place among all ranks' and the step.
@@ -58,8 +58,8 @@ struct Sampled {
 
 inline void apply_penalties(std::span<float> logits, const std::vector<Token>& row, Index made,
                             const GenerationOptions& o) {
-  if (o.end_token && made < o.min_new_tokens)
-    logits[to_size(*o.end_token)] = -std::numeric_limits<float>::infinity();
+  if (o.end_id && made < o.min_new_tokens)
+    logits[to_size(*o.end_id)] = -std::numeric_limits<float>::infinity();
   std::vector<bool> seen(logits.size());
   for (const Token token : row) {
     if (token < 0 || token >= std::ssize(logits)) continue;  // such as a placeholder
@@ -100,8 +100,8 @@ inline std::vector<double> filtered_weights(std::span<const float> logits,
 /// `uniform` is in (0, 1). The row has `made` new tokens. It changes `logits`.
 inline Sampled sample(std::span<float> logits, const std::vector<Token>& row, Index made,
                       const GenerationOptions& o, double uniform) {
-  require(o.end_token.value_or(0) >= 0 && o.end_token.value_or(0) < std::ssize(logits),
-          "GenerationOptions: the end token ", o.end_token.value_or(0),
+  require(o.end_id.value_or(0) >= 0 && o.end_id.value_or(0) < std::ssize(logits),
+          "GenerationOptions: the end token ", o.end_id.value_or(0),
           " is outside the vocabulary of ", logits.size());
   require(std::all_of(logits.begin(), logits.end(), [](float x) { return std::isfinite(x); }),
           "generation: the model's logits are not finite");

@@ -21,6 +21,7 @@ constexpr void check_activation_inputs() {
 template <Activation Kind, Backend B, Real T, class P>
 Tensor<B, T, P> activate(const Tensor<B, T, P>& x) {
   check_activation_inputs<P>();
+  require_no_scalar(x.shape(), "an activation");
   Context<B>& context = x.context();
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
   context.run(kernels::ActivationForward<T, Kind>{y.data(), x.data(), x.size()});
@@ -36,7 +37,8 @@ Tensor<B, T, P> activate(const Tensor<B, T, P>& x) {
 
 }  // namespace detail
 
-/// max(x, 0). Like all activations it keeps the shape, and any placement but `Partial`.
+/// max(x, 0). Like all activations it keeps the shape, and any placement but `Partial`, and
+/// throws on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> relu(const Tensor<B, T, P>& x) {
   return detail::activate<detail::Activation::relu>(x);
@@ -70,6 +72,7 @@ Tensor<B, T, P> tanh(const Tensor<B, T, P>& x) {
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
   detail::check_activation_inputs<P, Q>();
+  detail::require_no_scalar(gate.shape(), "swiglu");
   detail::require(gate.shape() == up.shape(), "swiglu: the shapes ", gate.shape(), " and ",
                   up.shape(), " differ");
   Context<B>& context = gate.context();

@@ -73,7 +73,7 @@ Tensor<B, T, P> operator-(const Tensor<B, T, P>& x) {
   return -1.0F * x;
 }
 
-/// Element by element, in one placement that is not `Partial`. Throws if the shapes differ.
+/// Element by element, in one placement that is not `Partial`. Throws on two shapes or `Scalar`s.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> operator*(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
   static_assert(std::is_same_v<P, Q> && !P::placement.summed(),
@@ -81,6 +81,7 @@ Tensor<B, T, P> operator*(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
                 "redistribute them first");
   detail::require(a.shape() == b.shape(), "multiply: the shapes ", a.shape(), " and ", b.shape(),
                   " differ");
+  detail::require_no_scalar(a.shape(), "a product");
   using Multiply = detail::kernels::Multiply<T>;
   Context<B>& context = a.context();
   Tensor<B, T, P> y(context, a.shape(), a.needs_gradient() || b.needs_gradient());

@@ -179,6 +179,13 @@ void require_features_apart(const Context<B>& context, const Shape& shape, const
   if (shape.dims() < 3) context.require_whole_sequences(consumer, shape);
 }
 
+/// For an operation that is not linear.
+inline void require_no_scalar(const Shape& shape, const char* operation) {
+  require(shape.dims() > 0, operation,
+          " got a Scalar, which holds only this rank's share of a sum, so the result would depend "
+          "on the layout; add or scale it, or use sum(x, dim)");
+}
+
 /// Catches a `Shard<n>` that names the last dimension by number, which its type cannot show.
 template <Backend B, Real T, class P, class Name>
 void require_whole_features(const Tensor<B, T, P>& x, const Name& consumer) {

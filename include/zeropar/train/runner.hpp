@@ -220,7 +220,9 @@ class Runner : public TrainingState<B> {
   Context<B> context_;
   Executor<B> executor_;
   StagedBatch<B> batch_;
-  bool drops_gradients_ = this->micro_batches() == 1;  // with more, they are back before the peak
+  // With accumulation they are back before the peak. A lone rank outlives a failed step, and may
+  // then be asked for them.
+  bool drops_gradients_ = this->micro_batches() == 1 && rank_.mesh().size() > 1;
 };
 
 template <Backend B>

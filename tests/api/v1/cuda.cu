@@ -1,4 +1,4 @@
-// What only a CUDA unit can name. It is compiled, not run.
+// What only a CUDA unit can name. It is type-checked, not run.
 
 #include <zeropar/training.hpp>
 namespace zp = zeropar;

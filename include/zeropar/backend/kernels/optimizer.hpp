@@ -1,6 +1,7 @@
 #pragma once
 
 #include "zeropar/backend/math.hpp"
+#include "zeropar/backend/step_state.hpp"
 #include "zeropar/backend/update_rules.hpp"
 #include "zeropar/core/shape.hpp"
 
