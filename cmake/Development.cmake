@@ -22,7 +22,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 add_library(zeropar_warnings INTERFACE)
 target_compile_options(zeropar_warnings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wconversion -Wshadow
-    $<$<BOOL:${ZEROPAR_WARNINGS_AS_ERRORS}>:-Werror>>)
+    $<$<BOOL:${ZEROPAR_WARNINGS_AS_ERRORS}>:-Werror>>
+  $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-unknown-warning-option -Wno-c2y-extensions>)  # doctest's __COUNTER__
 
 function(zeropar_sanitizer_flags result kinds)
   set(${result} -fsanitize=${kinds} -fno-sanitize-recover=all -g1 -D_GLIBCXX_ASSERTIONS PARENT_SCOPE)

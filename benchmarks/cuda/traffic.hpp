@@ -102,8 +102,8 @@ class TrafficTable {
                 static_cast<int>(counted.launches));
   }
 
-  detail::cuda::Device gpu_{DeviceOptions{}};
-  detail::cuda::Queue queue_{gpu_, StreamRole::compute};
+  detail::cuda::Device gpu_{detail::DeviceOptions{}};
+  detail::cuda::Queue queue_{gpu_, detail::StreamRole::compute};
   std::vector<detail::cuda::Owned<void*, cudaFree>> arrays_;
   double limit_;
   bool within_limit_ = true;

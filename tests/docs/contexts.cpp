@@ -41,7 +41,7 @@ struct Block {
 #include "own_rule.inc"
 #include "plan.inc"
 #include "plan_in_fp32.inc"
-static_assert(sizeof(Mlp<Split>) > 0);
+static_assert(!std::is_empty_v<Mlp<Split>>);
 
 template <class Plan>
 struct Classifier {

@@ -72,7 +72,8 @@ target_link_libraries(zeropar_gpusim PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Optimised in every build type, because an unoptimised interpreter makes every test time out.
 # PTX says where a multiply and an add are fused, so the host compiler must not.
 target_compile_options(zeropar_gpusim PRIVATE
-  -O2 -fopenmp-simd -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror)
+  -O2 -fopenmp-simd -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror
+  $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 
 include(CheckCXXSourceRuns)
 check_cxx_source_runs(

@@ -147,7 +147,7 @@ TEST_CASE("a split that cannot work is refused, with the cure") {
   const auto refusal = [](int stages, const zp::PipelineOptions& options) {
     return error_of([&] { run_hourglass(piped({.pp = stages}, 0, 2, options)); });
   };
-  check_mentions(refusal(6, {}), {"5 layers", "6 chunks", "dp=2,tp=1,pp=3"});
+  check_mentions(refusal(6, {}), {"5 layers", "6 pipeline stages", "dp=2,tp=1,pp=3"});
   check_mentions(refusal(4, {ScheduleKind::interleaved}), {"8 chunks", "dp=2,tp=1,pp=2"});
   check_mentions(refusal(2, {}), {"gain", "used in chunk 1", "PipelineOptions::shared"});
   check_mentions(refusal(2, {.shared = {"gian"}}), {"gian", "matches no parameter"});

@@ -17,7 +17,7 @@ Loss binary_cross_entropy(const Tensor<B, T, P>& logits, const Input<B, T>& targ
   const Index size = logits.size();
   const detail::LossTerm term =
       detail::start_term(context, static_cast<float>(size), logits.needs_gradient());
-  const Buffer wanted = targets.exact();
+  const Buffer& wanted = targets.exact();
   const Buffer losses = context.template allocate<float>(size);
   context.run(kernels::BinaryCrossEntropy<T>{
       {}, losses.data<float>(), logits.data(), wanted.data<float>(), size});

@@ -27,8 +27,8 @@ inline std::vector<Index> even_cuts(const ModelDescription& model,
   const Mesh& mesh = model.mesh();
   const Index own = chunks / mesh.pp;
   require(std::ssize(ends) >= chunks, "the model has ", ends.size(),
-          " layers in Blocks, fewer than the ", mesh.pp, " pipeline stages",
-          own > 1 ? concat(" times ", own, " chunks") : "", "; use the mesh ",
+          " layers in Blocks, fewer than the ", own > 1 ? concat(chunks, " chunks of ") : "",
+          mesh.pp, " pipeline stages; use the mesh ",
           mesh.narrowed(Axis::pp, [&](int pp) { return pp * own <= std::ssize(ends); }),
           own > 1 ? ", or fewer chunks per stage" : "");
   std::vector<Index> cuts;

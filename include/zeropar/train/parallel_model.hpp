@@ -16,13 +16,14 @@ namespace zeropar {
 namespace detail {
 
 template <class Model, class... Arguments>
-std::unique_ptr<Model> construct([[maybe_unused]] Scope scope, const Arguments&... arguments) {
-  constexpr bool fits = std::is_constructible_v<Model, Scope, const Arguments&...>;
+std::unique_ptr<Model> construct([[maybe_unused]] const Scope& scope,
+                                 const Arguments&... arguments) {
+  constexpr bool fits = std::is_constructible_v<Model, const Scope&, const Arguments&...>;
   static_assert(fits,
                 "zeropar: the model has no constructor for these arguments; it gets a Scope, and "
                 "then what follows the optimizer and any EngineOptions, as const references");
   if constexpr (fits) {
-    return std::make_unique<Model>(std::move(scope), arguments...);
+    return std::make_unique<Model>(scope, arguments...);
   } else {
     return nullptr;
   }

@@ -226,7 +226,7 @@ TEST_CASE_TEMPLATE("CUDA flash attention pads heads of 40 and 80, with all its o
   Queue queue;
   for (const Index head_size : {40, 80}) {
     compare<T>(queue, {.sequence = 131, .heads = 2, .head_size = head_size});
-    compare<T>(queue, {.global_batch = 2,
+    compare<T>(queue, {.batch = 2,
                        .sequence = 33,
                        .heads = 2,
                        .kv_heads = 2,
@@ -242,9 +242,8 @@ TEST_CASE_TEMPLATE("CUDA flash attention adds up grouped heads", T, BFloat16, Fl
   for (const Index head_size : {64, 128}) {
     // A part for each query head, then parts of 2 heads and 1, then whole groups in one block.
     compare<T>(queue, {.sequence = 131, .heads = 4, .kv_heads = 2, .head_size = head_size});
-    compare<T>(queue,
-               {.global_batch = blocks / 2, .sequence = 9, .heads = 3, .head_size = head_size});
-    compare<T>(queue, {.global_batch = (blocks / 4) + 1,
+    compare<T>(queue, {.batch = blocks / 2, .sequence = 9, .heads = 3, .head_size = head_size});
+    compare<T>(queue, {.batch = (blocks / 4) + 1,
                        .sequence = 70,
                        .heads = 4,
                        .kv_heads = 2,
@@ -255,8 +254,8 @@ TEST_CASE_TEMPLATE("CUDA flash attention adds up grouped heads", T, BFloat16, Fl
 TEST_CASE_TEMPLATE("CUDA attention agrees with the CPU at any head size", T, float, BFloat16,
                    Float16) {
   Queue queue;
-  compare<T>(queue, {.global_batch = 2, .sequence = 1, .heads = 2, .head_size = 1});
-  compare<T>(queue, {.global_batch = 2, .sequence = 63, .heads = 4, .kv_heads = 2, .head_size = 7});
+  compare<T>(queue, {.batch = 2, .sequence = 1, .heads = 2, .head_size = 1});
+  compare<T>(queue, {.batch = 2, .sequence = 63, .heads = 4, .kv_heads = 2, .head_size = 7});
   compare<T>(queue, {.sequence = 65, .heads = 2, .kv_heads = 2, .head_size = 88});
   compare<T>(queue, {.sequence = 20, .heads = 2, .head_size = 261});
 }
@@ -297,7 +296,7 @@ TEST_CASE_TEMPLATE("CUDA attention drops the CPU's weights at any offset", T, fl
     c.first_query = 31;
     c.first_key = 1039;
     compare<T>(queue, c, false);
-    c = {.global_batch = 2,
+    c = {.batch = 2,
          .sequence = 35,
          .heads = 4,
          .kv_heads = 2,
@@ -313,8 +312,8 @@ TEST_CASE_TEMPLATE("CUDA attention drops the CPU's weights at any offset", T, fl
 TEST_CASE("CUDA flash attention gives each head of a group its own mask") {
   Queue queue;
   const Index blocks = detail::cuda::attention::balanced_blocks(queue.multiprocessors());
-  compare<BFloat16>(
-      queue, {.global_batch = blocks / 2, .sequence = 9, .heads = 3, .threshold = 20000}, true);
+  compare<BFloat16>(queue, {.batch = blocks / 2, .sequence = 9, .heads = 3, .threshold = 20000},
+                    true);
 }
 
 TEST_CASE_TEMPLATE("CUDA attention keeps to documents", T, float, BFloat16, Float16) {
@@ -324,13 +323,12 @@ TEST_CASE_TEMPLATE("CUDA attention keeps to documents", T, float, BFloat16, Floa
   for (const Index head_size : {12, 64, 128}) {
     if (std::is_same_v<T, float> != (head_size == 12)) continue;  // all share the general code
     if (!std::is_same_v<T, Float16>) {
-      compare<T>(queue, {.global_batch = packed.rows(),
-                         .sequence = 290,
-                         .head_size = head_size,
-                         .packed = packed});
+      compare<T>(
+          queue,
+          {.batch = packed.rows(), .sequence = 290, .head_size = head_size, .packed = packed});
     }
     compare<T>(queue,
-               {.global_batch = 2,
+               {.batch = 2,
                 .sequence = 290,
                 .heads = 2,
                 .head_size = head_size,
@@ -419,7 +417,7 @@ TEST_CASE_TEMPLATE("CUDA MergeAttention", T, float, BFloat16, Float16) {
 
 TEST_CASE_TEMPLATE("CUDA attention takes counts of zero", T, float, BFloat16) {
   Queue queue;
-  compare<T>(queue, {.global_batch = 0, .sequence = 5});
+  compare<T>(queue, {.batch = 0, .sequence = 5});
   compare<T>(queue, {.sequence = 0});
   compare<T>(queue, {.sequence = 5, .heads = 0, .kv_heads = 0});
   compare<T>(queue, {.sequence = 5, .heads = 0});

@@ -246,11 +246,11 @@ inline void run_on(const detail::cuda::Queue& queue, const std::function<void()>
 }
 
 struct FirstGpu {
-  detail::cuda::Device gpu{DeviceOptions{}};
+  detail::cuda::Device gpu{detail::DeviceOptions{}};
 };
 
 struct Queue : FirstGpu, detail::cuda::Queue {
-  Queue() : detail::cuda::Queue(gpu, StreamRole::compute) {}
+  Queue() : detail::cuda::Queue(gpu, detail::StreamRole::compute) {}
 };
 
 class Harness {

@@ -44,6 +44,10 @@ void operator delete(void* data) noexcept {
   std::free(label);
 }
 void operator delete(void* data, std::size_t) noexcept { operator delete(data); }
+// A sanitizer's forms for arrays would not come here.
+void* operator new[](std::size_t bytes) { return operator new(bytes); }
+void operator delete[](void* data) noexcept { operator delete(data); }
+void operator delete[](void* data, std::size_t) noexcept { operator delete(data); }
 
 namespace test::memory_test {
 

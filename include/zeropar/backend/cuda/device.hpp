@@ -164,8 +164,7 @@ class Device {
   void await_loaned_stream() const noexcept {
     try {
       wait([&] { return cudaStreamQuery(loans_.stream.value_or(nullptr)); }, "work on the GPU");
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): the next wait throws it again
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next wait throws too
     }
   }
 
