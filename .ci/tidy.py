@@ -19,11 +19,16 @@ JOINED = [
     r"examples/(train/(?!no_cuda)|plan/(?!no_cuda|main)).*\.cpp|examples/plan/no_cuda\.cpp",
     r"tests/gpu/.*_test\.cpp|tests/gpu/on_cpu\.cpp",
     r"examples/(train|plan)/cuda\.cu",
+    r"tests/gpusim/(cublas|nccl)/.*\.cpp",
+    r"tests/gpusim/(memory|runtime)/.*\.cpp",
+    r"tests/gpusim/ptx/.*\.cpp",
+    r"cmake/precompiled/.*\.cpp",
 ]
 # Files whose names would clash, and so get a namespace each.
 WRAPPED = [
     r"examples/(capabilities/)?\w+\.cpp|tests/(api|peers|compile|packaging)/(?!.*/main).*\.cpp",
     r"benchmarks/(?!cuda).*\.cpp|tests/comm/.*_cases\.cpp",
+    r"(examples/hosts/\w+|tests/api/.*|tests/gpu/nccl_cases)\.cu",
     r"tests/gpusim/tests/\w+_test\.cu",
     r"tests/gpusim/tests/\w+_test\.cpp",
 ]

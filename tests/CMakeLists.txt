@@ -71,6 +71,9 @@ zeropar_joined_tests(checkpoint_tests.cpp io/checkpoint_*_test.cpp train/checkpo
                      support/checkpoints.cpp)
 zeropar_unoptimised_program(checkpoint_tests checkpoint_tests.cpp support/file_calls.cpp)
 target_link_libraries(checkpoint_tests PRIVATE test_main ${CMAKE_DL_LIBS})
+if(ZEROPAR_SANITIZE STREQUAL "thread")  # whose own operator new cannot be replaced
+  target_link_options(checkpoint_tests PRIVATE -fno-sanitize-link-c++-runtime)
+endif()
 foreach(suite format sizes damage kills memory resume saver)
   zeropar_suite(checkpoints.${suite} checkpoint_tests ${suite})
 endforeach()

@@ -57,8 +57,13 @@ add_library(zeropar_gpusim STATIC
   runtime/scheduler.cpp
   runtime/streams_and_events.cpp
 )
-target_precompile_headers(zeropar_gpusim PRIVATE <algorithm> <condition_variable> <functional> <map>
-  <memory> <mutex> <sstream> <string> <thread> <vector>)
+# Each folder compiles as one unit.
+set_target_properties(zeropar_gpusim PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+get_target_property(sources zeropar_gpusim SOURCES)
+foreach(source IN LISTS sources)
+  string(REGEX MATCH "^[a-z]+" folder ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 target_compile_features(zeropar_gpusim PUBLIC cxx_std_20)
 target_compile_definitions(zeropar_gpusim INTERFACE ZEROPAR_GPUSIM=1)
 target_include_directories(zeropar_gpusim PUBLIC include PRIVATE .)
