@@ -69,7 +69,8 @@ def command(files: list[str], before: list[str], folder: str) -> list[str]:
 
 def main() -> None:
     left = tracked("*.cpp", "*.cu", ":!:examples/hosts/libtorch")  # see tests/run.sh --peers
-    left.sort(key=lambda file: file.startswith("tests/docs"))  # it turns warnings off
+    # These end their units: one turns warnings off, and the other declares the kernels extern.
+    left.sort(key=lambda file: file in ("tests/docs/contexts.cpp", "cmake/precompiled/core.cpp"))
     total, commands = len(left), []
     with tempfile.TemporaryDirectory() as folder:
         extract = ["awk", "-v", f"folder={folder}", "-f", "tests/docs/extract.awk"]

@@ -15,7 +15,7 @@ echo '{"model_type": "llama", "vocab_size": 256, "hidden_size": 32, "intermediat
 : >metrics
 "$program" --model . --backend cpu --mesh dp=2,pp=2 --zero 3 --accum 2 --seq 16 \
   --dropout 0.1 --steps 10000 --save run --save-every 100 --keep 2 --metrics metrics \
-  --tensorboard logs --eval-data "$root/LICENSE" --eval-every 500 --eval-batches 2 >/dev/null &
+  --tensorboard logs --{,eval-}data="$root/LICENSE" --eval-every 500 --eval-batches 2 >/dev/null &
 train=$!
 while status=$(grep RssAnon "/proc/$train/status" 2>/dev/null); do
   echo "$(wc -l <metrics) $status"
