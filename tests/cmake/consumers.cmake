@@ -3,7 +3,8 @@
 
 function(zeropar_consumer_test name)
   zeropar_test(consumer.${name} ${CMAKE_CURRENT_SOURCE_DIR}/packaging/consume.sh ${ARGN})
-  set_tests_properties(consumer.${name} PROPERTIES LABELS consumer)
+  set_tests_properties(consumer.${name} PROPERTIES LABELS consumer
+                       ENVIRONMENT "CMAKE_GENERATOR=${CMAKE_GENERATOR}")  # there may be no make
 endfunction()
 
 set(other_compiler ${CMAKE_CXX_COMPILER})
