@@ -21,5 +21,6 @@ foreach(kinds address,undefined thread)
   target_link_options(${name}_tests PRIVATE -fsanitize=${kinds})
   # Older runtimes cannot place their shadow memory in a widely randomised address space.
   zeropar_test(sanitized.${name} setarch -R $<TARGET_FILE:${name}_tests>)
-  set_tests_properties(sanitized.${name} PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+  set_tests_properties(sanitized.${name} PROPERTIES ENVIRONMENT
+    "OMP_NUM_THREADS=1;TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/thread_suppressions.txt")
 endforeach()
