@@ -112,6 +112,9 @@ void compose([[maybe_unused]] Given& g) {
 #elif MISTAKE == 24
   // a sum over one dimension got a sharded input; redistribute<Replicate> it first
   zp::sum(g.split, zp::feature);
+#elif MISTAKE == 25
+  // the first template argument must be a Policy; write parallelize<Policy<...>, Model>
+  zp::parallelize<Linear, zp::Policy<>>(g.engine.rank(), zp::AdamW{}, 8, 8);
 #else
   zp::cross_entropy(g.columns(g.norm(g.rows(zp::gelu(g.columns(g.positions))))), g.labels);
 #endif

@@ -19,11 +19,6 @@ TEST_CASE("arithmetic, sums, concatenate and binary_cross_entropy have the value
           Floats({1, 2, 4}, {1, 2, 1, 0, 3, 4, 0.25F, 1}));
     check_mentions(error_of([&] { value([](auto& x, auto&) { return zp::sum(x, 0); }); }),
                    {"dimension 0", "samples"});
-    check_mentions(
-        error_of([&] { value([](auto& x, auto& y) { return zp::sum(x) * zp::sum(y); }); }),
-        {"a product got a Scalar"});
-    check_mentions(error_of([&] { value([](auto& x, auto&) { return zp::tanh(zp::sum(x)); }); }),
-                   {"an activation got a Scalar"});
 
     const auto loss = [](auto&, auto& b) { return zp::binary_cross_entropy(b.x, b.y); };
     const auto log_p = [](double z) { return -std::log1p(std::exp(-z)); };
@@ -34,6 +29,29 @@ TEST_CASE("arithmetic, sums, concatenate and binary_cross_entropy have the value
     CHECK(engine.evaluate(extreme, loss).loss() == 100.0F);
   };
   with_engine<Bag>({}, {}, body, Bag::Items{{"unused", {1}}});
+}
+
+TEST_CASE("whatever is not linear refuses a Scalar, which is only one rank's share") {
+  const Regression batch{Floats({1, 2}, {1, 2}), Floats({1, 2}, {3, 4})};
+  const auto body = [&](auto&, auto& engine) {
+    const auto loss = [](auto& bag, auto& b) {
+      const auto s = zp::sum(b.x);
+      const auto refuses = [](const std::string& name, const auto& call) {
+        check_mentions(error_of(call), {name + " got a Scalar", "sum_loss"});
+      };
+      refuses("a product", [&] { return s * s; });
+      refuses("an activation", [&] { return zp::tanh(s); });
+      refuses("swiglu", [&] { return zp::swiglu(s, s); });
+      refuses("dropout", [&] { return zp::dropout(s, 0.5F); });
+      refuses("add_bias", [&] { return zp::add_bias(s, bag["one"]); });
+      refuses("a squared distance", [&] { return zp::squared_distance(s, s); });
+      refuses("a squared distance", [&] { return zp::mse(s, s); });
+      refuses("mean_loss", [&] { return zp::mean_loss(s); });
+      return zp::sum_loss(s + (2.0F * s), 3.0F);
+    };
+    CHECK(engine.evaluate(batch, loss).loss() == 3.0F);
+  };
+  with_engine<Bag>({}, {}, body, Bag::Items{{"one", {1}}});
 }
 
 TEST_CASE("a model made of them agrees with one rank on every axis") {

@@ -31,10 +31,11 @@ Matrix columns_for(const Tensor<B, T, P>& x, Parameter vector, const char* opera
 }  // namespace detail
 
 /// x + bias, where the bias has one value, or one for each feature. x is [..., features] and not
-/// `Partial`. Throws on a bias of another size.
+/// `Partial`. Throws on a bias of another size, and on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   Context<B>& context = x.context();
+  detail::require_no_scalar(x.shape(), "add_bias");
   const detail::Matrix m = detail::columns_for(x, bias, "add_bias");
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || bias->trainable);
   const detail::VectorParameter<B, T> vector(context, bias, P::placement);
@@ -53,8 +54,8 @@ Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   return y;
 }
 
-/// x * gain, where the gain has one value, or one for each feature. Placements and errors are
-/// those of `add_bias`.
+/// x * gain, where the gain has one value, or one for each feature. x is a `Scalar`, or
+/// whatever `add_bias` takes.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> scale(const Tensor<B, T, P>& x, Parameter gain) {
   Context<B>& context = x.context();

@@ -61,6 +61,7 @@ class DropoutMask {
 template <Backend B, Real T, class P>
 Tensor<B, T, P> dropout(const Tensor<B, T, P>& x, float rate) {
   detail::require_dropout_rate(rate, "dropout");
+  detail::require_no_scalar(x.shape(), "dropout");
   Context<B>& context = x.context();
   const detail::kernels::Noise noise = context.noise().draw(rate, context.computes());
   if (noise.threshold == 0) return x;

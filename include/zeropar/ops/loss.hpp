@@ -149,6 +149,7 @@ void record_squares(const Tensor<B, T, P>& x, const Shape& target_shape, const B
                     const NodeRef& target_node, float* total, const NodeRef& node) {
   require(x.shape() == target_shape, "mse: the prediction is ", x.shape(), ", but the target is ",
           target_shape);
+  require_no_scalar(x.shape(), "a squared distance");
   Context<B>& context = x.context();
   const Index size = x.size();
   context.run(kernels::SquaredDistance<T>{total, x.data(), target.data<float>(), size});
@@ -220,9 +221,10 @@ Loss sum_loss(const Tensor<B, T, P>& x, float weight) {
   return Loss(term);
 }
 
-/// The mean of all elements in the global batch. x is `Replicate`.
+/// The mean of all elements in the global batch. x is `Replicate`. Throws on a `Scalar`.
 template <Backend B, Real T, class P>
 Loss mean_loss(const Tensor<B, T, P>& x) {
+  detail::require_no_scalar(x.shape(), "mean_loss");
   if (x.shape().dims() < 2) x.context().require_whole_sequences("mean_loss", x.shape());
   return sum_loss(x, static_cast<float>(x.shape().elements()));
 }

@@ -183,7 +183,7 @@ void require_features_apart(const Context<B>& context, const Shape& shape, const
 inline void require_no_scalar(const Shape& shape, const char* operation) {
   require(shape.dims() > 0, operation,
           " got a Scalar, which holds only this rank's share of a sum, so the result would depend "
-          "on the layout; add or scale it, or use sum(x, dim)");
+          "on the layout; add or scale it and end with sum_loss, or use sum(x, dim)");
 }
 
 /// Catches a `Shard<n>` that names the last dimension by number, which its type cannot show.

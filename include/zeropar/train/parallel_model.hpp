@@ -53,11 +53,11 @@ Prediction as_prediction(const Tensor<B, T, P>& x) {
 /// Everything but the accessors is collective: all ranks make the same calls in the same order.
 template <class ThePolicy, Backend B, class Model>
 class ParallelModel : public ShardedModel<B> {
-  static_assert(
-      requires { typename ThePolicy::Compute; },
-      "zeropar: the first template argument must be a Policy; write parallelize<Policy<...>, "
-      "Model>");
-  using Compute = typename ThePolicy::Compute;
+  static constexpr bool has_policy = requires { typename ThePolicy::Compute; };
+  static_assert(has_policy,
+                "zeropar: the first template argument must be a Policy; write "
+                "parallelize<Policy<...>, Model>");
+  using Compute = typename std::conditional_t<has_policy, ThePolicy, Policy<>>::Compute;
 
  public:
   /// With `optimizer_states`, a model that would not fit beside them is refused at once.

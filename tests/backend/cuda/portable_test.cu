@@ -6,6 +6,7 @@
 #include "harness.hpp"
 #include "zeropar/backend/cpu/portable.hpp"
 #include "zeropar/backend/cuda/portable.hpp"
+#include "zeropar/backend/portable/arithmetic.hpp"
 #include "zeropar/backend/portable/cached_attention.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
@@ -62,6 +63,25 @@ TEST_CASE_TEMPLATE("CUDA adapters' kernels agree with the CPU", T, float, BFloat
       return kernels::MoraExpand<S>{
           {}, a.input(24, uniform(1)), a.input(24, uniform(2)), shape, transposed};
     });
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA sums over positions and over features, and their gradients", T, float,
+                   BFloat16) {
+  Harness harness;
+  for (const Index inner : {1, 37}) {
+    for (const bool transposed : {false, true}) {
+      const Index sums = 3 * inner, terms = 11 * sums;
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        return kernels::SumAlong<S>{{},
+                                    a.output(transposed ? terms : sums),
+                                    a.input(transposed ? sums : terms, uniform(1)),
+                                    3,
+                                    11,
+                                    inner,
+                                    transposed};
+      });
+    }
   }
 }
 
