@@ -63,6 +63,12 @@ if(TARGET zeropar::cuda)
   target_compile_options(zeropar_warnings INTERFACE
     $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Xcompiler=-Wall
       $<$<BOOL:${ZEROPAR_WARNINGS_AS_ERRORS}>:--Werror=all-warnings>>)
+
+  set(zeropar_attention ${PROJECT_SOURCE_DIR}/cmake/attention_instances)
+  add_library(cuda_with_attention STATIC EXCLUDE_FROM_ALL ${zeropar_attention}.cu)
+  target_link_libraries(cuda_with_attention PUBLIC zeropar::cuda PRIVATE zeropar_warnings)
+  target_compile_options(cuda_with_attention INTERFACE
+                         "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:-include \"${zeropar_attention}.hpp\">")
 endif()
 
 if(TARGET zeropar::mpi)

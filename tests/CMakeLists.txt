@@ -95,7 +95,7 @@ include(cmake/fuzz.cmake)
 include(cmake/sanitizers.cmake)
 
 # ctest starts the longest first.
-foreach(test gpusim.back_end gpusim.train_processes gpusim.train_on_one_gpu layouts variant_layouts)
+foreach(test gpusim.back_end gpusim.train_processes layouts variant_layouts)
   if(TEST ${test})
     set_tests_properties(${test} PROPERTIES COST 100)
   endif()

@@ -30,7 +30,7 @@ endfunction()
 if(NOT ZEROPAR_SANITIZE)  # nvcc's units would not be instrumented
   add_executable(gpu_tests cuda_tests.cu gpu/main.cpp)
   target_compile_options(gpu_tests PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
-  target_link_libraries(gpu_tests PRIVATE gpu_tests_host zeropar::cuda)
+  target_link_libraries(gpu_tests PRIVATE gpu_tests_host cuda_with_attention)
   zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
   zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
   zeropar_test(gpu.processes ${two_processes} $<TARGET_FILE:gpu_tests>)
@@ -54,9 +54,9 @@ set(ZEROPAR_GPUSIM_CUDA_ROOT ${toolkit} CACHE PATH "")
 set(ZEROPAR_GPUSIM_NCCL_INCLUDE ${ZEROPAR_NCCL_HEADERS} CACHE PATH "")
 add_subdirectory(gpusim)
 
-zeropar_gpusim_library(simulated_attention SOURCES gpu/attention_instances.cu
+zeropar_gpusim_library(simulated_attention SOURCES ${zeropar_attention}.cu
                        LIBRARIES zeropar::headers HOST_OPTIONS -O0)
-set(shared_attention -include ${CMAKE_CURRENT_SOURCE_DIR}/gpu/attention_instances.hpp)
+set(shared_attention -include ${zeropar_attention}.hpp)
 zeropar_joined(cuda_scenarios.cu gpu/on_gpu.cu gpu/embedding_test.cu)
 zeropar_gpusim_library(simulated_scenarios SOURCES ${CMAKE_CURRENT_BINARY_DIR}/cuda_scenarios.cu
                        LIBRARIES simulated_attention test_settings HOST_OPTIONS -O0
@@ -78,9 +78,7 @@ if(TARGET train)
   target_link_libraries(simulated_train PRIVATE train_host simulated_train_cuda)
   zeropar_cuda_train_tests(gpusim simulated_train simulated)
   zeropar_train_test(gpusim.trace simulated_train trace cuda)
-  zeropar_test(gpusim.train_on_one_gpu ${CMAKE_COMMAND} -E env GPUSIM_DEVICES=1
-               ${programs}/train_cuda_test.sh $<TARGET_FILE:simulated_train> ${fixtures} processes)
-  list(APPEND simulated gpusim.trace gpusim.train_on_one_gpu)
+  list(APPEND simulated gpusim.trace)
 endif()
 # Ranks that fail on purpose leave their messages behind.
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/messages)

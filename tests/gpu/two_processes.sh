@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # two_processes.sh GPU_TESTS
-# Runs the suite `processes` as two ranks that are processes, which capture needs.
+# Runs the suite `processes` as two ranks that are processes, which capture needs. With one GPU,
+# each poses as a host of its own, which NCCL accepts and serves over the loopback interface.
 set -euo pipefail
 program=$(realpath "$1")
 folder=$(mktemp -d)
@@ -9,7 +10,9 @@ cd "$folder"
 
 pids=()
 for rank in 0 1; do
-  RANK=$rank LOCAL_RANK=$rank "$program" 2 --test-suite=processes --no-skip >"output.$rank" 2>&1 &
+  place=("LOCAL_RANK=$rank")
+  "$program" 2 --count >/dev/null || place=(LOCAL_RANK=0 "NCCL_HOSTID=host$rank" NCCL_SOCKET_IFNAME=lo)
+  env RANK=$rank "${place[@]}" "$program" 1 --test-suite=processes --no-skip >"output.$rank" 2>&1 &
   pids+=($!)
 done
 status=0

@@ -1,7 +1,7 @@
 // A host that compiles Boost.JSON itself, and also has zeropar read JSON.
 
 #include <boost/json/src.hpp>
-#include <zeropar/zeropar.hpp>
+#include <zeropar/io/safetensors.hpp>
 
 bool works(int steps);
 

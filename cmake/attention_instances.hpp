@@ -1,6 +1,6 @@
 #pragma once
 
-// Attention takes longer to compile than all other kernels, so the simulator's programs share it.
+// Attention takes longer to compile than all other kernels, so this project's programs share it.
 
 #include "zeropar/backend/cuda/attention.hpp"
 
