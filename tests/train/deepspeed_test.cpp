@@ -432,8 +432,8 @@ TEST_CASE("a config picks the first policy that can run it, or hears of those th
                  {"asks for Policy<Zero<0>, Fp32, Accumulate<1>>",
                   "Policy<Zero<2>, Bf16, Accumulate<4>, OffloadOptimizer>; Policy<Zero<dynamic>",
                   "Autocast<Bf16>"});
-  CHECK_NOTHROW(ds::require_policy<Fixed>(clean(members)));
-  CHECK_THROWS_AS(ds::require_policy<Mixed>(clean(members)), zp::Error);
+  CHECK_NOTHROW(ds::check_policy<Fixed>(clean(members)));
+  CHECK_THROWS_AS(ds::check_policy<Mixed>(clean(members)), zp::Error);
 }
 
 TEST_CASE("the manual's table has every key once, with its status") {

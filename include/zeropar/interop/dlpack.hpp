@@ -40,6 +40,7 @@ inline BorrowedParameter describe_dlpack(const std::string& name, const DLTensor
 }  // namespace detail
 
 /// A parameter for `shard_optimizer`. Only the tensors' memory must last, not their descriptions.
+/// Throws unless they are dense, of one shape, and of a `Real` type.
 inline BorrowedParameter from_dlpack(const std::string& name, const DLTensor& weights,
                                      const DLTensor* gradient = nullptr) {
   BorrowedParameter parameter = detail::describe_dlpack(name, weights);

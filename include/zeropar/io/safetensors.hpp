@@ -14,6 +14,7 @@ namespace zeropar {
 
 /// The tensors of a `.safetensors` file, or of a Hugging Face folder with one such file or an index
 /// of several. Opening reads and checks only the headers; any thread may then read any slice.
+/// Throws, naming the file, if one is missing or damaged.
 class Safetensors {
  public:
   static constexpr Index max_header_bytes = 100'000'000;

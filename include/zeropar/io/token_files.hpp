@@ -22,7 +22,8 @@ namespace zeropar {
 /// Memory-mapped files read as one run of tokens, in the order given. A `.bin` file is Megatron's
 /// if it has an `.idx` file, which may be named in its place; or else llm.c's if it has that
 /// header, or else nanoGPT's bare u16 ids. Any other file is text, with one token per byte.
-/// `NAME.mask` beside `NAME.bin` says which of its tokens count as labels.
+/// `NAME.mask` beside `NAME.bin` says which of its tokens count as labels. Throws on a file that is
+/// missing, empty or damaged.
 class TokenFiles {
  public:
   /// So many tokens are checked on opening, shared among the starts of the files. The rest are

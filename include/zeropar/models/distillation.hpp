@@ -31,7 +31,8 @@ struct DistillationOptions {
 
 /// A student beside a frozen teacher of any width and depth, named `student` and `teacher`. Each is
 /// a model from tokens to logits that is built on `Blocks`; its config has `vocabulary`, `hidden`
-/// and `heads`. Both must place their logits alike.
+/// and `heads`. Both must place their logits alike. Throws if their vocabularies differ, or their
+/// layers or heads cannot be paired.
 template <class Teacher, class Student>
 class Distillation {
  public:

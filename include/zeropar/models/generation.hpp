@@ -82,7 +82,8 @@ std::vector<Continuation> generate_with(Rank<B>& rank, TokenRows rows,
 
 /// Continues this dp rank's `prompts`, of any lengths and perhaps none, with a key/value cache.
 /// They are the same across the other axes. `engine` is an `Engine` or a `ParallelModel` of any
-/// layout, and `forward(model, tokens)` gives its logits. Collective.
+/// layout, and `forward(model, tokens)` gives its logits. Collective. Throws on an empty prompt or
+/// a bad option.
 template <class Sharded, class Forward>
 std::vector<Continuation> generate(Sharded& engine, const TokenRows& prompts,
                                    const GenerationOptions& options, const Forward& forward) {

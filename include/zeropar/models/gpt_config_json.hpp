@@ -157,7 +157,7 @@ inline boost::json::object gpt_json(const GptConfig& c, const std::string& sourc
 }  // namespace detail
 
 /// The settings in `folder`/config.json of a GPT-2, a PanGu or one with experts, with transformers'
-/// defaults.
+/// defaults. Throws, naming the file, on one that `Gpt` cannot honour.
 inline GptConfig read_gpt_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
   const boost::json::object object = detail::read_json_object(path);

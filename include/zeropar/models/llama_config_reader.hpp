@@ -82,7 +82,7 @@ inline void read_relative(const JsonView& json, bool qwen2, LlamaConfig& config)
 }  // namespace detail
 
 /// The settings in `folder`/config.json of a Llama, Qwen2 or Mistral, with transformers' defaults
-/// for the optional ones.
+/// for the optional ones. Throws, naming the file, on one that `Llama` cannot honour.
 inline LlamaConfig read_llama_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
   const boost::json::object object = detail::read_json_object(path);

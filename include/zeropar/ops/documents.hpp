@@ -128,7 +128,7 @@ Documents padding(const Ids<B, T>& mask) {
   return detail::find_documents<B, T>(nullptr, 0, &mask);
 }
 
-/// Both at once.
+/// Both at once. Throws as `padding` does, or if the shapes differ.
 template <Backend B, Real T>
 Documents documents(const Ids<B, T>& tokens, std::optional<Token> end_of_document,
                     const Ids<B, T>& mask) {

@@ -58,6 +58,7 @@ class DropoutMask {
 
 /// In training, zeroes each element of x[batch, ...] with probability `rate` (in steps of 2^-16)
 /// and scales the rest to keep the mean. The mask is the same in every layout, and is never stored.
+/// It keeps any placement. Throws on a rate outside [0, 1), and on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> dropout(const Tensor<B, T, P>& x, float rate) {
   detail::require_dropout_rate(rate, "dropout");

@@ -58,7 +58,8 @@ Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table,
 }
 
 /// The position 0, 1, ... of each of x[batch, seq, ...], ids or a tensor, in its whole sequence, to
-/// look up in a learned table. They restart in each of `documents`.
+/// look up in a learned table. They restart in each of `documents`. Throws on fewer than two
+/// dimensions.
 template <class X>
 auto positions(const X& x, const Documents& documents = {}) {
   return [&]<Backend B>(Context<B>& context) -> Ids<B, typename X::Element> {

@@ -165,7 +165,8 @@ class Dispatch {
 
 /// Each token of x[batch, seq, hidden] as the weighted sum of its experts' outputs, by the gate's
 /// logits[batch, seq, experts]. `expert(e, rows)` is called for each that this ep rank holds, with
-/// [1, any number, hidden], and returns as much. `Experts` is this with its parameters.
+/// [1, any number, hidden], and returns as much. `Experts` is this with its parameters. Throws if
+/// the shapes disagree with each other or the options.
 template <Backend B, Real T, class Expert>
 Tensor<B, T, Replicate> mixture(const Tensor<B, T, Replicate>& x,
                                 const Tensor<B, float, Replicate>& logits,
@@ -194,7 +195,7 @@ Tensor<B, T, Replicate> mixture(const Tensor<B, T, Replicate>& x,
 
 /// `loss`, plus the balance loss of all mixtures that have run so far: its mean over them and their
 /// sequences, times their `balance_weight`. It is also reported, as "balance". With no such mixture
-/// this is `loss`. `x` is any tensor or ids of the micro-batch.
+/// this is `loss`. `x` is any tensor or ids of the micro-batch. Throws if their weights differ.
 template <class X>
 Loss with_balance(const Loss& loss, const X& x) {
   return [&]<Backend B>(Context<B>& context) {

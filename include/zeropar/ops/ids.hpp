@@ -60,7 +60,8 @@ Ids<B, T> replace_negative(const Ids<B, T>& ids, Token replacement) {
                              "replace_negative");
 }
 
-/// A loss mask by token: `labels`, ignored wherever the input is `id`, if there is one.
+/// A loss mask by token: `labels`, ignored wherever the input is `id`, if there is one. Throws if
+/// the shapes differ.
 template <Backend B, Real T>
 Ids<B, T> ignore_where(const Ids<B, T>& labels, const Ids<B, T>& tokens, std::optional<Token> id) {
   if (!id) return labels;
@@ -68,7 +69,7 @@ Ids<B, T> ignore_where(const Ids<B, T>& labels, const Ids<B, T>& tokens, std::op
 }
 
 /// Labels [batch, seq] from classes[batch]: each at its row's last token that is not `padding_id`,
-/// and ignored elsewhere.
+/// and ignored elsewhere. Throws unless both are fields of the batch.
 template <Backend B, Real T>
 Ids<B, T> label_last_tokens(const Ids<B, T>& classes, const Ids<B, T>& tokens,
                             std::optional<Token> padding_id) {

@@ -67,7 +67,8 @@ Tensor<B, T, P> rms_norm(const Tensor<B, T, P>& x, Parameter weight, float epsil
   return detail::normalize(x, weight, epsilon);
 }
 
-/// a + b and its norm, in one pass over memory.
+/// a + b and its norm, in one pass over memory. Placements and errors are those of `+` and
+/// `rms_norm`.
 template <Backend B, Real T, class P, class Q>
 NormedSum<Tensor<B, T, P>> add_rms_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b,
                                         Parameter weight, float epsilon) {

@@ -134,7 +134,8 @@ class ScoreGaps {
 
 /// The sum over heads, queries and keys of (the student's score - the teacher's)^2, before the
 /// softmax, and 0 where the student masks it. Only the student gets a gradient. They need as many
-/// heads, of any size. No score matrix is ever whole.
+/// heads, of any size. No score matrix is ever whole. Throws if the heads, samples or lengths
+/// differ.
 template <Backend B, Real T>
 Scalar<B, Partial> score_distance(const AttentionInputs<B, T>& student,
                                   const AttentionInputs<B, T>& teacher) {

@@ -91,6 +91,7 @@ inline std::vector<PipelineAction> passes_in_rounds(const PipelineSchedule& sche
 /// All four run some forward passes, and then alternate one forward with one backward. They differ
 /// in how many come first. Zero-bubble (ZB-H1 of Qi et al., 2024) is 1F1B in which stage s keeps
 /// its weight gradients s micro-batches behind, and so has them to do while it would be idle.
+/// Throws on a count below 1, or on several chunks unless interleaved.
 inline PipelineSchedule make_schedule(ScheduleKind kind, int stages, int micro_batches,
                                       int chunks_per_stage = 1) {
   using Kind = PipelineAction::Kind;

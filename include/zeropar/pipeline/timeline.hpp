@@ -15,7 +15,8 @@ struct ActionCosts {
   double weights = 1.0;
 };
 
-/// When each action of a schedule would run if transfers took no time.
+/// When each action of a schedule would run if transfers took no time. Throws if it lacks or
+/// repeats one, or would deadlock.
 class Timeline {
  public:
   struct Span {

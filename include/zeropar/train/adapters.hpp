@@ -65,7 +65,8 @@ inline void require_own_weight(const AdaptedLayer& layer, const char* action) {
 
 }  // namespace detail
 
-/// A whole parameter with its adapter, if it has one, added in. Nothing changes.
+/// A whole parameter with its adapter, if it has one, added in. Nothing changes. Collective. Throws
+/// if an adapted weight is tied.
 template <Backend B>
 HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) {
   HostTensor<float> weight = model.weights(name);
@@ -91,6 +92,7 @@ void check_merge(const ShardedModel<B>& model) {
 }
 
 /// Adds each adapter into its weight and zeroes it, which leaves the model's function as it is.
+/// Collective. Throws as `check_merge` does.
 template <Backend B>
 void merge_adapters(ShardedModel<B>& model) {
   check_merge(model);
@@ -105,7 +107,7 @@ void merge_adapters(ShardedModel<B>& model) {
 
 /// Moves each adapted weight's top singular directions into its factors, for `LoraOptions::pissa`.
 /// Call it once the weights are loaded. It does nothing without that option, a second time, or
-/// after a checkpoint of such a run was loaded.
+/// after a checkpoint of such a run was loaded. Collective. Throws if an adapted weight is tied.
 template <Backend B>
 void start_pissa(ShardedModel<B>& model) {
   bool& awaited = detail::StateAccess::of(model).awaits_pissa();

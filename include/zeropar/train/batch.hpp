@@ -149,7 +149,8 @@ TheBatch rows_of(const TheBatch& batch, Range rows) {
 
 }  // namespace detail
 
-/// This rank's share of a global batch, for programs in which every rank has all of it.
+/// This rank's share of a global batch, for programs in which every rank has all of it. Throws if
+/// its fields differ in rows.
 template <class TheBatch, Backend B>
 TheBatch own_rows(const Rank<B>& rank, const TheBatch& global) {
   detail::check_batch<TheBatch>();

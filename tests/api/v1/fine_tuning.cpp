@@ -21,7 +21,7 @@ int main(int /*argc*/, char** argv) {
   const ds::Settings settings = ds::resolve(
       file, {.mesh = {.dp = 2}, .lr = 0.01, .options = {.lora = zp::LoraOptions{.rank = 2}}});
   using Policy = zp::Policy<zp::Zero<2>>;
-  ds::require_policy<Policy>(settings);
+  ds::check_policy<Policy>(settings);
 
   const zp::TokenFiles files({out + "/text.txt"}, config.vocabulary);
   const zp::TokenSamples samples(files, 8);

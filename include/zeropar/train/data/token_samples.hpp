@@ -8,7 +8,8 @@
 namespace zeropar {
 
 /// A dataset for predicting the next token. Sample i is tokens i * length to (i + 1) * length
-/// inclusive, and its labels are `ignored_label` where the files' masks say so.
+/// inclusive, and its labels are `ignored_label` where the files' masks say so. Throws if the files
+/// are shorter than one sample.
 class TokenSamples {
  public:
   /// `files` must outlive this.

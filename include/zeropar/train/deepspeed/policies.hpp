@@ -81,7 +81,7 @@ void select_policy(const Settings& settings, Body&& body) {
 
 /// Throws, naming both, unless this Policy can run the settings.
 template <class ThePolicy>
-void require_policy(const Settings& settings) {
+void check_policy(const Settings& settings) {
   select_policy<ThePolicy>(settings, [](ThePolicy /*policy*/) {});
 }
 

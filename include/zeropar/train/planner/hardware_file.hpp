@@ -46,7 +46,7 @@ inline std::string to_json(const Hardware& hardware) {
 }
 
 /// "a100", "h100", or the path of a file as `to_json` writes it. With `"like": "h100"` a file needs
-/// only the figures that differ.
+/// only the figures that differ. Throws on an unknown key or a bad figure.
 inline Hardware read_hardware(const std::string& name) {
   const auto is_preset = [](const std::string& text) { return text == "a100" || text == "h100"; };
   const auto preset = [](const std::string& text) {
