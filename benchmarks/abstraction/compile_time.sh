@@ -17,7 +17,7 @@ timed "The same with zeropar::precompiled" "${compile[@]}" -DZEROPAR_PRECOMPILED
 
 consume() {
   cmake -S "$root/tests/packaging/consumer" -B build -DWAY=archive "-DFROM=$root" -DWITH_CUDA=OFF \
-    -DCMAKE_CXX_FLAGS=-O2
+    -DTRAINS=ON -DCMAKE_CXX_FLAGS=-O2
   cmake --build build --parallel "$(nproc)"
 }
 timed "A consumer of two files, configured and built from the headers alone" consume

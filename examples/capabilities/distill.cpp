@@ -37,7 +37,7 @@ int main(int argc, char** argv) {
 
     const auto student_after = [&](const zp::DistillationOptions& losses) {
       auto pair = zp::parallelize<zp::Policy<>, zp::Distillation<Gpt, Gpt>>(rank, optimizer, losses,
-                                                                            large, small);
+                                                                            small, large);
       for (const zp::ParameterRecord& record : teacher.parameters())
         pair.assign("teacher." + record.name, teacher.weights(record.name));
       return train(pair, 200, seen);

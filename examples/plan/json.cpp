@@ -60,7 +60,7 @@ std::string as_json(const Question& question, const Answer& answer) {
       layouts.push_back(json::object{{"flags", question.flags_of(layout.choice)},
                                      {"policy", question.policy_of(layout.choice)},
                                      {"bytes", of_memory(layout.peak)},
-                                     {"estimated_step_seconds", layout.seconds}});
+                                     {"step_seconds", layout.seconds}});
     }
     all["layouts"] = std::move(layouts);
   }

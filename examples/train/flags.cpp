@@ -177,7 +177,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
         "Optimizer steps; 0 only loads. Default: 100, or by --epochs");
   count("--epochs", flags.epochs, 1, 1 << 20, "Stop after this many passes over the data");
   count("--seed", flags.seed, 0, std::numeric_limits<std::uint64_t>::max(),
-        "Of the initial weights and the order of samples")
+        "Of the initial weights, dropout and the order of samples")
       ->capture_default_str();
   app.add_flag("--no-shuffle", flags.no_shuffle, "Take samples in the files' order");
   one_of(
@@ -361,7 +361,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       ->type_name("FILE")
       ->check(not_empty);
   app.set_version_flag("--version", concat("zeropar ", ZEROPAR_VERSION_MAJOR, '.',
-                                           ZEROPAR_VERSION_MINOR, '.', ZEROPAR_VERSION_PATCH));
+                                           ZEROPAR_VERSION_MINOR, '.', ZEROPAR_VERSION_PATCH))
+      ->group(app.get_help_ptr()->get_group());
   if (program == Program::plan) adapt_for_plan(app, flags.plan.emplace());
 
   try {

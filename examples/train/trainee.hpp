@@ -36,7 +36,7 @@ struct Trainee {
 
   Trainee(const zp::Scope& s, const Design& design) {
     if (design.teacher) {
-      taught.emplace(s, design.flags.distill, *design.teacher, design.model);
+      taught.emplace(s, design.flags.distill, design.model, *design.teacher);
     } else {
       alone.emplace(s, design.model);
     }

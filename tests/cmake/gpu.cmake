@@ -69,7 +69,9 @@ target_compile_options(simulated_tests PRIVATE -O0)
 zeropar_test(gpusim.back_end ${CMAKE_CURRENT_SOURCE_DIR}/gpu/every_kernel.sh
              $<TARGET_FILE:simulated_tests> ${PROJECT_SOURCE_DIR}/include)
 zeropar_test(gpusim.processes ${two_processes} $<TARGET_FILE:simulated_tests>)
-set(simulated gpusim.back_end gpusim.processes)
+zeropar_test(gpusim.processes_on_one_gpu ${CMAKE_COMMAND} -E env GPUSIM_DEVICES=1
+             ${two_processes} $<TARGET_FILE:simulated_tests>)
+set(simulated gpusim.back_end gpusim.processes gpusim.processes_on_one_gpu)
 if(TARGET train)
   zeropar_gpusim_library(simulated_train_cuda SOURCES ${PROJECT_SOURCE_DIR}/examples/train/cuda.cu
                          LIBRARIES simulated_attention ${zeropar_mpi_if_found} HOST_OPTIONS -O0

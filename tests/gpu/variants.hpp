@@ -25,9 +25,9 @@ Run other_inputs_on_gpu(const Layout& layout);
 
 inline const zp::GptConfig small_gpt{.vocabulary = 13,
                                      .hidden = 8,
+                                     .intermediate = 6,
                                      .layers = 1,
                                      .heads = 2,
-                                     .intermediate = 6,
                                      .max_positions = 8,
                                      .init_deviation = 0.3F,
                                      .residual_dropout = 0.1F};
@@ -55,7 +55,7 @@ Run lesson_on(const Lesson& lesson) {
   };
   return run_on<zp::Distillation<Gpt, Gpt>, zp::Fp32, B>(
       lesson.layout, {.epsilon = 1e-5F}, body,
-      zp::DistillationOptions{.hidden = 1.0F, .attention = 1.0F}, small_gpt.as_pangu(), student);
+      zp::DistillationOptions{.hidden = 1.0F, .attention = 1.0F}, student, small_gpt.as_pangu());
 }
 
 template <class B>

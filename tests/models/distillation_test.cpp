@@ -61,8 +61,14 @@ TEST_CASE("a teacher keeps no activations, and the attention loss no score matri
   CHECK(activations(job) < Index{4096} * 4096 * 4 / 4);
 }
 
+// Backward reads the list, so a temporary one would dangle.
+template <class List>
+constexpr bool observes =
+    std::is_constructible_v<zp::Observer<zp::Cpu, float>, zp::Ids<zp::Cpu, float>, List>;
+static_assert(observes<zp::WatchList&> && !observes<zp::WatchList>);
+
 TEST_CASE("the tiles of a long sequence add up alike under cp, for a Llama with grouped heads") {
-  using Pair = zp::Distillation<zp::Llama<>, zp::Gpt<>>;
+  using Pair = zp::Distillation<zp::Gpt<>, zp::Llama<>>;
   const zp::LlamaConfig teacher{.vocabulary = 9,
                                 .hidden = 8,
                                 .intermediate = 4,
@@ -81,8 +87,8 @@ TEST_CASE("the tiles of a long sequence add up alike under cp, for a Llama with 
                  [](auto& pair, auto& micro) { return pair.loss(micro.x, micro.y); });
   };
   const zp::DistillationOptions options{.labels = 0.0F, .kl = 0.0F, .attention = 1.0F};
-  check_agrees(run_on<Pair>({{.cp = 2}}, {}, body, options, teacher, student),
-               run_on<Pair>({}, {}, body, options, teacher, student));
+  check_agrees(run_on<Pair>({{.cp = 2}}, {}, body, options, student, teacher),
+               run_on<Pair>({}, {}, body, options, student, teacher));
 }
 
 TEST_CASE("a teacher that does not fit is refused with the numbers") {

@@ -44,8 +44,8 @@ TEST_CASE("whatever is not linear refuses a Scalar, which is only one rank's sha
       refuses("swiglu", [&] { return zp::swiglu(s, s); });
       refuses("dropout", [&] { return zp::dropout(s, 0.5F); });
       refuses("add_bias", [&] { return zp::add_bias(s, bag["one"]); });
-      refuses("a squared distance", [&] { return zp::squared_distance(s, s); });
-      refuses("a squared distance", [&] { return zp::mse(s, s); });
+      refuses("squared_distance", [&] { return zp::squared_distance(s, s); });
+      refuses("mse", [&] { return zp::mse(s, s); });
       refuses("mean_loss", [&] { return zp::mean_loss(s); });
       return zp::sum_loss(s + (2.0F * s), 3.0F);
     };

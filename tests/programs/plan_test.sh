@@ -33,7 +33,7 @@ mkdir '<img src=x>&'
 cp "$3/llama_biased/config.json" '<img src=x>&'
 small=(--model '<img src=x>&' --seq 8)
 echo '{"like": "a100", "name": "</p><script>alert(1)</script>"}' >odd.json
-says '.layouts | length == 3 and all(.bytes.peak <= 0.0001 * 1073741824) and . == sort_by(.estimated_step_seconds)' \
+says '.layouts | length == 3 and all(.bytes.peak <= 0.0001 * 1073741824) and . == sort_by(.step_seconds) and all(.step_seconds > 0)' \
   "${small[@]}" --ranks 4 --global-batch 8 --memory 0.0001 --top 3 --hardware odd.json --report page.html
 while read -ra layout; do
   "$2" "${small[@]}" "${layout[@]}" --backend cpu --data ids.bin --steps 1 >output || fail "train ${layout[*]}"

@@ -23,8 +23,8 @@ template <class Plan, class Precision = zp::Fp32>
 Run run_plan(const Layout& layout, const GptJob& job) {
   using Gpt = zp::Gpt<Plan>;
   if (!job.teacher) return run_model<Gpt, Precision>(layout, job, job.config);
-  return run_model<zp::Distillation<Gpt, Gpt>, Precision>(layout, job, job.distill, *job.teacher,
-                                                          job.config);
+  return run_model<zp::Distillation<Gpt, Gpt>, Precision>(layout, job, job.distill, job.config,
+                                                          *job.teacher);
 }
 
 }  // namespace

@@ -71,6 +71,10 @@ void on_one_rank(const Body& body) {
 
 }  // namespace
 
+// Samples refer to their files, so temporary ones would dangle.
+static_assert(std::is_constructible_v<zp::TokenSamples, zp::TokenFiles&, Index> &&
+              !std::is_constructible_v<zp::TokenSamples, zp::TokenFiles, Index>);
+
 TEST_CASE("an epoch's last samples are kept, dropped or filled up") {
   const Counting data{5};
   const auto taken = [&](zp::LastBatch last) {

@@ -20,9 +20,9 @@ struct Variant {
 std::vector<Variant> variants() {
   const GptJob gpt{.config = {.vocabulary = 23,
                               .hidden = 16,
+                              .intermediate = 11,
                               .layers = drawn_layers,
                               .heads = 4,
-                              .intermediate = 11,
                               .max_positions = 8,
                               .init_deviation = 0.1F,
                               .embedding_dropout = 0.1F,

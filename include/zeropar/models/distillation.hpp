@@ -33,13 +33,13 @@ struct DistillationOptions {
 /// a model from tokens to logits that is built on `Blocks`; its config has `vocabulary`, `hidden`
 /// and `heads`. Both must place their logits alike. Throws if their vocabularies differ, or their
 /// layers or heads cannot be paired.
-template <class Teacher, class Student>
+template <class Student, class Teacher>
 class Distillation {
  public:
-  template <class TeacherConfig, class StudentConfig>
-  Distillation(const Scope& s, const DistillationOptions& options, const TeacherConfig& of_teacher,
-               const StudentConfig& of_student)
-      : options_(checked(options, of_teacher, of_student)),
+  template <class StudentConfig, class TeacherConfig>
+  Distillation(const Scope& s, const DistillationOptions& options, const StudentConfig& of_student,
+               const TeacherConfig& of_teacher)
+      : options_(checked(options, of_student, of_teacher)),
         first_block_(s.blocks_so_far()),
         teacher_(s / "teacher", of_teacher),
         teacher_layers_(s.blocks_so_far() - first_block_),
@@ -94,9 +94,9 @@ class Distillation {
   }
 
  private:
-  template <class TeacherConfig, class StudentConfig>
-  static DistillationOptions checked(const DistillationOptions& o, const TeacherConfig& teacher,
-                                     const StudentConfig& student) {
+  template <class StudentConfig, class TeacherConfig>
+  static DistillationOptions checked(const DistillationOptions& o, const StudentConfig& student,
+                                     const TeacherConfig& teacher) {
     detail::require(teacher.vocabulary == student.vocabulary, "the teacher has a vocabulary of ",
                     teacher.vocabulary, ", but the student one of ", student.vocabulary);
     detail::require(o.attention == 0.0F || teacher.heads == student.heads,

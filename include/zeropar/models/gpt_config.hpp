@@ -8,13 +8,13 @@
 
 namespace zeropar {
 
-/// The sizes and variants of a `Gpt`. The first four have no default.
+/// The sizes and variants of a `Gpt`. `vocabulary`, `hidden`, `layers` and `heads` have no default.
 struct GptConfig {
   Index vocabulary = 0;
   Index hidden = 0;
+  Index intermediate = 0;  // 0: 4 * hidden
   Index layers = 0;
   Index heads = 0;
-  Index intermediate = 0;  // 0: 4 * hidden
   Index max_positions = 1024;
   float norm_epsilon = 1e-5F;
   float init_deviation = 0.02F;

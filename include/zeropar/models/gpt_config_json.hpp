@@ -75,9 +75,9 @@ inline GptConfig read_gpt_settings(const JsonView& json) {
   };
   GptConfig c{.vocabulary = json.integer("vocab_size", sizes, 50257),
               .hidden = size("hidden_size", "n_embd", 768, sizes),
+              .intermediate = json.integer("n_inner", sizes, 0),
               .layers = size("num_hidden_layers", "n_layer", 12, {1, 4097}),
               .heads = size("num_attention_heads", "n_head", 12, sizes),
-              .intermediate = json.integer("n_inner", sizes, 0),
               .max_positions = size("max_position_embeddings", "n_positions", 1024, sizes),
               .norm_epsilon = static_cast<float>(json.positive("layer_norm_epsilon", 1e-5)),
               .init_deviation = static_cast<float>(json.positive("initializer_range", 0.02)),

@@ -146,10 +146,11 @@ void record_total(const Tensor<B, T, P>& x, float* total, const NodeRef& node) {
 /// The same for (x - target)^2. `target` is in fp32, and `target_node` is null if it is data.
 template <Backend B, Real T, class P>
 void record_squares(const Tensor<B, T, P>& x, const Shape& target_shape, const Buffer& target,
-                    const NodeRef& target_node, float* total, const NodeRef& node) {
-  require(x.shape() == target_shape, "mse: the prediction is ", x.shape(), ", but the target is ",
-          target_shape);
-  require_no_scalar(x.shape(), "a squared distance");
+                    const NodeRef& target_node, float* total, const NodeRef& node,
+                    const char* operation) {
+  require(x.shape() == target_shape, operation, ": the prediction is ", x.shape(),
+          ", but the target is ", target_shape);
+  require_no_scalar(x.shape(), operation);
   Context<B>& context = x.context();
   const Index size = x.size();
   context.run(kernels::SquaredDistance<T>{total, x.data(), target.data<float>(), size});
@@ -172,7 +173,7 @@ Loss squared_error(const Tensor<B, T, P>& x, const Shape& target_shape, const Bu
   const LossTerm term =
       start_term(x.context(), static_cast<float>(x.size()),
                  x.needs_gradient() || (target_node && target_node->needs_gradient));
-  record_squares(x, target_shape, target, target_node, term.sum.data<float>(), term.node);
+  record_squares(x, target_shape, target, target_node, term.sum.data<float>(), term.node, "mse");
   return Loss(term);
 }
 
@@ -205,7 +206,8 @@ auto squared_distance(const Tensor<B, T, P>& a, const Tensor<B, T, P>& b) {
   Context<B>& context = a.context();
   auto total = detail::start_sum<P>(context, a.needs_gradient() || b.needs_gradient());
   const Buffer wide = context.converted(b.buffer(), dtype_of<T>, DType::fp32, b.size());
-  detail::record_squares(a, b.shape(), wide, b.node(), total.data(), total.node());
+  detail::record_squares(a, b.shape(), wide, b.node(), total.data(), total.node(),
+                         "squared_distance");
   return total;
 }
 

@@ -29,6 +29,7 @@ class Observer {
   /// step.
   Observer(const Ids<B, T>& tokens, const WatchList& list)
       : context_(tokens.context()), list_(list), taps_(&context_.rank().memory().host_objects()) {}
+  Observer(const Ids<B, T>&, const WatchList&&) = delete;
 
   /// Returns `forward()`, and keeps what the list names of it.
   template <class Forward>

@@ -72,6 +72,8 @@ struct Sgd {
 ///     static constexpr int states = 1;  // floats per element, up to 4, which start at zero
 ///     ZEROPAR_HOST_DEVICE void operator()(const UpdateStep&, float gradient, float& weight,
 ///                                         float* state) const;
+///
+/// With a `static constexpr const char* name`, a checkpoint's states load into no other rule.
 template <class Rule>
 struct CustomOptimizer {
   Rule rule{};

@@ -130,7 +130,9 @@ template <Backend B, class Rule>
 UpdateRule<B> update_rule(const CustomOptimizer<Rule>& o) {
   static_assert(std::is_trivially_copyable_v<Rule>,
                 "zeropar: an update rule is copied to the device, so it must be a plain struct");
-  return erase_rule<B>("CustomOptimizer", o, rules::Lanewise<Rule>{o.rule});
+  const char* name = "CustomOptimizer";
+  if constexpr (requires { Rule::name; }) name = Rule::name;
+  return erase_rule<B>(name, o, rules::Lanewise<Rule>{o.rule});
 }
 
 template <Backend B, class... Optimizers>

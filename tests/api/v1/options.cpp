@@ -114,7 +114,7 @@ void of_models() {
           .attention_dropout = 0.0F, .residual_dropout = 0.0F, .learned_positions = true, .global_layer = true,
           .sliding_window = 8, .end_of_document = 0},
       zp::GptConfig{
-          .vocabulary = 8, .hidden = 8, .layers = 1, .heads = 1, .intermediate = 8, .max_positions = 8,
+          .vocabulary = 8, .hidden = 8, .intermediate = 8, .layers = 1, .heads = 1, .max_positions = 8,
           .norm_epsilon = 1.0F, .init_deviation = 1.0F, .embedding_dropout = 0.0F, .attention_dropout = 0.0F,
           .residual_dropout = 0.0F, .fused_qkv = true, .tied_head = true, .causal = true,
           .scales_by_head_size = true, .scales_by_layer = true, .top_query = true, .normed_residual = true,

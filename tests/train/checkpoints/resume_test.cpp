@@ -3,6 +3,7 @@
 
 #include <boost/json/parse.hpp>
 
+#include "backend/custom_rules.hpp"
 #include "support/checkpoints.hpp"
 #include "support/drawn_layouts.hpp"
 #include "support/llamas.hpp"
@@ -420,6 +421,31 @@ TEST_CASE("weights load alone, under another optimizer or none, and leave the re
     check_mentions(error_of([&] { zp::load_checkpoint(engine, bare.path()); }), {"no optimizer"});
     zp::load_checkpoint(engine, bare.path(), zp::Restore::weights);
     CHECK(same_bits(all_weights(engine), weights));
+  });
+}
+
+struct NamedLion : Lion {
+  static constexpr const char* name = "Lion";
+};
+
+TEST_CASE("a named rule's states load into that rule, and into no other with as many") {
+  const TempFolder folder;
+  zp::launch<zp::Cpu>({}, [&](Rank& rank) {
+    const auto tower_with = [&](const auto& optimizer) {
+      return zp::parallelize<AnyLayout<>, Tower>(rank, optimizer, Layout{}.engine_options(),
+                                                 Index{2}, Index{6}, true);
+    };
+    auto saved = tower_with(zp::CustomOptimizer<NamedLion>{});
+    auto same = tower_with(zp::CustomOptimizer<NamedLion>{});
+    auto other = tower_with(zp::CustomOptimizer<Lion>{});
+    train_tower(saved, 0, 2);
+    Saver(rank, folder.path()).save(saved, {});
+    check_mentions(error_of([&] { zp::load_checkpoint(other, folder.path()); }),
+                   {"1 states of Lion", "1 of CustomOptimizer"});
+    zp::load_checkpoint(same, folder.path());
+    train_tower(saved, 2, 3);
+    train_tower(same, 2, 3);
+    CHECK(same_bits(all_weights(same), all_weights(saved)));
   });
 }
 

@@ -20,6 +20,7 @@ class TokenSamples {
                     files.size(), " tokens, but one sample of length ", length, " needs ",
                     length + 1);
   }
+  TokenSamples(const TokenFiles&&, Index) = delete;
 
   Index size() const { return (files_.size() - 1) / length_; }
 
