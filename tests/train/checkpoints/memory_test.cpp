@@ -31,11 +31,16 @@ struct alignas(std::max_align_t) Label {
 
 }  // namespace
 
-void* operator new(std::size_t bytes) {
+void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept {
   void* memory = std::malloc(sizeof(Label) + bytes);
-  if (memory == nullptr) throw std::bad_alloc();
+  if (memory == nullptr) return nullptr;
   account->add(static_cast<Index>(bytes));
   return new (memory) Label{account, static_cast<Index>(bytes)} + 1;
+}
+void* operator new(std::size_t bytes) {
+  void* data = operator new(bytes, std::nothrow);
+  if (data == nullptr) throw std::bad_alloc();
+  return data;
 }
 void operator delete(void* data) noexcept {
   if (data == nullptr) return;
@@ -44,7 +49,10 @@ void operator delete(void* data) noexcept {
   std::free(label);
 }
 void operator delete(void* data, std::size_t) noexcept { operator delete(data); }
-// A sanitizer's forms for arrays would not come here.
+// A sanitizer's own forms would not come here, so each is replaced.
+void* operator new[](std::size_t bytes, const std::nothrow_t&) noexcept {
+  return operator new(bytes, std::nothrow);
+}
 void* operator new[](std::size_t bytes) { return operator new(bytes); }
 void operator delete[](void* data) noexcept { operator delete(data); }
 void operator delete[](void* data, std::size_t) noexcept { operator delete(data); }
