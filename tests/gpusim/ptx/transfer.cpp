@@ -20,19 +20,37 @@ std::byte* locate_global(Access& global, Bits address, std::size_t bytes, Intent
   return global.write(address, bytes);
 }
 
-std::byte* locate_on_chip(Warp& warp, int lane, Bits address, std::uint32_t bytes, Intent intent) {
-  Block& block = *warp.block;
-  const Bits offset = address - window_of(address);
-  if (window_of(address) == shared_window) {
-    const auto at = static_cast<std::uint32_t>(offset);
-    const int thread = warp.thread(lane);
-    switch (intent) {
-      case Intent::Read: return const_cast<std::byte*>(block.shared.read(at, bytes, thread));
-      case Intent::Write: return block.shared.write(at, bytes, thread);
-      case Intent::Atomic: return block.shared.update_atomically(at, bytes, thread);
-      case Intent::AsyncWrite: return block.shared.begin_async_write(at, bytes, thread);
-    }
+LaneMask lanes_in_shared_memory(const LaneAddresses& addresses) {
+  LaneMask lanes = 0;
+  for (int lane = 0; lane < warp_size; ++lane) {
+    lanes |= LaneMask{window_of(addresses[lane]) == shared_window} << lane;
   }
+  return lanes;
+}
+
+/// Flattened, since tiled kernels spend most of their time here.
+[[gnu::flatten]] void locate_shared(Warp& warp, const LaneAddresses& addresses, std::uint32_t bytes,
+                                    LaneMask lanes, Intent intent, LanePointers& pointers) {
+  const auto by = [&](auto access) {
+    for_each_lane(lanes, [&](int lane) {
+      warp.current_lane = lane;
+      const auto offset = static_cast<std::uint32_t>(addresses[lane]);
+      pointers[lane] =
+          const_cast<std::byte*>((warp.block->shared.*access)(offset, bytes, warp.thread(lane)));
+    });
+  };
+  switch (intent) {
+    case Intent::Read: return by(&SharedMemory::read);
+    case Intent::Write: return by(&SharedMemory::write);
+    case Intent::Atomic: return by(&SharedMemory::update_atomically);
+    case Intent::AsyncWrite: return by(&SharedMemory::begin_async_write);
+  }
+}
+
+std::byte* locate_local_or_parameter(Warp& warp, int lane, Bits address, std::uint32_t bytes,
+                                     Intent intent) {
+  const Block& block = *warp.block;
+  const Bits offset = address - window_of(address);
   if (window_of(address) == local_window) {
     const std::size_t frame = block.program.local_bytes;
     if (offset + bytes > frame) reject("out-of-bounds local-memory access at offset ", offset);
@@ -69,13 +87,26 @@ std::uint64_t count_bank_conflicts(const LaneAddresses& addresses, std::uint32_t
                                    LaneMask lanes) {
   const int unit_shift = std::countr_zero(std::max(bytes, 4U));
   const int units_per_pass = static_cast<int>(bank_row_bytes >> unit_shift);
+  const auto unit_of = [&](int lane) {
+    return static_cast<std::uint32_t>(addresses[lane]) >> unit_shift;
+  };
+  // Mostly there is none, and then each bank's last request in a pass is its only one.
+  std::array<std::uint32_t, warp_size> last;
+  const auto bank_and_pass = [&](int lane) {
+    return (unit_of(lane) & (units_per_pass - 1)) | (lane & -units_per_pass);
+  };
+  std::uint32_t differences = 0;
+  for_each_lane(lanes, [&](int lane) { last[bank_and_pass(lane)] = unit_of(lane); });
+  for_each_lane(lanes, [&](int lane) { differences |= last[bank_and_pass(lane)] ^ unit_of(lane); });
+  if (differences == 0) return 0;
+
   std::uint64_t conflicts = 0;
   for (int first = 0; first < warp_size; first += units_per_pass) {
     std::array<std::uint8_t, warp_size> depth{};
     std::array<std::array<std::uint32_t, warp_size>, warp_size> units;
     int passes = 1;
     for_each_lane(lanes & (all_lanes >> (warp_size - units_per_pass) << first), [&](int lane) {
-      const auto unit = static_cast<std::uint32_t>(addresses[lane]) >> unit_shift;
+      const std::uint32_t unit = unit_of(lane);
       const std::uint32_t bank = unit & (units_per_pass - 1);
       std::uint32_t* end = units[bank].data() + depth[bank];
       if (std::find(units[bank].data(), end, unit) != end) return;
@@ -103,6 +134,9 @@ LaneAddresses addresses_of(const Warp& warp, const Instruction& instruction, int
 
 void require_aligned(Warp& warp, const LaneAddresses& addresses, std::uint32_t bytes,
                      LaneMask lanes) {
+  Bits any = 0;
+  for (const Bits address : addresses) any |= address;
+  if ((any & (bytes - 1)) == 0) return;
   for_each_lane(lanes, [&](int lane) {
     if ((addresses[lane] & (bytes - 1)) == 0) return;
     warp.current_lane = lane;
@@ -115,10 +149,14 @@ void require_aligned(Warp& warp, const LaneAddresses& addresses, std::uint32_t b
 LanePointers locate(Warp& warp, const LaneAddresses& addresses, std::uint32_t bytes, LaneMask lanes,
                     Intent intent) {
   LanePointers pointers;
+  if (const LaneMask shared = lanes & lanes_in_shared_memory(addresses)) {
+    locate_shared(warp, addresses, bytes, shared, intent, pointers);
+    lanes &= ~shared;
+  }
   while (lanes != 0) {
     const int first = warp.current_lane = std::countr_zero(lanes);
     if (!is_global(addresses[first])) {
-      pointers[first] = locate_on_chip(warp, first, addresses[first], bytes, intent);
+      pointers[first] = locate_local_or_parameter(warp, first, addresses[first], bytes, intent);
       lanes &= lanes - 1;
       continue;
     }
@@ -148,10 +186,9 @@ LanePointers locate(Warp& warp, const LaneAddresses& addresses, std::uint32_t by
 void measure(Warp& warp, const LaneAddresses& addresses, std::uint32_t bytes, LaneMask lanes,
              Intent intent) {
   LaneMask global = 0;
-  LaneMask shared = 0;
+  const LaneMask shared = lanes_in_shared_memory(addresses);
   for (int lane = 0; lane < warp_size; ++lane) {
     global |= LaneMask{is_global(addresses[lane])} << lane;
-    shared |= LaneMask{window_of(addresses[lane]) == shared_window} << lane;
   }
   KernelStatistics& statistics = warp.block->statistics;
   if ((global & lanes) != 0) measure_global(statistics, addresses, bytes, global & lanes, intent);
