@@ -26,8 +26,8 @@ endif()
 if(TARGET simulated_scenarios)
   set(counting kernel_traffic portable_traffic attention_conflicts)
   foreach(program ${counting})
-    zeropar_gpusim_executable(${program} SOURCES cuda/${program}.cu LIBRARIES zeropar::headers
-                              HOST_OPTIONS -O0)
+    zeropar_gpusim_executable(${program} SOURCES cuda/${program}.cu LIBRARIES simulated_attention
+                              HOST_OPTIONS -O0 OPTIONS -include ${zeropar_attention}.hpp)
   endforeach()
   add_executable(step_counts cuda/step_counts.cpp)
   target_compile_options(step_counts PRIVATE -O0)

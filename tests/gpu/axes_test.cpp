@@ -25,8 +25,10 @@ Scenario with_every_option(const Layout& layout = {}) {
 
 void check_against_cpu(const Layout& layout, bool sequence_parallel = false) {
   INFO(layout.name());
-  static const Run reference = llama_on_cpu(with_every_option());
-  Scenario scenario = with_every_option(layout);
+  Scenario scenario = with_every_option();
+  if (layout.mesh.cp > 1) scenario.config.layers = 2;  // a ring is slow to simulate
+  const Run reference = llama_on_cpu(scenario);
+  scenario.layout = layout;
   scenario.sequence_parallel = sequence_parallel;
   check_agrees(llama_on_gpu(scenario), reference);
 }
