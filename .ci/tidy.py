@@ -17,7 +17,8 @@ JOINED = [
     r"|tests/docs/contexts\.cpp",
     r"tests/(backend/cuda/.*|gpu/(on_gpu|embedding_test))\.cu",
     r"examples/(train/(?!no_cuda)|plan/(?!no_cuda|main)).*\.cpp|examples/plan/no_cuda\.cpp",
-    r"tests/gpu/.*_test\.cpp|tests/gpu/on_cpu\.cpp",
+    r"tests/gpu/(.*_test|on_cpu)\.cpp|tests/(train/allocation_test|support/instances)\.cpp"
+    r"|benchmarks/cuda/step_counts\.cpp",
     r"examples/(train|plan)/cuda\.cu",
     r"tests/gpusim/(cublas|nccl)/.*\.cpp",
     r"tests/gpusim/(memory|runtime)/.*\.cpp",
@@ -26,8 +27,8 @@ JOINED = [
 ]
 # Files whose names would clash, and so get a namespace each.
 WRAPPED = [
-    r"examples/(capabilities/)?\w+\.cpp|tests/(api|peers|compile|packaging)/(?!.*/main).*\.cpp",
-    r"benchmarks/(?!cuda).*\.cpp|tests/comm/.*_cases\.cpp",
+    r"examples/(capabilities/)?\w+\.cpp|tests/(api|peers|compile|packaging)/(?!.*/main).*\.cpp"
+    r"|examples/plan/main\.cpp|benchmarks/.*\.cpp|tests/comm/.*_cases\.cpp",
     r"(examples/hosts/\w+|tests/api/.*|tests/gpu/nccl_cases)\.cu",
     r"tests/gpusim/tests/\w+_test\.cu",
     r"tests/gpusim/tests/\w+_test\.cpp",
@@ -39,7 +40,8 @@ def wrapped(files: list[str]) -> str:
     """What they include comes first, so that it stays outside their namespaces."""
     lines = []
     for file in map(Path, files):
-        for bracket, name in re.findall(r'^#include (["<])(.*)[">]', file.read_text(), re.M):
+        text = re.sub(r"^#ifdef __CUDACC__\n#include .*", "", file.read_text(), flags=re.M)
+        for bracket, name in re.findall(r'^#include (["<])(.*)[">]', text, re.M):
             beside = (file.parent / name).resolve()
             lines.append(f'#include "{beside if bracket == chr(34) and beside.exists() else name}"')
     lines.append('#pragma GCC diagnostic ignored "-Wreturn-type"')  # main is no longer special

@@ -3,13 +3,9 @@
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
-report() {
-  "$nvcc" -std=c++20 -O2 -cubin "-arch=$1" -Xptxas -v -I"$here/../../include" \
-    "$here/all_kernels.cu" -o /dev/null 2>&1
-}
-
-nvcc=${1:-nvcc}
-cat <(report sm_80) <(report sm_90) | c++filt | awk '
+# One PTX serves both targets, since no kernel differs between them.
+"${1:-nvcc}" -std=c++20 -O2 -fatbin -arch=compute_80 -code=sm_80,sm_90 -Xptxas -v \
+  -I"$here/../../include" "$here/all_kernels.cu" -o /dev/null 2>&1 | c++filt | awk '
   /error|fatal/ { print; failed = 1 }
   /Compiling entry function/ {
     name = $0; sub(/.*(per_item|per_row|serial)_kernel</, "", name); sub(/[<,>].*/, "", name); sub(/.*::/, "", name)

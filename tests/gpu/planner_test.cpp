@@ -9,12 +9,6 @@ TEST_SUITE_BEGIN("training");
 
 TEST_CASE(
     "a dry run gives each GPU rank's peak and collectives on 30 layouts, offloaded ones too") {
-  zp::LlamaConfig config{.vocabulary = 11,
-                         .hidden = 4,
-                         .intermediate = 5,
-                         .layers = drawn_layers,
-                         .heads = 4,
-                         .head_size = 2};
   for (unsigned seed = 0, done = 0; done < 30; ++seed) {
     Layout layout = draw(seed).layout;
     if (layout.mesh.size() > 4) continue;
@@ -22,6 +16,14 @@ TEST_CASE(
     layout.launch.share_device = true;
     layout.options.zero.offload_optimizer = layout.stage > 0 && seed % 2 == 0;
     layout.options.zero.offload_parameters = layout.stage == 3 && seed % 3 != 0;
+    // The smallest model that the layout can split, since simulated attention is slow.
+    const zp::LlamaConfig config{.vocabulary = 11,
+                                 .hidden = 4,
+                                 .intermediate = 5,
+                                 .layers = layout.mesh.pp > 2 ? drawn_layers : 4,
+                                 .heads = Index{layout.mesh.tp} * layout.mesh.cp,
+                                 .head_size = 2};
+    for (std::string& exempt : layout.options.recompute.exempt) exempt = "model.layers.1";
     INFO("seed ", seed, ": ", layout.name());
     check_predicted(predict<zp::Llama<zp::LlamaTensorParallel>, zp::Bf16>(layout, config, false),
                     observe_on_gpu(layout, config));

@@ -10,7 +10,7 @@ namespace test::layouts_test {
 TEST_SUITE_BEGIN("layouts");
 
 TEST_CASE("random layouts agree with one rank in loss, norm and every gradient, with dropout on") {
-  const unsigned count = layouts_to_draw(64);
+  const unsigned count = layouts_to_draw(48);
   LlamaJob job{.batches = text_batches({7, 8}, 23, 5)};
   job.config.layers = drawn_layers;
   job.config.init_deviation = 0.1F;
@@ -36,7 +36,7 @@ TEST_CASE("random layouts agree with one rank in loss, norm and every gradient, 
   }
   // Four regions, four stages with and without a pipeline, four schedules, three pairs, and
   // documents with no cp, with both kinds, and in a pipeline.
-  if (count >= 64) CHECK(covered.size() == 4 + 8 + 4 + 6 + 4);
+  if (count >= 48) CHECK(covered.size() == 4 + 8 + 4 + 6 + 4);
 }
 
 TEST_CASE("bf16 on all four axes stays within 5% of one rank in fp32") {

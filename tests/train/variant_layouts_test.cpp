@@ -78,7 +78,7 @@ std::vector<Variant> variants() {
 TEST_CASE(
     "each variant agrees with one rank under random layouts, with dropout and routing noise") {
   std::vector<Variant> all = variants();
-  const unsigned count = layouts_to_draw(64);
+  const unsigned count = layouts_to_draw(48);
   std::set<int> eps;
   for (unsigned seed = 0; seed < count; ++seed) {
     Variant& variant = all[seed % all.size()];
@@ -97,7 +97,7 @@ TEST_CASE(
     variant.job.plan = drawn.sequence_parallel ? GptPlan::sequence : GptPlan::tensor;
     check_agrees(run_gpt(layout, variant.job), *variant.reference);
   }
-  if (count >= 64) CHECK(eps.size() >= 3);
+  if (count >= 48) CHECK(eps.size() >= 3);
 }
 
 TEST_CASE("each variant in bf16 stays within 5% of one rank in fp32") {

@@ -1,6 +1,10 @@
 // Compiled as C++ or as CUDA. Starting ranks needs every library of their back end.
 
-#include <zeropar/training.hpp>
+#include <zeropar/backend/cpu/cpu.hpp>
+#include <zeropar/comm/launch.hpp>
+#ifdef __CUDACC__
+#include <zeropar/comm/cuda_launch.hpp>
+#endif
 namespace zp = zeropar;
 
 template <class Backend>
