@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=cmake/setup.sh
 source cmake/setup.sh
+python_environment lint .ci/requirements.txt
 tools=$build/lint/bin
 
 echo "clang-format"

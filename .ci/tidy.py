@@ -24,6 +24,7 @@ JOINED = [
     r"tests/gpusim/(memory|runtime)/.*\.cpp",
     r"tests/gpusim/ptx/.*\.cpp",
     r"cmake/precompiled/.*\.cpp",
+    r"cmake/attention_instances\.cu|benchmarks/cuda/all_kernels\.cu",
 ]
 # Files whose names would clash, and so get a namespace each.
 WRAPPED = [
@@ -32,6 +33,11 @@ WRAPPED = [
     r"(examples/hosts/\w+|tests/api/.*|tests/gpu/nccl_cases)\.cu",
     r"tests/gpusim/tests/\w+_test\.cu",
     r"tests/gpusim/tests/\w+_test\.cpp",
+]
+LAST_IN_THEIR_UNITS = [
+    "tests/docs/contexts.cpp",  # turns warnings off
+    "cmake/precompiled/core.cpp",  # declares the kernels extern
+    "tests/comm/mpi_cases.cpp",  # replaces operator new, so it can have no namespace
 ]
 DEFINITIONS = ["ZEROPAR_FIXTURES", "ZEROPAR_DOCS", "ZEROPAR_DEMO_TEXT", "GPUSIM_PROGRAM"]
 
@@ -71,8 +77,7 @@ def command(files: list[str], before: list[str], folder: str) -> list[str]:
 
 def main() -> None:
     left = tracked("*.cpp", "*.cu", ":!:examples/hosts/libtorch")  # see tests/run.sh --peers
-    # These end their units: one turns warnings off, and the other declares the kernels extern.
-    left.sort(key=lambda file: file in ("tests/docs/contexts.cpp", "cmake/precompiled/core.cpp"))
+    left.sort(key=lambda file: file in LAST_IN_THEIR_UNITS)
     total, commands = len(left), []
     with tempfile.TemporaryDirectory() as folder:
         extract = ["awk", "-v", f"folder={folder}", "-f", "tests/docs/extract.awk"]

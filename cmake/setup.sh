@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${ZEROPAR_BUILD:-$root/build}
 export CCACHE_BASEDIR=$root # so that checkouts in different folders share the cache
+export CCACHE_DEPEND=1      # so that a miss does not preprocess twice
 
 example_packages=(g++ cmake ninja-build ccache libdnnl-dev libboost-json1.81-dev libxxhash-dev libcli11-dev)
 # shellcheck disable=SC2034 # for the scripts that source this

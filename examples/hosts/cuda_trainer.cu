@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <string>
 #include <vector>
-#include <zeropar/zeropar.hpp>
+#include <zeropar/training.hpp>
 
 #include "cuda_kernels.cuh"
 namespace zp = zeropar;

@@ -35,6 +35,7 @@ zeropar_test(example.generate example_generate ${gpt2} 2 9 4)
 set_tests_properties(example.generate PROPERTIES PASS_REGULAR_EXPRESSION "^7 7 7 7 7 7 7 3 7 ")
 
 zeropar_small_program(gpt_logits peers/gpt_logits.cpp)  # for tests/run.sh --peers
+set_target_properties(gpt_logits gpt_logits_units PROPERTIES EXCLUDE_FROM_ALL ON)
 
 zeropar_small_program(example_tutorial ${PROJECT_SOURCE_DIR}/examples/tutorial.cpp)
 zeropar_test(example.tutorial ${programs}/tutorial_test.sh $<TARGET_FILE:example_tutorial>)
