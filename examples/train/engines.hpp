@@ -44,7 +44,8 @@ void train_on(const Job& job) {
   const zp::LaunchOptions options{.threads = job.flags.threads,
                                   .deadline = std::chrono::seconds(job.flags.deadline),
                                   .share_device = job.flags.share_device,
-                                  .rendezvous = job.flags.rendezvous};
+                                  .rendezvous = job.flags.rendezvous,
+                                  .attention = job.flags.attention};
   zp::launch<B>(job.settings.mesh, options, [&](zp::Rank<B>& rank) { run(job, rank); });
 }
 

@@ -315,6 +315,11 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   app.option_defaults()->group("CUDA");
   app.add_flag("--share-device", flags.share_device, "Put all ranks on the first GPU");
   app.add_flag("--capture", flags.capture, "Replay the step as a CUDA graph");
+  one_of("--attention", flags.attention,
+         {{"auto", zp::AttentionKernels::automatic},
+          {"cudnn", zp::AttentionKernels::cudnn},
+          {"builtin", zp::AttentionKernels::builtin}},
+         "Whose attention kernels run. Default: auto, which prefers cuDNN's");
   app.add_option("--rendezvous", flags.rendezvous,
                  "Where CUDA processes meet if not through MPI: a path on shared storage")
       ->type_name("FILE");

@@ -74,6 +74,7 @@ struct Flags {
   int deadline = 600;
   bool share_device = false;
   bool capture = false;
+  zeropar::AttentionKernels attention = zeropar::AttentionKernels::automatic;
   std::string rendezvous;
   std::string metrics, tensorboard, trace;
   std::string save, copy_to, resume, export_to;

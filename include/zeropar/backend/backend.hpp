@@ -8,6 +8,14 @@
 #include "zeropar/backend/spans.hpp"
 
 namespace zeropar {
+
+/// Which kernels a GPU uses for attention.
+enum class AttentionKernels : std::uint8_t {
+  automatic,  // cuDNN's where it takes the problem and agrees with ours, and otherwise ours
+  cudnn,      // cuDNN's, or an error that says why they cannot be used
+  builtin,
+};
+
 namespace detail {
 
 struct DeviceOptions {
@@ -16,6 +24,7 @@ struct DeviceOptions {
   int threads = 0;            // CPU threads of this rank; 0 shares the cores evenly
   bool share_device = false;  // all local ranks use the first GPU
   int cores = 0;              // its share of the host; 0 is an even one
+  AttentionKernels attention = AttentionKernels::automatic;
 };
 
 enum class StreamRole : std::uint8_t {

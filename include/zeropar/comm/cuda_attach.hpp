@@ -25,6 +25,8 @@ struct CudaAttachOptions {
   std::chrono::milliseconds deadline = std::chrono::minutes(10);
   /// Called once, on another thread, when the rank fails: the place to call `ncclCommAbort`.
   std::function<void()> on_failure{};
+  /// Whose attention kernels run.
+  AttentionKernels attention = AttentionKernels::automatic;
 };
 
 namespace detail {
@@ -34,7 +36,8 @@ class NcclAttachment {
  public:
   NcclAttachment(ncclComm_t communicator, const CudaAttachOptions& options)
       : job_(1, checked_deadline(options.deadline, "attach")),
-        device_(gpu_of(communicator), {options.stream, options.cublas, options.allocator}) {
+        device_(gpu_of(communicator, options),
+                {options.stream, options.cublas, options.allocator}) {
     const int index = ask(ncclCommUserRank, communicator);
     const int size = ask(ncclCommCount, communicator);
     const Mesh mesh = options.mesh.value_or(Mesh{.dp = size});
@@ -72,13 +75,13 @@ class NcclAttachment {
                                        : "the borrowed cuBLAS handle is on another stream";
   }
 
-  static DeviceOptions gpu_of(ncclComm_t communicator) {
+  static DeviceOptions gpu_of(ncclComm_t communicator, const CudaAttachOptions& options) {
     const int ordinal = ask(ncclCommCuDevice, communicator);
     int current = 0;
     cuda::check(cudaGetDevice(&current), "cudaGetDevice");
     require(current == ordinal, "attach: the communicator is on GPU ", ordinal,
             ", but the current one is ", current, "; call cudaSetDevice first");
-    return {ordinal, ordinal + 1};
+    return {.local_rank = ordinal, .local_ranks = ordinal + 1, .attention = options.attention};
   }
 
   ThreadJob job_;

@@ -55,7 +55,7 @@ struct Launcher<Cuda> {
     require(!options.share_device, "only ranks that are threads can share a GPU, but ", place.size,
             " processes were started");
     if (!options.rendezvous.empty()) {
-      const DeviceOptions device = checked_device(place);
+      const DeviceOptions device = checked_device(place, options);
       FilePost post(place, options.rendezvous, options.deadline);
       return run_connected(post, place, device, mesh, options, body);
     }
@@ -64,7 +64,7 @@ struct Launcher<Cuda> {
            "--rendezvous), because ", obstacle);
     }
 #ifdef ZEROPAR_WITH_MPI
-    const DeviceOptions device = checked_device(place);
+    const DeviceOptions device = checked_device(place, options);
     MpiSession session(place, options.deadline);
     MpiPost post(session);
     run_connected(post, place, device, mesh, options, body);
@@ -73,12 +73,13 @@ struct Launcher<Cuda> {
   }
 
   /// Checked before the meeting, where NCCL would fail with a worse message.
-  static DeviceOptions checked_device(const ProcessPlace& place) {
+  static DeviceOptions checked_device(const ProcessPlace& place, const LaunchOptions& launch) {
     // A scheduler may show each process only its own GPU.
     const bool own_view =
         std::getenv("CUDA_VISIBLE_DEVICES") != nullptr && Cuda::device_count() == 1;
     const int ordinal = own_view ? 0 : place.local_rank;
-    const DeviceOptions options{ordinal, ordinal + 1};
+    const DeviceOptions options{
+        .local_rank = ordinal, .local_ranks = ordinal + 1, .attention = launch.attention};
     const Cuda::Device device(options);
     return options;
   }

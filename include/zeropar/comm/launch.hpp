@@ -32,6 +32,8 @@ struct LaunchOptions {
   bool share_device = false;
   /// CUDA: a path on shared storage at which ranks that are processes meet, instead of using MPI.
   std::string rendezvous{};
+  /// CUDA: whose attention kernels run.
+  AttentionKernels attention = AttentionKernels::automatic;
 };
 
 namespace detail {
@@ -42,7 +44,11 @@ inline std::vector<DeviceOptions> thread_devices(const Mesh& mesh, const LaunchO
           " ranks, but one process runs at most ", kernels::max_summands);
   std::vector<DeviceOptions> devices(to_size(mesh.size()));
   for (int rank = 0; rank < mesh.size(); ++rank) {
-    devices[to_size(rank)] = {rank, mesh.size(), options.threads, options.share_device};
+    devices[to_size(rank)] = {.local_rank = rank,
+                              .local_ranks = mesh.size(),
+                              .threads = options.threads,
+                              .share_device = options.share_device,
+                              .attention = options.attention};
   }
   return devices;
 }
