@@ -107,6 +107,8 @@ int main() {
     clean = measure<zp::Float16>(queue, head_size, false) && clean;
     clean = measure<zp::BFloat16>(queue, head_size, true) && clean;
   }
+  for (const zp::Index head_size : {32, 96, 256})
+    clean = measure<zp::BFloat16>(queue, head_size, false) && clean;
   if (!clean) std::fputs("A flash kernel had a bank conflict, or did not run.\n", stderr);
   return clean ? 0 : 1;
 }

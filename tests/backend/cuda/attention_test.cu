@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <vector>
 
 #include "attention_bounds.hpp"
@@ -129,9 +130,8 @@ void compare(Queue& queue, const Case& c, bool causal) {
   const std::vector<Block> replayed = on_gpu(true);
   for (std::size_t i = 0; i < actual.size(); ++i) CHECK((actual[i].bytes == replayed[i].bytes));
 
-  const bool tensor_cores =
-      c.alignment == Alignment::aligned &&
-      (c.head_size == 40 || c.head_size == 64 || c.head_size == 80 || c.head_size == 128);
+  const bool tensor_cores = c.alignment == Alignment::aligned &&
+                            std::set<Index>{32, 40, 64, 80, 96, 128, 256}.contains(c.head_size);
   const AttentionBounds bounds(reference.backward, tensor_cores ? dtype_of<T> : DType::fp32);
   const std::vector<Block> expected = std::move(host).finish();
   check_within("out", actual[out], expected[out], bounds.out);
@@ -221,10 +221,10 @@ TEST_CASE_TEMPLATE("CUDA flash attention agrees with the CPU around every tile s
   }
 }
 
-TEST_CASE_TEMPLATE("CUDA flash attention pads heads of 40 and 80, with all its options", T,
+TEST_CASE_TEMPLATE("CUDA flash attention takes its other head sizes, with all its options", T,
                    BFloat16, Float16) {
   Queue queue;
-  for (const Index head_size : {40, 80}) {
+  for (const Index head_size : {32, 40, 80, 96, 256}) {
     compare<T>(queue, {.sequence = 131, .heads = 2, .head_size = head_size});
     compare<T>(queue, {.batch = 2,
                        .sequence = 33,
@@ -234,6 +234,25 @@ TEST_CASE_TEMPLATE("CUDA flash attention pads heads of 40 and 80, with all its o
                        .threshold = 20000});
     compare<T>(queue, {.sequence = 70, .head_size = head_size, .packed = {70, {{20, 41}}}});
   }
+}
+
+TEST_CASE("CUDA flash attention with heads of 256 agrees with the CPU around its smaller tiles") {
+  Queue queue;
+  for (const Index sequence : {1, 15, 16, 17, 32, 33, 64, 65})
+    compare<BFloat16>(queue, {.sequence = sequence, .head_size = 256});
+  // A warp's 16 queries lie within one span of dropout's mask, or across two.
+  for (const Index first_query : {7, 16, 17, 29}) {
+    compare<BFloat16>(queue,
+                      {.sequence = 35,
+                       .head_size = 256,
+                       .threshold = 20000,
+                       .first_query = first_query,
+                       .first_key = 9},
+                      false);
+  }
+  // A ring's block, in which whole tiles see no key.
+  compare<BFloat16>(
+      queue, {.sequence = 80, .head_size = 256, .first_query = 80, .packed = {160, {{90}}}}, false);
 }
 
 TEST_CASE_TEMPLATE("CUDA flash attention adds up grouped heads", T, BFloat16, Float16) {

@@ -23,10 +23,13 @@ void choose_path(Queue& queue, const Kernel& k, const Arrays*... arrays) {
   if constexpr (!std::is_same_v<T, float>) {
     const bool aligned = ((reinterpret_cast<std::uintptr_t>(arrays) % 16 == 0) && ...);
     if (aligned && g.group > 0) {
+      if (g.head_size == 32) return run_flash<32, Drops>(queue, k, g);
       if (g.head_size == 40) return run_flash<40, Drops>(queue, k, g);
-      if (g.head_size == 80) return run_flash<80, Drops>(queue, k, g);
       if (g.head_size == 64) return run_flash<64, Drops>(queue, k, g);
+      if (g.head_size == 80) return run_flash<80, Drops>(queue, k, g);
+      if (g.head_size == 96) return run_flash<96, Drops>(queue, k, g);
       if (g.head_size == 128) return run_flash<128, Drops>(queue, k, g);
+      if (g.head_size == 256) return run_flash<256, Drops>(queue, k, g);
     }
   }
   general::run<Drops>(queue, k, g);

@@ -46,7 +46,8 @@ struct TileOrigin {
         key(static_cast<unsigned>(dropout.first_key + first_key)) {}
 
   ZEROPAR_ATTENTION_DEVICE unsigned query_spans(unsigned queries) const {
-    return (queries / WeightMask::query_span) + (query % WeightMask::query_span != 0 ? 1 : 0);
+    constexpr unsigned span = WeightMask::query_span;
+    return ((query % span) + queries + span - 1) / span;
   }
   ZEROPAR_ATTENTION_DEVICE unsigned key_spans(unsigned keys) const {
     return (keys / WeightMask::key_span) + (key % WeightMask::key_span != 0 ? 1 : 0);
@@ -75,7 +76,7 @@ class LaneMask {
  private:
   static constexpr int queries = Queries / WeightMask::gap;  // of a lane, for one `e`
   static constexpr int keys = Keys / WeightMask::gap;
-  static_assert(Queries % WeightMask::query_span == 0 && Keys % WeightMask::key_span == 0);
+  static_assert(Queries % WeightMask::gap == 0 && Keys % WeightMask::key_span == 0);
   static_assert(queries <= 8 && queries * keys <= 64);
   using Bits = std::conditional_t<(queries * keys > 32), std::uint64_t, std::uint32_t>;
 

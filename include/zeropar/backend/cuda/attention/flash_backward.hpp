@@ -14,13 +14,14 @@
 namespace zeropar::detail::cuda::attention {
 
 /// Each kernel keeps two tiles that it owns, and two stages of the two tiles that it walks over.
-/// A warp's results take up to 128 registers a lane, and p and ds what then remains.
+/// A warp's results take up to 128 registers a lane, and p and ds what then remains. With
+/// wide heads, shared memory limits the tiles that are walked over to 16 rows.
 template <class T, int HeadSize, bool Drops>
 struct QueryGradientTiling {
   using Tile = SharedTile<T, HeadSize>;
-  static constexpr int warp_queries = 32;
+  static constexpr int warp_queries = Tile::wide ? 16 : 32;
   static constexpr int queries = flash_warps * warp_queries;
-  static constexpr int keys = (Tile::padded <= 64 ? 64 : 32) / (Drops ? 2 : 1);
+  static constexpr int keys = Tile::wide ? 16 : (Tile::padded <= 64 ? 64 : 32) / (Drops ? 2 : 1);
   static constexpr int shared_bytes = ((2 * queries) + (4 * keys)) * Tile::row_bytes;
 };
 
@@ -35,7 +36,7 @@ struct KeyGradientTiling {
   using Tile = SharedTile<T, HeadSize>;
   static constexpr int warp_keys = Tile::padded <= 64 ? 32 : 16;
   static constexpr int keys = flash_warps * warp_keys;
-  static constexpr int queries = Tile::padded <= 64 ? 32 : 64;
+  static constexpr int queries = Tile::wide ? 16 : Tile::padded <= 64 ? 32 : 64;
   static constexpr int totals_bytes = queries * static_cast<int>(sizeof(QueryTotals));
   static constexpr int stage_bytes = (2 * queries * Tile::row_bytes) + totals_bytes;
   static constexpr int shared_bytes = (2 * keys * Tile::row_bytes) + (2 * stage_bytes);
@@ -210,9 +211,12 @@ ZEROPAR_ATTENTION_DEVICE void store_unrounded(HeadRows<float> target,
   }
 }
 
+/// What one launch computes. With wide heads, dk and dv do not fit in the registers together.
+enum class Gives : std::uint8_t { dk, dv, both };
+
 /// Writes dk and dv, or one part of them, adding up query heads in a fixed order. Scores are held
 /// as [keys, queries], which makes p^T and ds^T left operands with no transposition.
-template <class T, int HeadSize, bool Drops>
+template <class T, int HeadSize, bool Drops, Gives Wanted>
 __global__ void __launch_bounds__(flash_threads, 2)
     flash_key_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                         BackwardScratch scratch) {
@@ -220,6 +224,8 @@ __global__ void __launch_bounds__(flash_threads, 2)
   using Tile = Tiling::Tile;
   constexpr int warp_keys = Tiling::warp_keys;
   constexpr int queries = Tiling::queries;
+  constexpr bool gives_dk = Wanted != Gives::dv;
+  constexpr bool gives_dv = Wanted != Gives::dk;
   using Scores = WarpTile<warp_keys, queries>;
   const Tile k_tile{dynamic_shared_memory()};
   const Tile v_tile = k_tile.from(Tiling::keys);
@@ -245,7 +251,8 @@ __global__ void __launch_bounds__(flash_threads, 2)
     }
   };
   k_tile.template start_load<Tiling::keys>(g.kv_rows(k.k, kv_head).from(block.first));
-  v_tile.template start_load<Tiling::keys>(g.kv_rows(k.v, kv_head).from(block.first));
+  if constexpr (gives_dk)
+    v_tile.template start_load<Tiling::keys>(g.kv_rows(k.v, kv_head).from(block.first));
   const HeadDocuments<RowsAre::keys> documents(k.documents, g, first_head);
   const Span seeing = documents.reach(block.first, Tiling::keys, queries);
   start_stage(0, 0, seeing.begin);
@@ -280,7 +287,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
     Scores p = dot_rows<warp_keys, queries>(own_k, q_tile(stage));
     mask_earlier_queries(p, g, first_key, first_query);
     document_mask.apply(p, first_query);
-    Scores ds = dot_rows<warp_keys, queries>(own_v, dout_tile);
+    Scores ds = gives_dk ? dot_rows<warp_keys, queries>(own_v, dout_tile) : Scores{};
     if constexpr (Drops) {
       ds.for_each([&](float& x, int i, int j, int e) {
         x = mask.select(x * k.dropout.noise.scale, i, j, e);
@@ -288,8 +295,8 @@ __global__ void __launch_bounds__(flash_threads, 2)
     }
     differentiate_softmax(p, ds, scale, dout_tile.from(queries).address);
     p.for_each([&](float& x, int i, int j, int e) { x = mask.select(x, i, j, e); });
-    add_weighted_rows(dv, rounded<T>(p), dout_tile);
-    add_weighted_rows(dk, rounded<T>(ds), q_tile(stage));
+    if constexpr (gives_dv) add_weighted_rows(dv, rounded<T>(p), dout_tile);
+    if constexpr (gives_dk) add_weighted_rows(dk, rounded<T>(ds), q_tile(stage));
   }
 
   dk.scale(g.scale);
@@ -299,12 +306,12 @@ __global__ void __launch_bounds__(flash_threads, 2)
     return g.kv_rows(x, scratch.parts.quotient(owner)).from(first_key);
   };
   if (scratch.parts.value() == 1) {
-    own_k.store_through(own_rows(k.dk), dk);
-    own_v.store_through(own_rows(k.dv), dv);
+    if constexpr (gives_dk) own_k.store_through(own_rows(k.dk), dk);
+    if constexpr (gives_dv) own_v.store_through(own_rows(k.dv), dv);
   } else {
     float* sums = scratch.partial_sums + (scratch.kv_elements * 2 * scratch.parts.remainder(owner));
-    store_unrounded<HeadSize>(own_rows(sums), dk);
-    store_unrounded<HeadSize>(own_rows(sums + scratch.kv_elements), dv);
+    if constexpr (gives_dk) store_unrounded<HeadSize>(own_rows(sums), dk);
+    if constexpr (gives_dv) store_unrounded<HeadSize>(own_rows(sums + scratch.kv_elements), dv);
   }
 }
 
@@ -358,8 +365,15 @@ void run_flash(Queue& queue, const kernels::AttentionBackward<T>& k, const Geome
                              ByKey::keys, queue.multiprocessors());
   launch_flash<ByQuery::shared_bytes>(queue, flash_query_gradients<T, HeadSize, Drops>,
                                       query_order.blocks(), k, g, query_order, scratch);
-  launch_flash<ByKey::shared_bytes>(queue, flash_key_gradients<T, HeadSize, Drops>,
-                                    key_order.blocks(), k, g, key_order, scratch);
+  const auto launch_by_key = [&](auto kernel) {
+    launch_flash<ByKey::shared_bytes>(queue, kernel, key_order.blocks(), k, g, key_order, scratch);
+  };
+  if constexpr (ByKey::Tile::wide) {
+    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Gives::dk>);
+    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Gives::dv>);
+  } else {
+    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Gives::both>);
+  }
   if (scratch.parts.value() == 1) return;
   const auto blocks = static_cast<unsigned>(ceil_div(scratch.kv_elements / 4, sum_parts_threads));
   queue.launch(flash_sum_parts<T>, {dim3(blocks, 2), sum_parts_threads}, k.dk, k.dv, scratch);

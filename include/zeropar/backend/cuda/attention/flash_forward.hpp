@@ -10,13 +10,14 @@ namespace zeropar::detail::cuda::attention {
 
 /// A warp takes 32 queries, so that each load from shared memory feeds four tensor-core
 /// instructions; with 16, shared memory would be the limit. The keys then fill its registers, less
-/// a quarter for dropout's mask.
+/// a quarter for dropout's mask. Wide heads leave room for only 16 queries, and their 32 keys let
+/// two blocks share an A100's multiprocessor.
 template <class T, int HeadSize, bool Drops>
 struct ForwardTiling {
   using Tile = SharedTile<T, HeadSize>;
-  static constexpr int warp_queries = 32;
+  static constexpr int warp_queries = Tile::wide ? 16 : 32;
   static constexpr int queries = flash_warps * warp_queries;
-  static constexpr int keys = (Tile::padded <= 64 ? 32 : 16) * (Drops ? 3 : 4);
+  static constexpr int keys = Tile::wide ? 32 : (Tile::padded <= 64 ? 32 : 16) * (Drops ? 3 : 4);
   static constexpr int shared_bytes = (queries + (2 * keys)) * Tile::row_bytes;
 };
 

@@ -60,8 +60,8 @@ struct SharedTile {
   static constexpr int padded = static_cast<int>(round_up(HeadSize, 16));
   static constexpr int chunks = static_cast<int>(round_up(HeadSize, 64)) / 8;
   static constexpr int row_bytes = 16 * chunks;
-  static_assert(flash_threads % (8 * chunks) == 0,
-                "a thread must keep its swizzle from row to row");
+  /// So wide that 16 rows of results take half of a warp's registers.
+  static constexpr bool wide = HeadSize > 128;
 
   unsigned address;
 
@@ -81,27 +81,32 @@ struct SharedTile {
   /// The block starts to copy `Rows` rows. Those past the end of `source` become zeros.
   template <int Rows>
   ZEROPAR_ATTENTION_DEVICE void start_load(HeadRows<const T> source) const {
-    constexpr int rows_per_pass = flash_threads / chunks;
-    const int first = static_cast<int>(threadIdx.x / chunks);
-    const int own = static_cast<int>(threadIdx.x % chunks);
+    // A pass takes at least 8 rows, so that a thread keeps its swizzle from pass to pass.
+    constexpr int across = chunks < flash_threads / 8 ? chunks : flash_threads / 8;
+    constexpr int rows_per_pass = flash_threads / across;
+    static_assert(across == chunks || 8 * chunks == HeadSize, "a wide head cannot be padded");
+    const int first = static_cast<int>(threadIdx.x / across);
+    const int own = static_cast<int>(threadIdx.x % across);
     if (8 * own >= padded) return;
     const T* next = source[first] + (8 * own);
+    const auto take = [&](int row, bool present) {
+#pragma unroll
+      for (int further = 0; further < chunks; further += across) {
+        if (present) {
+          start_copy(from(row).chunk(first, own, further), next + (Index{8} * further));
+        } else {
+          clear_shared_chunk(from(row).chunk(first, own, further));
+        }
+      }
+      next += Index{rows_per_pass} * source.stride;
+    };
     if (source.count >= Rows && padded == HeadSize) {
 #pragma unroll
-      for (int row = 0; row < Rows; row += rows_per_pass) {
-        start_copy(from(row).chunk(first, own), next);
-        next += Index{rows_per_pass} * source.stride;
-      }
+      for (int row = 0; row < Rows; row += rows_per_pass) take(row, true);
     } else {
 #pragma unroll 1
-      for (int row = 0; row < Rows; row += rows_per_pass) {
-        if (row + first < source.count && 8 * own < HeadSize) {
-          start_copy(from(row).chunk(first, own), next);
-        } else {
-          clear_shared_chunk(from(row).chunk(first, own));
-        }
-        next += Index{rows_per_pass} * source.stride;
-      }
+      for (int row = 0; row < Rows; row += rows_per_pass)
+        take(row, row + first < source.count && 8 * own < HeadSize);
     }
   }
 
