@@ -49,6 +49,13 @@ void measure_elementwise(TrafficTable& t) {
             kernels::SwiGluForward<T>{array(), array(), array(), n});
   t.measure("SwiGluBackward", size, 5 * n * narrow,
             kernels::SwiGluBackward<T>{array(), array(), array(), array(), array(), n});
+  T* halves = t.ones<T>(2 * n);
+  t.measure(
+      "SwiGluForward, on halves of rows", size, 3 * n * narrow,
+      kernels::SwiGluForward<T>{array(), halves, halves + hidden, hidden, tokens, 2 * hidden});
+  t.measure("SwiGluBackward, on halves of rows", size, 5 * n * narrow,
+            kernels::SwiGluBackward<T>{halves, halves + hidden, array(), halves, halves + hidden,
+                                       hidden, tokens, 2 * hidden});
   t.measure("ColumnAffine", size, 2 * (n + hidden) * narrow,
             kernels::ColumnAffine<T>{array(), array(), t.ones<T>(hidden), t.ones<T>(hidden), tokens,
                                      hidden});

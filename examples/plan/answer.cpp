@@ -9,7 +9,9 @@ using zp::detail::concat;
 
 zp::DryRun run_dry(const Question& question, const zp::LayoutChoice& choice, bool all_ranks) {
   using Ranks = zp::DryRunOptions::Ranks;
-  return zp::dry_run(choice.mesh, {all_ranks ? Ranks::all : Ranks::stages, question.on_cpu},
+  zp::DryRunOptions options{all_ranks ? Ranks::all : Ranks::stages, question.on_cpu};
+  options.memory = question.memory().value_or(options.memory);
+  return zp::dry_run(choice.mesh, options,
                      [&](zp::Rank<zp::Meta>& rank) { take_steps(question, choice, rank); });
 }
 

@@ -3,6 +3,7 @@
 
 test::Run test::llama_on_cpu(const Scenario& scenario) { return llama_on<zp::Cpu>(scenario); }
 test::Run test::detours_on_cpu(const Layout& layout) { return detours_on<zp::Cpu>(layout); }
+test::Run test::projections_on_cpu(const Layout& layout) { return projections_on<zp::Cpu>(layout); }
 test::Run test::own_rule_on_cpu(const Layout& layout) {
   return own_rule_on<zp::Cpu, zp::Fp32>(layout);
 }

@@ -3,6 +3,9 @@
 
 test::Run test::llama_on_gpu(const Scenario& scenario) { return llama_on<zp::Cuda>(scenario); }
 test::Run test::detours_on_gpu(const Layout& layout) { return detours_on<zp::Cuda>(layout); }
+test::Run test::projections_on_gpu(const Layout& layout) {
+  return projections_on<zp::Cuda>(layout);
+}
 test::Run test::own_rule_on_gpu(const Layout& layout, bool fp16) {
   return fp16 ? own_rule_on<zp::Cuda, zp::Fp16>(layout) : own_rule_on<zp::Cuda, zp::Fp32>(layout);
 }

@@ -54,6 +54,10 @@ zp::Hardware calibrate_on_gpu();
 Run detours_on_cpu(const Layout& layout);
 Run detours_on_gpu(const Layout& layout);
 
+/// Joint products of which one layer has a second use, and only some outputs reach the loss.
+Run projections_on_cpu(const Layout& layout);
+Run projections_on_gpu(const Layout& layout);
+
 /// One layer under a rule of the user's.
 Run own_rule_on_cpu(const Layout& layout);
 Run own_rule_on_gpu(const Layout& layout, bool fp16);
@@ -125,6 +129,35 @@ Run llama_on(const Scenario& scenario) {
   }
   REQUIRE(scenario.precision == Precision::fp32);
   return run.template operator()<Llama, zp::Fp32>();
+}
+
+struct Projections {
+  zp::Linear q, k, v, gate, up;
+
+  explicit Projections(const zp::Scope& scope) : Projections(scope.as_unit(), {.bias = true}) {}
+  Projections(const zp::Scope& s, const zp::LinearOptions& options)
+      : q(s / "q", 8, 8, options),
+        k(s / "k", 8, 8, options),
+        v(s / "v", 8, 8, options),
+        gate(s / "gate", 8, 8, options),
+        up(s / "up", 8, 8, options) {
+    zp::detail::store_together({&q, &k, &v});
+    zp::detail::store_together({&gate, &up});
+  }
+
+  auto operator()(const auto& x) const {
+    const auto keys = std::get<1>(zp::detail::project_and_rotate(x, q, k, v, {4}, {}));
+    const auto gated = zp::detail::project_and_gate(keys, gate, up);
+    return up(gated);
+  }
+};
+
+template <class B>
+Run projections_on(const Layout& layout) {
+  const auto body = [](auto& rank, auto& engine) {
+    return train(rank, engine, regression_batches({4, 3, 8}, {4, 3, 8}), regression_loss);
+  };
+  return run_on<Projections, zp::Fp32, B>(layout, {}, body);
 }
 
 template <class B>

@@ -53,6 +53,16 @@ TEST_CASE(
   CHECK(counters_of_a_step(scenario).misaligned_gemms == 0);
 }
 
+TEST_CASE("a layer takes four products in each direction, and its residual sums take no kernel") {
+  Scenario scenario{.precision = Precision::bf16};
+  scenario.config.head_size = 8;
+  // Each linear layer has three products, and so has the head.
+  CHECK(counters_of_a_step(scenario).gemms ==
+        3 * ((4 * zp::detail::to_size(scenario.config.layers)) + 1));
+  CHECK(gpusim::kernel_statistics("swiglu_rows_kernel").launches > 0);
+  CHECK(gpusim::kernel_statistics("::add_kernel<zeropar::BFloat16>").launches == 0);
+}
+
 TEST_CASE("pin_memory decides whether offloading takes pinned memory") {
   const auto pinned_allocations = [](const zp::ZeroOptions& zero) {
     gpusim::reset_statistics();

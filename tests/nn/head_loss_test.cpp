@@ -2,6 +2,7 @@
 
 #include "support/drawn_layouts.hpp"
 #include "support/llamas.hpp"
+#include "zeropar/train/planner/dry_run.hpp"
 
 namespace test::head_loss_test {
 
@@ -126,6 +127,27 @@ TEST_CASE("one chunk of logits exists at a time") {
     CHECK(peak(rows / 8) < logits / 6);
     check_mentions(error_of([&] { peak(-1); }), {"chunk_rows", "-1"});
   });
+}
+
+TEST_CASE("by default a GPU takes 4,096 rows at a time, or fewer if its memory is small") {
+  // The first tp rank has 65,537 of the words, one too many for 4,096 rows in 1 GiB.
+  constexpr Index words = (2 * 65536) + 1, rows = 8192;
+  const auto chunk_rows = [](const zp::DryRunOptions& machine) {
+    const zp::DryRun run = zp::dry_run({.tp = 2}, machine, [](zp::Rank<zp::Meta>& rank) {
+      auto engine = zp::parallelize<zp::Policy<>, Speller<Split>>(rank, zp::AdamW{}, words, false);
+      engine.step(text_batches({1, rows}, words, 1)[0], [](auto& model, auto& micro) {
+        return zp::head_loss(model.head, model.embed(micro.x), micro.y);
+      });
+    });
+    return rows / std::ranges::count_if(run.ranks.back().launches(), [](const auto* launch) {
+             return std::string_view(launch->calls.front().subject) == "softmax summaries";
+           });
+  };
+  constexpr auto all = zp::DryRunOptions::Ranks::all;
+  CHECK(chunk_rows({.ranks = all}) == 4096);
+  CHECK(chunk_rows({.ranks = all, .memory = 40 * 0x1p30}) == 2048);
+  CHECK(chunk_rows({.ranks = all, .memory = 2 * 0x1p30}) == 1024);
+  CHECK(chunk_rows({.ranks = all, .on_cpu = true}) == 1024);
 }
 
 TEST_CASE("Llama's own loss is the cross-entropy of its logits") {

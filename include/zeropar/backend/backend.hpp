@@ -98,6 +98,16 @@ concept GraphBackend = Backend<B> && requires(typename B::Stream stream, void (*
   stream.replay(stream.capture(work));
 };
 
+/// The memory of the GPU that a device is or stands for, and 0 for the CPU.
+template <class B>
+Index gpu_bytes_of(const typename B::Device& device) {
+  if constexpr (DryBackend<B>) {
+    return device.gpu_bytes();
+  } else {
+    return B::is_host ? 0 : device.capacity();
+  }
+}
+
 /// `MemoryPool::System::lazy_bytes`, for a device that has any.
 template <class Device>
 Index lazy_bytes_of(const Device& device) {

@@ -35,7 +35,8 @@ class Rank {
         stream_(device, detail::StreamRole::compute),
         side_stream_(device, detail::StreamRole::side),
         last_collective_(device),
-        groups_(agreed_mesh(), *world_) {}
+        groups_(agreed_mesh(), *world_),
+        gpu_bytes_(smallest_gpu()) {}
 
   const Mesh& mesh() const { return mesh_; }
   int index() const { return world_->rank(); }
@@ -46,6 +47,8 @@ class Rank {
   Range share(Axis axis, Index total) const { return share_of(total, size(axis), index(axis)); }
 
   typename B::Device& device() { return device_; }
+  /// The memory of the job's smallest GPU, and 0 on the CPU. All ranks get the same number.
+  Index gpu_bytes() const { return gpu_bytes_; }
   MemoryPool& memory() { return memory_; }
   Stream& stream() { return stream_; }
   Stream& side_stream() { return side_stream_; }
@@ -200,6 +203,15 @@ class Rank {
     return mesh_;
   }
 
+  Index smallest_gpu() {
+    const Index own = detail::gpu_bytes_of<B>(device_);
+    if (own == 0 || mesh_.size() == 1) return own;
+    std::vector<Index> all(detail::to_size(mesh_.size()));
+    detail::gather_bytes(*world_, memory_, stream_, &own, bytes_of<Index>, all.data(),
+                         "the GPUs' memory");
+    return detail::DryBackend<B> ? own : std::ranges::min(all);
+  }
+
   Mesh mesh_;
   typename B::Device& device_;
   MemoryPool memory_;
@@ -211,6 +223,7 @@ class Rank {
   std::uint64_t ordinals_ = 0;
   Observer observer_;
   detail::Groups<B> groups_;
+  Index gpu_bytes_;
 };
 
 }  // namespace zeropar

@@ -6,10 +6,9 @@
 
 #include "zeropar/nn/blocks.hpp"
 #include "zeropar/nn/head_loss.hpp"
+#include "zeropar/nn/projections.hpp"
 #include "zeropar/nn/rms_norm.hpp"
-#include "zeropar/ops/activations.hpp"
 #include "zeropar/ops/dropout.hpp"
-#include "zeropar/ops/rotary.hpp"
 
 namespace zeropar {
 
@@ -109,12 +108,11 @@ struct LlamaAttention {
         dropout_rate(c.attention_dropout) {
     if (k.splits_output) require_heads_split(c.kv_heads, s.mesh(), s.path(), " key/value heads");
     s.sequence().require_heads(c.kv_heads / (k.splits_output ? s.mesh().tp : 1), s.path());
+    store_together({&q, &k, &v});
   }
 
   auto operator()(const auto& x, const Documents& packed = {}) const {
-    const auto queries = rotary(q(x), rotation, packed);
-    const auto keys = rotary(k(x), rotation, packed);
-    const auto values = v(x);
+    const auto [queries, keys, values] = project_and_rotate(x, q, k, v, rotation, packed);
     return o(attention(queries, keys, values,
                        {.head_size = rotation.head_size, .dropout = dropout_rate}, packed));
   }
@@ -129,13 +127,11 @@ struct LlamaMlp {
   LlamaMlp(const Scope& s, const LlamaConfig& c)
       : gate(s / "gate_proj", c.hidden, c.intermediate, c.linear(c.mlp_bias)),
         up(s / "up_proj", c.hidden, c.intermediate, c.linear(c.mlp_bias)),
-        down(s / "down_proj", c.intermediate, c.hidden, c.linear(c.mlp_bias)) {}
-
-  auto operator()(const auto& x) const {
-    const auto gates = gate(x);  // statements, because compilers order arguments differently
-    const auto values = up(x);
-    return down(swiglu(gates, values));
+        down(s / "down_proj", c.intermediate, c.hidden, c.linear(c.mlp_bias)) {
+    store_together({&gate, &up});
   }
+
+  auto operator()(const auto& x) const { return down(project_and_gate(x, gate, up)); }
 };
 
 template <class ThePlan>
@@ -160,7 +156,7 @@ struct LlamaBlock {
         recompute_if(Region::full_attn, std::cref(self_attention), input_norm(x), packed);
     const X residual = global ? x + *global : x;
     const auto [hidden, normed] = post_attention_norm(residual, dropout(attended, dropout_rate));
-    return hidden + dropout(mlp(normed), dropout_rate);
+    return add_in_next_norm(hidden, dropout(mlp(normed), dropout_rate));
   }
 };
 

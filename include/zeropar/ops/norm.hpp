@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <type_traits>
 
 #include "zeropar/ops/arithmetic.hpp"
@@ -28,19 +29,29 @@ void check_norm_input(const Tensor<B, T, P>& x, Parameter vector, const char* op
   require_features_apart(x.context(), x.shape(), vector->name);
 }
 
-/// Normalises `x`. With `a` and `b`, the same kernel first fills `x` with their sum.
+/// a + b, left for its first reader to compute. An RMS norm does that in its own pass over memory.
+template <Backend B, Real T, class P, class Q>
+Tensor<B, T, P> add_in_next_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
+  Tensor<B, T, P> sum(a.context(), a.shape(), a.needs_gradient() || b.needs_gradient());
+  record_sum(sum.node(), a, b);
+  const std::array addends{a.buffer(), b.buffer()};
+  if (a.context().computes()) sum.node()->addends = addends;
+  return sum;
+}
+
 template <Backend B, Real T, class P>
-Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsilon,
-                          const T* a = nullptr, const T* b = nullptr) {
+Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsilon) {
   check_norm_input(x, weight, "rms_norm");
   Context<B>& context = x.context();
   const VectorParameter<B, T> vector(context, weight, P::placement);
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || weight->trainable);
   const Buffer inverse_rms = context.template allocate<float>(x.rows());
   const Buffer w = vector.value();
-  context.run(kernels::RmsNormForward<T>{y.data(), inverse_rms.data<float>(),
-                                         a != nullptr ? a : x.data(), w.data<T>(), x.rows(),
-                                         x.columns(), epsilon, b, x.data()});
+  std::array<Buffer, 2> addends;
+  if (context.computes()) addends.swap(x.node()->addends);
+  context.run(kernels::RmsNormForward<T>{
+      y.data(), inverse_rms.data<float>(), addends[0] ? addends[0].data<T>() : x.data(),
+      w.data<T>(), x.rows(), x.columns(), epsilon, addends[1].data<T>(), x.data()});
 
   // One closure for both gradients: they come from the same pass over the rows.
   context.on_backward(y.node(), weight, [=, &context](const Buffer& dy) {
@@ -72,9 +83,8 @@ Tensor<B, T, P> rms_norm(const Tensor<B, T, P>& x, Parameter weight, float epsil
 template <Backend B, Real T, class P, class Q>
 NormedSum<Tensor<B, T, P>> add_rms_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b,
                                         Parameter weight, float epsilon) {
-  const Tensor<B, T, P> sum(a.context(), a.shape(), a.needs_gradient() || b.needs_gradient());
-  detail::record_sum(sum.node(), a, b);
-  return {sum, detail::normalize(sum, weight, epsilon, a.data(), b.data())};
+  const Tensor<B, T, P> sum = detail::add_in_next_norm(a, b);
+  return {sum, detail::normalize(sum, weight, epsilon)};
 }
 
 }  // namespace zeropar

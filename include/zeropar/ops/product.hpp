@@ -3,6 +3,7 @@
 // The product with a weight on one rank's shards, whatever their placements.
 
 #include "zeropar/ops/autocast.hpp"
+#include "zeropar/ops/parameter_stack.hpp"
 
 namespace zeropar::detail {
 
@@ -26,10 +27,11 @@ inline void require_input_of(Parameter weight, const Shape& x) {
 }
 
 /// y = x w^T, or += with `accumulate`, and both gradients. `weights()` gives w as an operand of
-/// `products`: the shard of `weight`, or something in its place.
-template <Backend B, Real T, class Weights>
+/// `products`: the shard of `weight`, or something in its place. `weight` is a `Parameter` or a
+/// `ParameterStack`.
+template <Backend B, Real T, class Weight, class Weights>
 void record_product(Context<B>& context, const Products<B, T>& products, const LocalMatrix& x,
-                    Parameter weight, const LocalMatrix& y, bool accumulate,
+                    const Weight& weight, const LocalMatrix& y, bool accumulate,
                     const Weights& weights) {
   const Index rows = x.rows;
   const Index in = x.columns;
@@ -40,9 +42,9 @@ void record_product(Context<B>& context, const Products<B, T>& products, const L
                                         in, false, true, accumulate});
 
   // Recorded first, so it runs last: the input's gradient is what the rest of backward waits for.
-  context.on_weight_backward(y.node, weight, [=, &context](const Buffer& gradient) {
+  context.on_weight_backward(y.node, first_of(weight), [=, &context](const Buffer& gradient) {
     const Buffer dy = products.operand(gradient, rows * out);
-    const GradientTarget<float> dw = context.gradient(weight);
+    const GradientTarget<float> dw = gradient_of(context, weight);
     products.multiply(kernels::Gemm<T, float>{dw.data, dy.data<T>(), saved.data<T>(), out, in, rows,
                                               true, false, dw.accumulate});
   });

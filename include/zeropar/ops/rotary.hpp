@@ -6,6 +6,67 @@
 #include "zeropar/ops/rotary_table.hpp"
 
 namespace zeropar {
+namespace detail {
+
+/// The rotary positions of one tensor's rows, for forward and backward alike.
+template <Backend B, Real T>
+class Rotation {
+ public:
+  /// `x` gives the shape and the placement. Its values are not read.
+  template <class P>
+  Rotation(const Tensor<B, T, P>& x, const RotaryOptions& options, const Documents& documents)
+      : context_(&x.context()) {
+    static_assert(holds_whole_heads<P>,
+                  "zeropar: rotary needs whole sequences, but its input is Partial or split on the "
+                  "sequence; redistribute it to Replicate or Shard<feature> first");
+    const Index heads = local_heads(x, options.head_size, "rotary");
+    require(options.head_size % 2 == 0 && options.theta > 0.0,
+            "rotary: needs an even head size and a positive theta, but got ", options.head_size,
+            " and ", options.theta);
+    // A power of two, so that batches of varying length share a few tables.
+    const RotaryTable wanted{
+        options, static_cast<Index>(std::bit_ceil(to_size(context_->full_length(x.shape()[seq]))))};
+    table_ = context_->constant(wanted, wanted);
+    documents_ = documents.held_of(x, "rotary");
+    kernel_ = kernels::Rotary<T>{nullptr,
+                                 nullptr,
+                                 table_.data<float>(),
+                                 x.rows(),
+                                 x.local_shape()[seq],
+                                 heads,
+                                 options.head_size,
+                                 false,
+                                 context_->sequence().positions(x.shape()[seq]),
+                                 documents_.table()};
+  }
+
+  /// The rows of `x` lie `pitch` elements apart.
+  void forward(T* y, const T* x, Index pitch) const {
+    kernels::Rotary<T> turn = kernel_;
+    turn.y = y;
+    turn.x = x;
+    turn.x_pitch = pitch;
+    context_->run(turn);
+  }
+
+  /// The rows of `dx` lie `pitch` elements apart.
+  void backward(T* dx, Index pitch, const T* dy) const {
+    kernels::Rotary<T> turn = kernel_;
+    turn.y = dx;
+    turn.y_pitch = pitch;
+    turn.x = dy;
+    turn.inverse = true;
+    context_->run(turn);
+  }
+
+ private:
+  Context<B>* context_;
+  Buffer table_;
+  Documents documents_;
+  kernels::Rotary<T> kernel_{};  // points into those two
+};
+
+}  // namespace detail
 
 /// Rotary positions 0, 1, ... on x[batch, seq, heads * head_size]. Element j of a head pairs with
 /// element j + head_size / 2, as in Hugging Face's Llama. They restart in each of `documents`. x is
@@ -13,35 +74,18 @@ namespace zeropar {
 template <Backend B, Real T, class P>
 Tensor<B, T, P> rotary(const Tensor<B, T, P>& x, const RotaryOptions& options,
                        const Documents& documents = {}) {
-  static_assert(detail::holds_whole_heads<P>,
-                "zeropar: rotary needs whole sequences, but its input is Partial or split on the "
-                "sequence; redistribute it to Replicate or Shard<feature> first");
-  const Index heads = detail::local_heads(x, options.head_size, "rotary");
-  detail::require(options.head_size % 2 == 0 && options.theta > 0.0,
-                  "rotary: needs an even head size and a positive theta, but got ",
-                  options.head_size, " and ", options.theta);
+  const detail::Rotation<B, T> rotation(x, options, documents);
   Context<B>& context = x.context();
-  // A power of two, so that batches of varying length share a few tables.
-  const detail::RotaryTable wanted{
-      options,
-      static_cast<Index>(std::bit_ceil(detail::to_size(context.full_length(x.shape()[seq]))))};
-  const auto turn = [&context, table = context.constant(wanted, wanted), rows = x.rows(),
-                     length = x.local_shape()[seq],
-                     positions = context.sequence().positions(x.shape()[seq]), heads,
-                     held = documents.held_of(x, "rotary"),
-                     head_size = options.head_size](T* to, const T* from, bool inverse) {
-    context.run(detail::kernels::Rotary<T>{to, from, table.template data<float>(), rows, length,
-                                           heads, head_size, inverse, positions, held.table()});
-  };
+  const Index size = x.size();
+  const Index columns = x.columns();
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
-  turn(y.data(), x.data(), false);
+  rotation.forward(y.data(), x.data(), columns);
 
-  context.on_backward(y.node(),
-                      [&context, turn, input = x.node(), size = x.size()](const Buffer& dy) {
-                        const Buffer dx = context.reuse(dy, size * bytes_of<T>);
-                        turn(dx.data<T>(), dy.data<T>(), true);
-                        context.template add_gradient<T>(*input, dx, size);
-                      });
+  context.on_backward(y.node(), [=, &context, input = x.node()](const Buffer& dy) {
+    const Buffer dx = context.reuse(dy, size * bytes_of<T>);
+    rotation.backward(dx.data<T>(), columns, dy.data<T>());
+    context.template add_gradient<T>(*input, dx, size);
+  });
   return y;
 }
 

@@ -194,6 +194,11 @@ class Context {
     return converted(stored, parameter->dtype, dtype_of<T>, parameter->local_shape().elements());
   }
 
+  /// Whether `next` is stored right after `parameter`, so that a kernel can take them as one.
+  bool adjoins(Parameter parameter, Parameter next) const {
+    return store_.adjoins(parameter.record(), next.record());
+  }
+
   GradientTarget<float> gradient(Parameter parameter) {
     if (!tape_->defers()) return store_.gradient(parameter.record());
     // Set aside, so that all of a unit's gradient arrives in one pass and is reduced once.

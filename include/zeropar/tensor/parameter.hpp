@@ -50,6 +50,8 @@ struct ParameterRecord {
   bool trains_under_lora = false;  // as a new head must
   float lr_multiplier = 1.0F;      // beside that of its optimizer's group
   void* borrowed = nullptr;        // this rank's shard, if it lies in the caller's memory
+  /// ZeRO stores it right after that parameter if it can, so that one product can take both.
+  const ParameterRecord* follows = nullptr;
 
   Shape local_shape() const {
     return split_dim ? shape.with(*split_dim, segments * split.size()) : shape;
@@ -118,6 +120,8 @@ class ParameterStore {
 
   /// This rank's tp shard in the record's dtype, ready on the compute stream.
   virtual Buffer value(const ParameterRecord& record) = 0;
+  /// Whether the value and the gradient of `next` begin where those of `record` end.
+  virtual bool adjoins(const ParameterRecord& record, const ParameterRecord& next) const = 0;
 
   /// The running backward pass has a closure that may write this gradient.
   virtual void expect_gradient(const ParameterRecord& record) = 0;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
-
 #include <utility>
 #include <vector>
 
@@ -22,6 +22,9 @@ struct Node {
   // The tensor's conversion to `Fanout`, shared by all its consumers.
   std::shared_ptr<Node> fanout;
   Buffer fanout_value;  // only if it is not the tensor's own
+
+  /// While these are set, the tensor is their sum, which its first reader has yet to compute.
+  std::array<Buffer, 2> addends;
 };
 
 /// What closures keep of a tensor whose value they do not need.

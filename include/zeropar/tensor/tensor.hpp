@@ -55,6 +55,7 @@ class Tensor {
   T* data() const { return buffer().template data<T>(); }
   const Buffer& buffer() const {
     context_->note_read(*node_, buffer_);
+    if (node_->addends[0]) add_up();
     return buffer_;
   }
 
@@ -63,6 +64,13 @@ class Tensor {
   Context<B>& context() const { return *context_; }
 
  private:
+  /// This also runs if the reader belongs to a later pipeline chunk, which needs the sum sent.
+  void add_up() const {
+    const auto [a, b] = std::exchange(node_->addends, {});
+    context_->rank().stream().run(detail::kernels::Add<T>{buffer_.data<T>(), a.template data<T>(),
+                                                          b.template data<T>(), size()});
+  }
+
   Context<B>* context_;
   Shape shape_;
   Buffer buffer_;

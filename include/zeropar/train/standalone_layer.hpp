@@ -27,6 +27,9 @@ class BoundParameters final : public ParameterStore {
   }
 
   Buffer value(const ParameterRecord& record) override { return Buffer::borrow(record.borrowed); }
+  bool adjoins(const ParameterRecord& /*record*/, const ParameterRecord& /*next*/) const override {
+    return false;
+  }
   void expect_gradient(const ParameterRecord& /*record*/) override {}
   void gradient_done(const ParameterRecord& /*record*/) override {}
 

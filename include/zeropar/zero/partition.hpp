@@ -76,12 +76,15 @@ class Partition {
       const bool gathered =
           stage == 3 && !persists && (sharding.shards.size() > 1 || options.offload_parameters);
       Flat& flat = flat_for(record, tp > 1 && record.split_dim.has_value(), gathered, sharding);
-      const Range range{flat.size, flat.size + record.local_shape().elements()};
-      flat.slots.push_back({&record, range});
-      flat.size = round_up(range.end, alignment);
-      locations_[to_size(record.index)] = {&flat, range};
+      const auto leader = std::ranges::find(flat.slots, record.follows, &Flat::Slot::record);
+      flat.slots.insert(leader == flat.slots.end() ? leader : leader + 1, {&record, {}});
     }
     for (Flat& flat : flats_) {
+      for (Flat::Slot& slot : flat.slots) {
+        slot.range = {flat.size, flat.size + slot.record->local_shape().elements()};
+        flat.size = round_up(slot.range.end, alignment);
+        locations_[to_size(slot.record->index)] = {&flat, slot.range};
+      }
       const Sharding& sharding = *flat.sharding;
       const Group& shards = sharding.shards;
       flat.size = round_up(flat.size, alignment * shards.size());
@@ -110,6 +113,13 @@ class Partition {
 
   const Flat& flat_of(const ParameterRecord& record) const { return *location(record).flat; }
   Index offset_of(const ParameterRecord& record) const { return location(record).range.begin; }
+
+  /// False if this stage does not hold them.
+  bool adjoins(const ParameterRecord& record, const ParameterRecord& next) const {
+    const Location &first = location(record), &second = location(next);
+    return first.flat != nullptr && first.flat == second.flat &&
+           first.range.end == second.range.begin;
+  }
 
   OwnedPiece owned_piece(const ParameterRecord& record) const {
     const auto& [flat, range] = location(record);

@@ -152,10 +152,9 @@ class ShardedState {
  private:
   static constexpr Index chunk = Index{1} << 20;
 
-  static ZeroOptions applicable(ZeroOptions options, int stage, [[maybe_unused]] Rank<B>& rank) {
+  static ZeroOptions applicable(ZeroOptions options, int stage, const Rank<B>& rank) {
     validate(options, stage);
-    bool on_cpu = B::is_host;
-    if constexpr (DryBackend<B>) on_cpu = rank.device().stands_for_cpu();
+    const bool on_cpu = rank.gpu_bytes() == 0;
     if (on_cpu) options.offload_optimizer = options.offload_parameters = false;
     options.overlap = options.overlap.value_or(!on_cpu);
     return options;

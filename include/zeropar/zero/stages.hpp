@@ -34,9 +34,13 @@ class Storage : public ParameterStore {
 template <Backend B, bool ShardsGradients, class Weights = ResidentWeights<B>>
 class ResidentStorage : public Storage {
  public:
-  explicit ResidentStorage(const ZeroSetup<B>& zero) : weights_(zero), gradients_(zero) {}
+  explicit ResidentStorage(const ZeroSetup<B>& zero)
+      : partition_(zero.partition), weights_(zero), gradients_(zero) {}
 
   Buffer value(const ParameterRecord& record) override { return weights_.value(record); }
+  bool adjoins(const ParameterRecord& record, const ParameterRecord& next) const override {
+    return record.borrowed == nullptr && partition_.adjoins(record, next);
+  }
   void expect_gradient(const ParameterRecord& record) override { gradients_.expect(record); }
   GradientTarget<float> gradient(const ParameterRecord& record) override {
     return gradients_.target(record);
@@ -60,7 +64,11 @@ class ResidentStorage : public Storage {
   void begin_backward(bool last) override { gradients_.begin_backward(last); }
   void end_backward() override { gradients_.end_backward(); }
 
+ protected:
+  const Partition& partition() const { return partition_; }
+
  private:
+  const Partition& partition_;
   bool training_ = false;
   Weights weights_;
   Gradients<B, ShardsGradients> gradients_;
@@ -72,11 +80,11 @@ class GatheringStorage final : public ResidentStorage<B, true> {
   using Base = ResidentStorage<B, true>;
 
  public:
-  explicit GatheringStorage(const ZeroSetup<B>& zero)
-      : Base(zero), partition_(zero.partition), gathered_(zero) {}
+  explicit GatheringStorage(const ZeroSetup<B>& zero) : Base(zero), gathered_(zero) {}
 
   Buffer value(const ParameterRecord& record) override {
-    return partition_.flat_of(record).gathered ? gathered_.value(record) : Base::value(record);
+    return this->partition().flat_of(record).gathered ? gathered_.value(record)
+                                                      : Base::value(record);
   }
   Held owned_weights(const Flat& flat) const override {
     return flat.gathered ? gathered_.owned(flat) : Base::owned_weights(flat);
@@ -91,7 +99,6 @@ class GatheringStorage final : public ResidentStorage<B, true> {
   }
 
  private:
-  const Partition& partition_;
   GatheredWeights<B> gathered_;
 };
 

@@ -304,6 +304,45 @@ TEST_CASE_TEMPLATE("CUDA SwiGLU", T, float, BFloat16, Float16) {
   }
 }
 
+TEST_CASE_TEMPLATE("CUDA SwiGLU on the halves of each row", T, float, BFloat16, Float16) {
+  Harness harness;
+  for (const MatrixSize size : {MatrixSize{0, 8}, {3, 0}, {5, 7}, {1100, 24}, {19, 2056}}) {
+    CAPTURE(size.columns);
+    const Index half = size.columns;
+    const Index n = size.rows * half;
+    harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+      const S* both = a.input(2 * n, with_extremes(1));
+      return kernels::SwiGluForward<S>{a.output(n), both, both + half, half, size.rows, 2 * half};
+    });
+    harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+      S* both = a.input(2 * n, uniform(1));
+      return kernels::SwiGluBackward<S>{
+          both, both + half, a.input(n, uniform(3)), both, both + half, half, size.rows, 2 * half};
+    });
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA Rotary on some columns of wider rows", T, float, BFloat16, Float16) {
+  Harness harness;
+  constexpr Index rows = 14, width = 3 * Index{16};
+  for (const Index pitch : {width + 16, width + 3}) {
+    for (const bool inverse : {false, true}) {
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        kernels::Rotary<S> k{a.input(rows * pitch, uniform(1)),
+                             a.input(rows * pitch, uniform(2)),
+                             a.floats(Index{7} * 16, uniform(3)),
+                             rows,
+                             7,
+                             3,
+                             16,
+                             inverse};
+        (inverse ? k.y_pitch : k.x_pitch) = pitch;
+        return k;
+      });
+    }
+  }
+}
+
 TEST_CASE_TEMPLATE("CUDA ColumnAffine", T, float, BFloat16, Float16) {
   Harness harness;
   for (const MatrixSize size :

@@ -52,21 +52,26 @@ void compute(Workers& workers, const kernels::ActivationBackward<T, Kind>& k) {
 }
 
 template <class T>
-void compute(Workers& workers, const kernels::SwiGluForward<T>& k) {
-  workers.for_elements(k.count, [k](auto lanes) ZEROPAR_INLINE {
-    lanes.store(k.y, math::activate<Activation::silu>(lanes.load(k.gate)).value * lanes.load(k.up));
-  });
+void compute(Workers& workers, const kernels::SwiGluForward<T>& all) {
+  for (Index row = 0; row < all.rows; ++row) {
+    workers.for_elements(all.count, [k = all.row(row)](auto lanes) ZEROPAR_INLINE {
+      lanes.store(k.y,
+                  math::activate<Activation::silu>(lanes.load(k.gate)).value * lanes.load(k.up));
+    });
+  }
 }
 
 template <class T>
-void compute(Workers& workers, const kernels::SwiGluBackward<T>& k) {
-  workers.for_elements(k.count, [k](auto lanes) ZEROPAR_INLINE {
-    const auto silu = math::activate<Activation::silu>(lanes.load(k.gate));
-    const auto dy = lanes.load(k.dy);
-    const auto up = lanes.load(k.up);
-    lanes.store(k.dgate, dy * up * silu.slope);
-    lanes.store(k.dup, dy * silu.value);
-  });
+void compute(Workers& workers, const kernels::SwiGluBackward<T>& all) {
+  for (Index row = 0; row < all.rows; ++row) {
+    workers.for_elements(all.count, [k = all.row(row)](auto lanes) ZEROPAR_INLINE {
+      const auto silu = math::activate<Activation::silu>(lanes.load(k.gate));
+      const auto dy = lanes.load(k.dy);
+      const auto up = lanes.load(k.up);
+      lanes.store(k.dgate, dy * up * silu.slope);
+      lanes.store(k.dup, dy * silu.value);
+    });
+  }
 }
 
 template <class T>

@@ -12,14 +12,15 @@ void compute(Workers& workers, const kernels::Rotary<T>& k) {
     const float* angles = k.table + (k.position_of(row) * k.head_size);
     const float direction = k.inverse ? -1.0F : 1.0F;
     for (Index head = 0; head < k.heads; ++head) {
-      const Index start = ((row * k.heads) + head) * k.head_size;
+      const T* x = k.x + (row * k.x_pitch) + (head * k.head_size);
+      T* y = k.y + (row * k.y_pitch) + (head * k.head_size);
       for_lanes(set, {0, pairs}, [&](auto lanes) ZEROPAR_INLINE {
         const auto cosine = lanes.load(angles);
         const auto sine = lanes.load(angles + pairs) * direction;
-        const auto low = lanes.load(k.x + start);
-        const auto high = lanes.load(k.x + start + pairs);
-        lanes.store(k.y + start, (low * cosine) - (high * sine));
-        lanes.store(k.y + start + pairs, (high * cosine) + (low * sine));
+        const auto low = lanes.load(x);
+        const auto high = lanes.load(x + pairs);
+        lanes.store(y, (low * cosine) - (high * sine));
+        lanes.store(y + pairs, (high * cosine) + (low * sine));
       });
     }
   });

@@ -2,6 +2,8 @@
 
 // An output may be an input, so each kernel loads everything before it stores anything.
 
+#include <numeric>
+
 #include "zeropar/backend/cuda/columns.hpp"
 #include "zeropar/backend/kernels.hpp"
 
@@ -85,33 +87,53 @@ void compute(Queue& queue, const kernels::ActivationBackward<T, Kind>& k) {
   launch_sweep(queue, activation_backward_kernel<T, Kind>, k, k.count, k.dx, k.dy, k.x);
 }
 
-template <class T>
-__global__ void swiglu_forward_kernel(kernels::SwiGluForward<T> k, SweepOf<T> sweep) {
-  sweep.for_each([&](auto lanes) {
-    const auto up = lanes.load(k.up);
-    lanes.store(k.y, math::activate<Activation::silu>(lanes.load(k.gate)).value * up);
-  });
+template <class T, int Width>
+ZEROPAR_DEVICE void swiglu_of(Lanes<Width> lanes, const kernels::SwiGluForward<T>& k) {
+  const auto up = lanes.load(k.up);
+  lanes.store(k.y, math::activate<Activation::silu>(lanes.load(k.gate)).value * up);
+}
+
+template <class T, int Width>
+ZEROPAR_DEVICE void swiglu_of(Lanes<Width> lanes, const kernels::SwiGluBackward<T>& k) {
+  const auto dy = lanes.load(k.dy);
+  const auto up = lanes.load(k.up);
+  const auto silu = math::activate<Activation::silu>(lanes.load(k.gate));
+  lanes.store(k.dgate, dy * up * silu.slope);
+  lanes.store(k.dup, dy * silu.value);
+}
+
+template <class SwiGlu, int Width>
+__global__ void swiglu_kernel(SwiGlu k, Sweep<Width> sweep) {
+  sweep.for_each([&](auto lanes) { swiglu_of(lanes, k); });
+}
+
+template <class SwiGlu, int Width>
+__global__ void swiglu_rows_kernel(SwiGlu k) {
+  const Lanes<Width> lanes{own_column<Width>()};
+  if (lanes.first >= k.count) return;
+  own_rows().until(k.rows, [&](Index row) { swiglu_of(lanes, k.row(row)); });
+}
+
+template <class T, class SwiGlu, class... Arrays>
+void launch_swiglu(Queue& queue, const SwiGlu& k, const Arrays*... arrays) {
+  if (k.rows == 1)
+    return launch_sweep(queue, swiglu_kernel<SwiGlu, pack_width<T>>, k, k.count, arrays...);
+  if (k.rows == 0) return;
+  const auto launch = [&]<int Width>(std::integral_constant<int, Width>) {
+    queue.launch(swiglu_rows_kernel<SwiGlu, Width>,
+                 ColumnTiling{}.shape(queue, k.rows, k.count / Width), k);
+  };
+  with_row_width<pack_width<T>>(launch, std::gcd(k.count, k.pitch), arrays...);
 }
 
 template <class T>
 void compute(Queue& queue, const kernels::SwiGluForward<T>& k) {
-  launch_sweep(queue, swiglu_forward_kernel<T>, k, k.count, k.y, k.gate, k.up);
-}
-
-template <class T>
-__global__ void swiglu_backward_kernel(kernels::SwiGluBackward<T> k, SweepOf<T> sweep) {
-  sweep.for_each([&](auto lanes) {
-    const auto dy = lanes.load(k.dy);
-    const auto up = lanes.load(k.up);
-    const auto silu = math::activate<Activation::silu>(lanes.load(k.gate));
-    lanes.store(k.dgate, dy * up * silu.slope);
-    lanes.store(k.dup, dy * silu.value);
-  });
+  launch_swiglu<T>(queue, k, k.y, k.gate, k.up);
 }
 
 template <class T>
 void compute(Queue& queue, const kernels::SwiGluBackward<T>& k) {
-  launch_sweep(queue, swiglu_backward_kernel<T>, k, k.count, k.dgate, k.dup, k.dy, k.gate, k.up);
+  launch_swiglu<T>(queue, k, k.dgate, k.dup, k.dy, k.gate, k.up);
 }
 
 /// Adding it changes no value, not even the sign of a zero.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "zeropar/backend/cuda/columns.hpp"
 #include "zeropar/backend/kernels.hpp"
@@ -32,11 +33,12 @@ __global__ void rotary_kernel(kernels::Rotary<T> k) {
     const Vec<Width> sine = lanes.load(angles + pairs) * (k.inverse ? -1.0F : 1.0F);
     rows.until(k.rows, [&](Index row) {
       heads.until(k.heads, [&](Index head) {
-        const Index start = ((row * k.heads) + head) * k.head_size;
-        const Vec<Width> low = lanes.load(k.x + start);
-        const Vec<Width> high = lanes.load(k.x + start + pairs);
-        lanes.store(k.y + start, (low * cosine) - (high * sine));
-        lanes.store(k.y + start + pairs, (high * cosine) + (low * sine));
+        const T* x = k.x + (row * k.x_pitch) + (head * k.head_size);
+        T* y = k.y + (row * k.y_pitch) + (head * k.head_size);
+        const Vec<Width> low = lanes.load(x);
+        const Vec<Width> high = lanes.load(x + pairs);
+        lanes.store(y, (low * cosine) - (high * sine));
+        lanes.store(y + pairs, (high * cosine) + (low * sine));
       });
     });
   });
@@ -57,7 +59,8 @@ void compute(Queue& queue, const kernels::Rotary<T>& k) {
     queue.launch(rotary_kernel<T, Width>,
                  {extents(blocks, slices), extents(across, warp_threads / across, warps)}, k);
   };
-  with_row_width<pack_width<T>>(launch, pairs, k.y, k.x, k.table);
+  with_row_width<pack_width<T>>(launch, std::gcd(pairs, std::gcd(k.y_pitch, k.x_pitch)), k.y, k.x,
+                                k.table);
 }
 
 }  // namespace zeropar::detail::cuda

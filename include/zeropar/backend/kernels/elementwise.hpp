@@ -46,13 +46,19 @@ struct ActivationBackward {
   Index count;
 };
 
-/// y = silu(gate) * up
+/// y[rows, count] = silu(gate) * up. The rows of `gate` and `up`, and of their gradients, lie
+/// `pitch` elements apart.
 template <Real T>
 struct SwiGluForward {
   T* y;
   const T* gate;
   const T* up;
   Index count;
+  Index rows = 1, pitch = 0;
+
+  ZEROPAR_HOST_DEVICE SwiGluForward row(Index r) const {
+    return {y + (r * count), gate + (r * pitch), up + (r * pitch), count};
+  }
 };
 
 template <Real T>
@@ -63,6 +69,12 @@ struct SwiGluBackward {
   const T* gate;
   const T* up;
   Index count;
+  Index rows = 1, pitch = 0;
+
+  ZEROPAR_HOST_DEVICE SwiGluBackward row(Index r) const {
+    const Index at = r * pitch;
+    return {dgate + at, dup + at, dy + (r * count), gate + at, up + at, count};
+  }
 };
 
 /// y[rows, columns] = x * factor[columns] + bias[columns]. Either vector may be null.
@@ -87,6 +99,7 @@ struct Rotary {
   bool inverse;
   PositionMap positions{};
   DocumentTable documents{};
+  Index y_pitch = heads * head_size, x_pitch = heads * head_size;  // from row to row
 
   ZEROPAR_HOST_DEVICE Index position_of(Index row) const {
     return documents.position_in_document(row / sequence, positions.global(row % sequence));

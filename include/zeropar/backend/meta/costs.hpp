@@ -70,11 +70,11 @@ Cost cost_of(const kernels::ActivationBackward<T, Kind>& k) {
 }
 template <class T>
 Cost cost_of(const kernels::SwiGluForward<T>& k) {
-  return passes<T>(k.count, 3, 1);
+  return passes<T>(k.rows * k.count, 3, 1);
 }
 template <class T>
 Cost cost_of(const kernels::SwiGluBackward<T>& k) {
-  return passes<T>(k.count, 5, 1);
+  return passes<T>(k.rows * k.count, 5, 1);
 }
 template <class T>
 Cost cost_of(const kernels::Rotary<T>& k) {

@@ -14,14 +14,17 @@ namespace detail::meta {
 /// Its memory is only addresses, in a range that no process has.
 class Device {
  public:
-  explicit Device(const DeviceOptions& options, bool stands_for_cpu = false,
+  static constexpr Index usual_gpu_bytes = Index{80} << 30;
+
+  /// It stands for a GPU of `gpu_bytes`, or for the CPU if that is 0.
+  explicit Device(const DeviceOptions& options, Index gpu_bytes = usual_gpu_bytes,
                   bool keeps_operations = true)
       : options_(options),
         shared_(std::make_shared<Shared>(keeps_operations)),
-        for_cpu_(stands_for_cpu) {}
+        gpu_bytes_(gpu_bytes) {}
 
   Recording& recording() const { return shared_->recording; }
-  bool stands_for_cpu() const { return for_cpu_; }
+  Index gpu_bytes() const { return gpu_bytes_; }
   bool is_host_side() const { return host_side_; }
 
   /// What an offloaded update runs on.
@@ -67,7 +70,7 @@ class Device {
 
   DeviceOptions options_;
   std::shared_ptr<Shared> shared_;
-  bool for_cpu_;
+  Index gpu_bytes_;
   bool host_side_ = false;
 };
 

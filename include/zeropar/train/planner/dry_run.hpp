@@ -27,6 +27,8 @@ struct DryRunOptions {
   bool on_cpu = false;
   /// How many ranks run at once; 0 is one for each core.
   int threads = 0;
+  /// The bytes of the GPU that it stands for, which decide how many rows `head_loss` takes at once.
+  double memory = detail::meta::Device::usual_gpu_bytes;
 };
 
 /// What `dry_run` saw.
@@ -94,11 +96,13 @@ DryRun dry_run(const Mesh& mesh, const DryRunOptions& options,
   mesh.validate();
   const std::vector<int> chosen = detail::ranks_to_run(mesh, options.ranks);
   const std::vector<int> leaders = mesh.peers(0, {Axis::pp});
+  const auto gpu_bytes =
+      options.on_cpu ? 0 : static_cast<Index>(std::clamp(options.memory, 1.0, 0x1p60));
   DryRun result{mesh, std::vector<RankRun>(chosen.size())};
   detail::run_tasks(chosen.size(), options.threads, [&](std::size_t place) {
     RankRun& run = result.ranks[place];
     run.rank = chosen[place];
-    Meta::Device device({}, options.on_cpu, std::ranges::binary_search(leaders, run.rank));
+    Meta::Device device({}, gpu_bytes, std::ranges::binary_search(leaders, run.rank));
     detail::meta::Recording& recording = device.recording();
     Rank<B> rank(
         mesh, device,

@@ -186,6 +186,7 @@ class LayoutSearch {
 
   DryRun dry(const LayoutChoice& choice, DryRunOptions options) const {
     options.on_cpu = o_.hardware.is_cpu;
+    options.memory = o_.hardware.memory;
     return dry_run<B>(choice.mesh, options, [&](Rank<B>& rank) { runner_(rank, choice); });
   }
 
