@@ -19,7 +19,7 @@ JOINED = [
     r"examples/(train/(?!no_cuda)|plan/(?!no_cuda|main)).*\.cpp|examples/plan/no_cuda\.cpp",
     r"tests/gpu/(.*_test|on_cpu)\.cpp|tests/(train/allocation_test|support/instances)\.cpp"
     r"|benchmarks/cuda/step_counts\.cpp",
-    r"examples/(train|plan)/cuda\.cu",
+    r"examples/(train|train/check|plan)/cuda\.cu",
     r"tests/gpusim/(cublas|nccl)/.*\.cpp",
     r"tests/gpusim/(memory|runtime)/.*\.cpp",
     r"tests/gpusim/ptx/.*\.cpp",

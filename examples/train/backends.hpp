@@ -8,9 +8,11 @@ struct Job;
 
 bool cpu_prefers_bf16();
 void train_on_cpu(const Job& job);
+void check_cpu(const Job& job);
 
-// From cuda.cu, or from no_cuda.cpp in a build without the toolkit.
+// From cuda.cu and check/cuda.cu, or from no_cuda.cpp in a build without the toolkit.
 bool has_gpu();
 void train_on_cuda(const Job& job);
+void check_cuda(const Job& job);
 
 }  // namespace train

@@ -41,12 +41,8 @@ void train_on(const Job& job) {
   void (*run)(const Job&, zp::Rank<B>&) = nullptr;
   select_types(job.settings, job.flags.sequence_parallel,
                [&]<class Policy, class Model>() { run = &train_rank<Policy, Model, B>; });
-  const zp::LaunchOptions options{.threads = job.flags.threads,
-                                  .deadline = std::chrono::seconds(job.flags.deadline),
-                                  .share_device = job.flags.share_device,
-                                  .rendezvous = job.flags.rendezvous,
-                                  .attention = job.flags.attention};
-  zp::launch<B>(job.settings.mesh, options, [&](zp::Rank<B>& rank) { run(job, rank); });
+  zp::launch<B>(job.settings.mesh, job.launch_options(),
+                [&](zp::Rank<B>& rank) { run(job, rank); });
 }
 
 }  // namespace train

@@ -311,6 +311,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
 
   count("--deadline", flags.deadline, 1, 1 << 24, "Seconds that a rank waits for its peers")
       ->capture_default_str();
+  app.add_flag("--check", flags.check,
+               "Test this machine and the ranks of --mesh, print a table, and stop");
 
   app.option_defaults()->group("CUDA");
   app.add_flag("--share-device", flags.share_device, "Put all ranks on the first GPU");
@@ -381,6 +383,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   } catch (const CLI::ParseError& error) {
     throw std::runtime_error(concat(error.what(), " (see --help)"));
   }
+  // A check promises its answer within a minute, also if a link is dead.
+  if (flags.check && app.count("--deadline") == 0) flags.deadline = 45;
   parse_mesh(mesh, flags);
   parse_offload(offload, flags);
   parse_axis_order(axis_order, flags.mesh);

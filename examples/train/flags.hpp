@@ -55,6 +55,7 @@ struct Flags {
   std::string config;
   std::vector<std::string> overrides;
   bool print_config = false;
+  bool check = false;
   std::vector<KeyFlag> keys;
   std::optional<zeropar::DType> precision;
   std::optional<bool> autocast;

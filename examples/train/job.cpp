@@ -119,6 +119,14 @@ Job::Job(const Flags& requested, zp::DType precision)
   }
 }
 
+zp::LaunchOptions Job::launch_options() const {
+  return {.threads = flags.threads,
+          .deadline = std::chrono::seconds(flags.deadline),
+          .share_device = flags.share_device,
+          .rendezvous = flags.rendezvous,
+          .attention = flags.attention};
+}
+
 void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
                         const std::string& device, Index state_bytes) const {
   const zp::ZeroOptions& zero = settings.options.zero;

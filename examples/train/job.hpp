@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "design.hpp"
+#include "zeropar/comm/launch.hpp"
 #include "zeropar/models/model_export.hpp"
 #include "zeropar/models/peft_import.hpp"
 #include "zeropar/train/data/loader.hpp"
@@ -32,6 +33,7 @@ struct Job : Design {
   /// `precision` is the back end's favourite.
   Job(const Flags& requested, zeropar::DType precision);
 
+  zeropar::LaunchOptions launch_options() const;
   void print_summary(const std::deque<zeropar::ParameterRecord>& parameters,
                      const std::string& device, Index state_bytes) const;
 

@@ -19,6 +19,8 @@ int main(int argc, char** argv) {
     }
     if (flags->print_config) {
       if (train::is_first_process()) train::print(job.settings.json);
+    } else if (flags->check) {
+      cuda ? train::check_cuda(job) : train::check_cpu(job);
     } else if (cuda) {
       train::train_on_cuda(job);
     } else {

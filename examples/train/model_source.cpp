@@ -80,6 +80,9 @@ std::shared_ptr<const zp::Safetensors> model_weights(const std::string& model) {
   return nullptr;
 }
 
+Index head_size_of(const zp::LlamaConfig& config) { return config.head_size; }
+Index head_size_of(const zp::GptConfig& config) { return config.head_size(); }
+
 ModelSource open_model(zp::ModelConfig config, const std::string& name, const Flags& flags,
                        const char* prefix) {
   const auto complete = [&](auto& c) {
@@ -91,6 +94,7 @@ ModelSource open_model(zp::ModelConfig config, const std::string& name, const Fl
                        c.vocabulary,
                        c.hidden,
                        c.heads,
+                       head_size_of(c.resolved()),
                        c.layers};
   };
   return std::visit(complete, config);

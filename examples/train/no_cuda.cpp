@@ -9,3 +9,5 @@ void train::train_on_cuda(const Job& /*job*/) {
       "--backend cuda needs a build with CUDA, but this one found no CUDA toolkit (12 or newer) "
       "with NCCL; install them, delete the build folder and build again");
 }
+
+void train::check_cuda(const Job& job) { train_on_cuda(job); }

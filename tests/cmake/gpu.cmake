@@ -6,7 +6,7 @@ set(ZEROPAR_GPUSIM AUTO CACHE STRING "Run the CUDA tests in the simulator: AUTO,
 file(GLOB kernel_tests RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS backend/cuda/*_test.cu)
 zeropar_joined(cuda_kernel_tests.cu ${kernel_tests})
 zeropar_joined(cuda_tests.cu gpu/on_gpu.cu gpu/embedding_test.cu ${kernel_tests})
-zeropar_joined(gpu_tests_host.cpp gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/offload_test.cpp
+zeropar_joined(gpu_tests_host.cpp gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/fusion_test.cpp gpu/offload_test.cpp
                gpu/on_cpu.cpp gpu/planner_test.cpp gpu/training_test.cpp gpu/variants_test.cpp)
 set(two_processes ${CMAKE_CURRENT_SOURCE_DIR}/gpu/two_processes.sh)
 
@@ -20,7 +20,7 @@ function(zeropar_cuda_train_tests label program result)
     zeropar_train_test(${label}.train_${ranks} ${program} train_cuda ${ranks})
     list(APPEND ${result} ${label}.train_${ranks})
   endforeach()
-  foreach(script train_config train_long_run train_variants)
+  foreach(script train_config train_long_run train_variants check)
     zeropar_train_test(${label}.${script} ${program} ${script} cuda)
     list(APPEND ${result} ${label}.${script})
   endforeach()
@@ -74,6 +74,7 @@ zeropar_test(gpusim.processes_on_one_gpu ${CMAKE_COMMAND} -E env GPUSIM_DEVICES=
 set(simulated gpusim.back_end gpusim.processes gpusim.processes_on_one_gpu)
 if(TARGET train)
   zeropar_gpusim_library(simulated_train_cuda SOURCES ${PROJECT_SOURCE_DIR}/examples/train/cuda.cu
+                         ${PROJECT_SOURCE_DIR}/examples/train/check/cuda.cu
                          LIBRARIES simulated_attention ${zeropar_mpi_if_found} HOST_OPTIONS -O0
                          OPTIONS ${shared_attention})
   add_executable(simulated_train)

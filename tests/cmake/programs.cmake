@@ -60,7 +60,7 @@ function(zeropar_train_test name program script)
 endfunction()
 
 zeropar_train_test(train_program train train)
-foreach(script train_config train_long_run train_variants trace)
+foreach(script train_config train_long_run train_variants trace check)
   zeropar_train_test(${script} train ${script} cpu)
 endforeach()
 zeropar_test(plan_program ${programs}/plan_test.sh $<TARGET_FILE:plan> $<TARGET_FILE:train> ${fixtures})

@@ -1,0 +1,269 @@
+#pragma once
+
+// A small problem for each family of kernels, forward and backward.
+
+#include <array>
+#include <cmath>
+#include <exception>
+#include <utility>
+#include <vector>
+
+#include "bench.hpp"
+#include "zeropar/backend/kernels.hpp"
+#include "zeropar/backend/portable/divergence.hpp"
+#include "zeropar/backend/portable/layer_norm.hpp"
+#include "zeropar/backend/portable/routing.hpp"
+
+namespace train::check {
+
+namespace kernels = zp::detail::kernels;
+
+/// Calls that make arrays stand in braces or in statements, where all compilers keep their order.
+template <class Stream, zp::Real T>
+class KernelTrials {
+ public:
+  /// `head_size` is the model's.
+  static void run_all(Stream& stream, zp::MemoryPool& memory, Index head_size,
+                      std::vector<Trial>& trials) {
+    using Family = std::pair<const char*, void (KernelTrials::*)()>;
+    for (const auto& [name, work] :
+         std::array{Family{"copies and conversions", &KernelTrials::conversions},
+                    Family{"matrix products", &KernelTrials::products},
+                    Family{"element-wise operations", &KernelTrials::elementwise},
+                    Family{"norms", &KernelTrials::norms},
+                    Family{"rotary positions", &KernelTrials::rotary},
+                    Family{"attention", &KernelTrials::attention},
+                    Family{"dropout", &KernelTrials::dropout},
+                    Family{"embeddings", &KernelTrials::embeddings},
+                    Family{"losses", &KernelTrials::losses}, Family{"sums", &KernelTrials::sums},
+                    Family{"routing to experts", &KernelTrials::routing},
+                    Family{"optimizers", &KernelTrials::optimizers}}) {
+      Trial& trial = trials.emplace_back(Trial{name, zp::dtype_of<T>});
+      try {
+        KernelTrials one(stream, memory, head_size);
+        (one.*work)();
+        trial.outputs = one.bench_.read();
+      } catch (const std::exception& error) {
+        trial.error = error.what();
+      }
+    }
+  }
+
+ private:
+  static constexpr Index rows = 24, columns = 264, size = rows * columns;
+
+  KernelTrials(Stream& stream, zp::MemoryPool& memory, Index head_size)
+      : bench_(stream, memory), head_size_(head_size) {}
+
+  T* input(Index count = size) { return bench_.template random<T>(count); }
+  T* output(const char* name, Index count = size) { return bench_.template output<T>(name, count); }
+  float* floats(const char* name, Index count) {
+    return bench_.template output<float>(name, count);
+  }
+  const float* number(float value) { return bench_.copy_of(std::vector{value}); }
+
+  void conversions() {
+    constexpr Index run = 40 * zp::bytes_of<T>;
+    bench_.run(kernels::Copy{output("copied rows", rows * 40), input(), run, rows, run,
+                             columns * zp::bytes_of<T>});
+    bench_.run(kernels::Initialize{
+        floats("initial weights", size), size, 0, {}, 1, 2, kernels::Distribution::normal, 1.0F});
+    if constexpr (!std::is_same_v<T, float>) {
+      bench_.run(kernels::Convert<T, float>{floats("the widened array", size), input(), size});
+      bench_.run(kernels::Convert<float, T>{output("the rounded array"),
+                                            bench_.template random<float>(size), size});
+    }
+  }
+
+  /// The three of a linear layer.
+  void products() {
+    constexpr Index out = 72;
+    const T *x = input(), *w = input(out * columns), *dy = input(rows * out);
+    float* dw = bench_.output("dw", out * columns, bench_.template random<float>(out * columns));
+    bench_.run(kernels::Gemm<T, T>{output("y", rows * out), x, w, rows, out, columns, false, true});
+    bench_.run(kernels::Gemm<T, T>{output("dx"), dy, w, rows, columns, out});
+    bench_.run(kernels::Gemm<T, float>{dw, dy, x, out, columns, rows, true, false, true});
+  }
+
+  void elementwise() {
+    constexpr auto gelu = zp::detail::Activation::gelu;
+    const T *a = input(), *b = input(), *dy = input();
+    bench_.run(kernels::Add<T>{output("the sum"), a, b, size});
+    bench_.run(kernels::ColumnAffine<T>{output("the biased rows"), a, b, dy, rows, columns});
+    bench_.run(kernels::ActivationForward<T, gelu>{output("GELU"), a, size});
+    bench_.run(kernels::ActivationBackward<T, gelu>{output("GELU's gradient"), dy, a, size});
+    bench_.run(kernels::SwiGluForward<T>{output("SwiGLU"), a, b, size});
+    T* both = output("SwiGLU's gradients", 2 * size);
+    const T* halves = input(2 * size);
+    bench_.run(kernels::SwiGluBackward<T>{both, both + columns, dy, halves, halves + columns,
+                                          columns, rows, 2 * columns});
+  }
+
+  void norms() {
+    const T *x = input(), *weight = input(columns), *dy = input();
+    T* sum = output("the residual sum");
+    float* inverses = floats("RMSNorm's inverses", rows);
+    bench_.run(kernels::RmsNormForward<T>{output("RMSNorm"), inverses, x, weight, rows, columns,
+                                          1e-6F, input(), sum});
+    bench_.run(kernels::RmsNormBackward<T>{output("RMSNorm's dx"), floats("RMSNorm's dw", columns),
+                                           dy, sum, inverses, weight, rows, columns, false, false});
+    T* standard = output("the standardised rows");
+    inverses = floats("LayerNorm's inverses", rows);
+    bench_.run(kernels::LayerNormForward<T>{
+        {}, output("LayerNorm"), standard, inverses, x, weight, dy, rows, columns, 1e-5F});
+    bench_.run(kernels::LayerNormBackward<T>{
+        {}, output("LayerNorm's dx"), dy, standard, inverses, weight, rows, columns, false});
+  }
+
+  void rotary() {
+    const Index count = rows * 3 * 32;
+    bench_.run(kernels::Rotary<T>{output("the turned heads", count), input(count),
+                                  bench_.template random<float>(rows * 32), rows, rows / 2, 3, 32,
+                                  false});
+  }
+
+  /// With grouped heads, over more than one tile, with and without packed documents.
+  void attention() {
+    constexpr Index length = 136;
+    attend(length, {}, {});
+    auto* spans = bench_.template zeros<kernels::Span>(length);
+    bench_.run(kernels::FindDocuments{spans, bench_.ids(length, 30), 1, length, 0});
+    attend(length, {}, {{spans, length}});
+  }
+
+  void dropout() {
+    const kernels::Noise noise{bench_.template zeros<kernels::StepState>(1), 1, 0, 16384, 4.0F / 3};
+    bench_.run(kernels::Dropout<T>{
+        output("the kept elements"), input(), 2, rows / 2, columns, {}, {}, noise});
+    attend(40, {noise}, {});
+  }
+
+  void attend(Index length, const kernels::AttentionDropout& dropping,
+              const kernels::AttentionDocuments& documents) {
+    const float scale = 1.0F / std::sqrt(static_cast<float>(head_size_));
+    const kernels::AttentionShape shape{1, length, 2, 1, head_size_, scale, true};
+    const Index keys = length * head_size_;
+    const kernels::AttentionForward<T> f{output("attention's output", 2 * keys),
+                                         floats("attention's log-sum-exp", 2 * length),
+                                         input(2 * keys),
+                                         input(keys),
+                                         input(keys),
+                                         shape,
+                                         dropping,
+                                         documents};
+    bench_.run(f);
+    bench_.run(kernels::AttentionBackward<T>{output("dq", 2 * keys), output("dk", keys),
+                                             output("dv", keys), input(2 * keys), f.q, f.k, f.v,
+                                             f.out, f.log_sum_exp, shape, dropping, documents});
+  }
+
+  void embeddings() {
+    constexpr Index words = 10;
+    const zp::Token* ids = bench_.ids(rows, words);
+    bench_.run(kernels::EmbeddingForward<T>{output("the rows"), input(words * columns), ids, rows,
+                                            columns, 0, words});
+    bench_.run(kernels::EmbeddingBackward<T>{floats("the table's gradient", words * columns),
+                                             input(), ids, rows, columns, 0, words});
+  }
+
+  void losses() {
+    // Far apart, since a small divergence is a difference of nearly equal numbers.
+    const T* logits = bench_.template random<T>(size, -4.0F, 4.0F);
+    const T* teacher = bench_.template random<T>(size, -4.0F, 4.0F);
+    const kernels::Targets targets{bench_.ids(rows, columns), nullptr, rows};
+    auto* summaries = bench_.template zeros<kernels::RowSummary>(rows);
+    float* log_sum_exp = floats("the log-sum-exp", rows);
+    bench_.run(kernels::SummarizeLogits<T>{summaries, logits, targets, columns, 0});
+    bench_.run(kernels::CrossEntropyForward{floats("the cross-entropy", 1), log_sum_exp, summaries,
+                                            1, targets});
+    bench_.run(kernels::CrossEntropyBackward<T>{output("its gradient"), logits, log_sum_exp,
+                                                number(1.0F), targets, columns, 0});
+    auto* pairs = bench_.template zeros<kernels::PairSummary>(rows);
+    auto* totals = bench_.template zeros<kernels::PairTotals>(rows);
+    bench_.run(kernels::SummarizePairs<T>{{}, pairs, logits, teacher, rows, columns, 1.0F});
+    bench_.run(
+        kernels::JoinPairs{{}, floats("the divergence", rows), totals, pairs, 1, targets, 1.0F});
+    bench_.run(kernels::DivergenceBackward<T>{{},
+                                              output("the divergence's gradient"),
+                                              logits,
+                                              teacher,
+                                              totals,
+                                              number(1.0F),
+                                              targets,
+                                              rows,
+                                              columns,
+                                              1.0F});
+  }
+
+  void sums() {
+    const T* x = bench_.template random<T>(size, 0.0F, 1.0F);
+    bench_.run(kernels::Total<T>{floats("the total", 1), x, size});
+    bench_.run(kernels::ColumnSum<T>{floats("the columns' sums", columns), x, nullptr, rows,
+                                     columns, false});
+    bench_.run(kernels::NormPart<T>{floats("the squared norm", 1), x, size, 2.0F, number(2.0F)});
+  }
+
+  void routing() {
+    constexpr Index experts = 8;
+    const kernels::Routing r{zp::Gate::naive,
+                             {1, rows, rows, {}},
+                             experts,
+                             2,
+                             rows,
+                             floats("the experts' probabilities", rows * experts),
+                             bench_.template zeros<kernels::Choice>(2 * rows),
+                             bench_.template zeros<kernels::Load>(experts),
+                             bench_.template zeros<kernels::RowNumber>(2 * rows),
+                             floats("the chosen experts' weights", 2 * rows)};
+    bench_.run(kernels::ChooseExperts{{}, r, bench_.template random<float>(rows * experts), {}});
+    bench_.run(kernels::AdmitTokens{{}, r});
+  }
+
+  void optimizers() {
+    if constexpr (!std::is_same_v<T, float>) {  // the same kernels serve fp32 weights
+      namespace rules = zp::detail::rules;
+      const auto moments = rules::Moments::of(0.9, 0.999, 1e-8F);
+      update("AdamW's weights", rules::Adam{moments, true});
+      update("SGD's weights", rules::Sgd<1>{0.9F, 0.0F, false});
+      update("LAMB's weights", rules::Lamb<false>{moments, true, 0.0F, 10.0F,
+                                                  bench_.template random<float>(2, 1.0F, 2.0F)});
+    }
+  }
+
+  template <class Rule>
+  void update(const char* name, const Rule& rule) {
+    kernels::StepState step{};
+    step.applied_updates = 2;
+    step.learning_rate = 0.1F;
+    step.clip_factors[0] = step.loss_scale = step.inverse_bias1 = step.inverse_bias2 = 1.0F;
+    const auto state = [&] { return bench_.template random<float>(size, 0.5F, 1.0F); };
+    bench_.run(kernels::Update<Rule, T>{{bench_.output(name, size, state()),
+                                         {state(), state()},
+                                         state(),
+                                         size,
+                                         bench_.copy_of(std::vector{step}),
+                                         1.0F,
+                                         0.1F,
+                                         0},
+                                        output("the rounded weights"),
+                                        rule});
+  }
+
+  Bench<Stream> bench_;
+  Index head_size_;
+};
+
+/// Every family in every dtype.
+template <class Stream>
+std::vector<Trial> try_kernels(Stream& stream, zp::MemoryPool& memory, Index head_size) {
+  std::vector<Trial> trials;
+  KernelTrials<Stream, float>::run_all(stream, memory, head_size, trials);
+  KernelTrials<Stream, zp::BFloat16>::run_all(stream, memory, head_size, trials);
+  KernelTrials<Stream, zp::Float16>::run_all(stream, memory, head_size, trials);
+  return trials;
+}
+
+/// The same on one thread of the CPU, without its vector extensions and without oneDNN.
+std::vector<Trial> reference_trials(Index head_size);
+
+}  // namespace train::check
