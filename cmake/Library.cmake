@@ -10,6 +10,8 @@
 #   zeropar::zeropar      all of these that exist
 #   zeropar::precompiled  cpu and mpi, with what no model changes built once in the consumer's tree
 
+include(${CMAKE_CURRENT_LIST_DIR}/Nvidia.cmake)
+
 # Imported, so that a consumer can export its own targets that link them.
 function(zeropar_interface name)
   add_library(zeropar::${name} INTERFACE IMPORTED GLOBAL)
@@ -115,16 +117,18 @@ endfunction()
 
 set(zeropar_cuda_needs "the CUDA toolkit 12 or newer (CUDAToolkit_ROOT) and NCCL (NCCL_HOME)")
 function(zeropar_add_cuda)
+  zeropar_choose_toolkit()
   find_package(CUDAToolkit 12 QUIET)
   if(NOT CUDAToolkit_FOUND)
+    message(STATUS "zeropar: no CUDA toolkit 12 or newer, so there is no CUDA back end; "
+                   "put its nvcc on PATH, or set CUDA_HOME")
     return()
   endif()
-  find_path(ZEROPAR_NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME
-            PATH_SUFFIXES include)
-  find_library(ZEROPAR_NCCL_LIBRARY NAMES nccl libnccl.so.2
-               HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_HOME PATH_SUFFIXES lib)
-  if(NOT ZEROPAR_NCCL_HEADERS OR NOT ZEROPAR_NCCL_LIBRARY)
-    message(STATUS "zeropar: found CUDA but no NCCL (set NCCL_HOME), so there is no CUDA back end")
+  zeropar_find_nvidia(NCCL nccl.h nccl 2 nccl)
+  if(NOT ZEROPAR_NCCL_LIBRARY)
+    message(STATUS "zeropar: found CUDA ${CUDAToolkit_VERSION} but no NCCL, so there is no CUDA back end; "
+                   "run `pip install nvidia-nccl-cu${CUDAToolkit_VERSION_MAJOR}`, or set NCCL_HOME to the "
+                   "folder that has include/nccl.h and lib/libnccl.so.2")
     return()
   endif()
   # The static runtime opens the driver on first use, so a program still starts without one. A host

@@ -12,7 +12,7 @@ write_basic_package_version_file(zeroparConfigVersion.cmake COMPATIBILITY SameMa
 
 install(DIRECTORY include/zeropar TYPE INCLUDE)
 install(DIRECTORY cmake/precompiled DESTINATION ${destination})
-install(FILES cmake/Library.cmake ${PROJECT_BINARY_DIR}/zeroparConfig.cmake
+install(FILES cmake/Library.cmake cmake/Nvidia.cmake ${PROJECT_BINARY_DIR}/zeroparConfig.cmake
               ${PROJECT_BINARY_DIR}/zeroparConfigVersion.cmake DESTINATION ${destination})
 install(FILES LICENSE TYPE DOC)
 

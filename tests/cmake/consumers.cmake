@@ -21,3 +21,6 @@ if(TARGET zeropar::cuda)
   zeropar_consumer_test(package_cuda package ${with_cuda})
   zeropar_consumer_test(archive_cuda archive ${with_cuda})
 endif()
+
+# The search for NVIDIA's libraries, in mock folders.
+zeropar_test(find_nvidia ${CMAKE_CURRENT_SOURCE_DIR}/packaging/find_nvidia.sh ${CMAKE_COMMAND})
