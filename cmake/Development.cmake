@@ -47,17 +47,11 @@ if(TARGET zeropar::cuda)
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # This machine's GPU, or else sm_80 with the PTX that newer ones compile for themselves.
-    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                    OUTPUT_VARIABLE capabilities ERROR_QUIET)
-    set(architecture 80)
-    if(capabilities MATCHES "^([89]|[1-9][0-9])\\.([0-9])")
-      set(architecture ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
-    endif()
-    set(CMAKE_CUDA_ARCHITECTURES ${architecture} CACHE STRING "")
-  endif()
-  set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
+  include(${CMAKE_CURRENT_LIST_DIR}/Architectures.cmake)
+  zeropar_set_architectures(${CUDAToolkit_NVCC_EXECUTABLE})
+  # nvcc's own -O2 would come last on the host compiler's command line, and undo a target's -O0.
+  # Device code is optimised either way.
+  set(CMAKE_CUDA_FLAGS_RELEASE "-Xcompiler=-O2 -DNDEBUG" CACHE STRING "")
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
   enable_language(CUDA)
   target_compile_options(zeropar_warnings INTERFACE
