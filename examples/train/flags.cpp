@@ -8,6 +8,7 @@
 #include <map>
 #include <set>
 #include <stdexcept>
+#include <type_traits>
 #include <utility>
 
 #include "keyed_flags.hpp"
@@ -89,9 +90,14 @@ void parse_offload(const std::vector<std::string>& parts, Flags& flags) {
   }
 }
 
+template <class T>
+struct Unwrapped : std::type_identity<T> {};
+template <class T>
+struct Unwrapped<std::optional<T>> : std::type_identity<T> {};
+
 /// `T` without `std::optional`.
 template <class T>
-using Plain = typename decltype(std::optional(std::declval<T>()))::value_type;
+using Plain = typename Unwrapped<T>::type;
 
 }  // namespace
 

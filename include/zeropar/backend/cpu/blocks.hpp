@@ -80,6 +80,12 @@ void copy_into_strips(Isa isa, float* to, Index width, Index stride, Rows<From> 
   });
 }
 
+#if __has_builtin(__builtin_shufflevector)
+#define ZEROPAR_SHUFFLE __builtin_shufflevector
+#else  // g++ 11
+#define ZEROPAR_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype((a) < (b)){__VA_ARGS__})
+#endif
+
 /// to[lanes, lanes] = the transpose of from, for registers of 4 or 8.
 template <class Set, class From, class To>
 ZEROPAR_INLINE inline void transpose_square(Rows<To> to, Rows<From> from) {
@@ -90,11 +96,11 @@ ZEROPAR_INLINE inline void transpose_square(Rows<To> to, Rows<From> from) {
   // Interleaving rows two apart and then neighbours transposes each square of four.
   const auto interleave = [](Floats* out, const Floats& a, const Floats& b) ZEROPAR_INLINE {
     if constexpr (Set::lanes == 4) {
-      out[0] = __builtin_shufflevector(a, b, 0, 4, 1, 5);
-      out[1] = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+      out[0] = ZEROPAR_SHUFFLE(a, b, 0, 4, 1, 5);
+      out[1] = ZEROPAR_SHUFFLE(a, b, 2, 6, 3, 7);
     } else {
-      out[0] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
-      out[1] = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
+      out[0] = ZEROPAR_SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+      out[1] = ZEROPAR_SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
     }
   };
   repeat<Set::lanes / 4>([&](auto square) ZEROPAR_INLINE {
@@ -109,11 +115,13 @@ ZEROPAR_INLINE inline void transpose_square(Rows<To> to, Rows<From> from) {
       lanes.store(to[i], Vec<Set>(x[i]));
     } else {
       const Floats &a = x[i], &b = x[i + 4];
-      lanes.store(to[i], Vec<Set>(__builtin_shufflevector(a, b, 0, 1, 2, 3, 8, 9, 10, 11)));
-      lanes.store(to[i + 4], Vec<Set>(__builtin_shufflevector(a, b, 4, 5, 6, 7, 12, 13, 14, 15)));
+      lanes.store(to[i], Vec<Set>(ZEROPAR_SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11)));
+      lanes.store(to[i + 4], Vec<Set>(ZEROPAR_SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15)));
     }
   });
 }
+
+#undef ZEROPAR_SHUFFLE
 
 /// to[columns, rows] = the transpose of from[rows, columns].
 template <class From, class To>
