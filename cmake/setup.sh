@@ -3,54 +3,115 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=${ZEROPAR_BUILD:-$root/build}
+bundle=$root/build-deps     # headers for a machine with no network, from tests/run.sh --bundle
 export CCACHE_BASEDIR=$root # so that checkouts in different folders share the cache
 export CCACHE_DEPEND=1      # so that a miss does not preprocess twice
 
-example_packages=(g++ cmake ninja-build ccache libdnnl-dev libboost-json1.81-dev libxxhash-dev libcli11-dev)
+# train can be built without these, or with copies that CMake downloads.
+optional_packages=(ccache libdnnl-dev libboost-json-dev libxxhash-dev libcli11-dev)
+example_packages=(g++ cmake ninja-build "${optional_packages[@]}")
 # shellcheck disable=SC2034 # for the scripts that source this
 test_packages=("${example_packages[@]}" doctest-dev libbenchmark-dev libopenmpi-dev openmpi-bin
-  iproute2 libdlpack-dev git jq)
+  iproute2 libdlpack-dev git jq python3)
 # shellcheck disable=SC2034
 simulator_packages=(clang-22 libomp-22-dev)
+# shellcheck disable=SC2034
+bundled_headers=(doctest/doctest.h CLI/CLI.hpp boost/json/src.hpp boost/crc.hpp xxhash.h)
 # For a build whose GPU code will not run, and whose benchmarks will not be timed.
 # shellcheck disable=SC2034
 unoptimised=(-DZEROPAR_UNTIMED_FLAGS=-O0 -DCMAKE_CUDA_ARCHITECTURES=80-virtual
   "-DCMAKE_CUDA_FLAGS_RELEASE=-O0 -Ofc=max")
 
-# install_packages NAME...: Debian packages. Without the right to install, it says which, and exits.
-install_packages() {
+is_installed() { [[ $(dpkg-query -W -f='${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+is_offered() { [[ $(LC_ALL=C apt-cache policy "$1" 2>/dev/null) == *"Candidate: "[0-9]* ]]; }
+
+# try_packages NAME...: installs Debian packages. If it cannot, it prints the command that would, and
+# returns 1. Boost.JSON is left to CMake on a distribution that has no package for it.
+try_packages() {
   if ! command -v dpkg-query >/dev/null; then
     echo "Not a Debian system, so assuming that the equivalents of these exist: $*" >&2
     return
   fi
-  local package missing=() as_root=()
+  local package absent=() missing=() as_root=() allowed=false
+  local versioned_json=libboost-json1.81-dev # Debian 12 has it under this name only
   for package; do
-    # Debian 12 has Boost.JSON under a versioned name only.
-    if [[ $package == libboost-json1.81-dev ]] && ! grep -qs bookworm /etc/os-release; then
-      package=libboost-json-dev
-    fi
-    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+    if [[ $package == libboost-json-dev ]] && is_installed $versioned_json; then continue; fi
+    is_installed "$package" || absent+=("$package")
+  done
+  ((${#absent[@]})) || return 0
+
+  if ((EUID != 0)); then as_root=(sudo -n); fi
+  local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  if "${as_root[@]}" true 2>/dev/null; then
+    allowed=true
+    "${apt[@]}" update >&2 || true # one broken source need not stop the rest
+  fi
+  for package in "${absent[@]}"; do
+    if [[ $package != libboost-json-dev ]] || is_offered "$package"; then
       missing+=("$package")
+    elif is_offered $versioned_json; then
+      missing+=("$versioned_json")
+    fi
   done
   ((${#missing[@]})) || return 0
 
-  if ((EUID != 0)); then as_root=(sudo -n); fi
-  if "${as_root[@]}" true 2>/dev/null; then
+  if $allowed; then
     echo "Installing ${missing[*]}" >&2
-    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq)
-    "${apt[@]}" update >&2 || true # one broken source need not stop the rest
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null && return
   fi
   echo "Cannot install what is missing. As root, run:" >&2
   echo "  apt-get update && apt-get install -y ${missing[*]}" >&2
+  return 1
+}
+
+install_packages() { try_packages "$@" || exit 1; }
+
+# try_wheel NAME REQUIREMENTS: unpacks Python wheels, without their dependencies, into build/NAME.
+try_wheel() {
+  local folder=$build/$1
+  cmp -s "$2" "$folder/requirements.txt" && return
+  python3 -m pip --version &>/dev/null || try_packages python3-pip || return
+  echo "Installing $(<"$2") into $folder" >&2
+  rm -rf "$folder"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install -q --disable-pip-version-check --retries 1 \
+    --only-binary :all: --no-deps --no-compile --target "$folder" -r "$2" >&2 &&
+    cp "$2" "$folder/requirements.txt"
+}
+
+# CMake looks for cuDNN's C++ headers in this folder.
+install_cudnn_frontend() { try_wheel cudnn-frontend "$root/cmake/requirements-cudnn.txt"; }
+
+try_cudnn_frontend() {
+  install_cudnn_frontend || echo "Going on without cudnn-frontend, which cuDNN's attention needs" >&2
+}
+
+# Lets CMake find the bundle's headers, if there is a bundle.
+use_bundle() {
+  if [[ -d $bundle ]]; then export CMAKE_PREFIX_PATH=$bundle${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}; fi
+}
+
+has_recent_cmake() {
+  [[ $(cmake --version 2>/dev/null) =~ ([0-9]+)\.([0-9]+) ]] &&
+    ((BASH_REMATCH[1] * 100 + BASH_REMATCH[2] >= 325))
+}
+
+# Where the system's CMake is too old, the wheel's comes first on PATH.
+provide_cmake() {
+  has_recent_cmake && return
+  try_wheel cmake-wheel "$root/cmake/requirements-cmake.txt" &&
+    PATH=$build/cmake-wheel/cmake/data/bin:$PATH && has_recent_cmake && return
+  echo "zeropar needs CMake 3.25 or newer, and could not install it with pip. Put one on PATH." >&2
   exit 1
 }
 
-# configure CMAKE_ARGUMENT...
+# configure CMAKE_ARGUMENT...: shows zeropar's notices, and keeps the rest in build/configure.log.
 configure() {
+  provide_cmake
   local generator=()
   if [[ ! -e $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then generator=(-G Ninja); fi
-  cmake -S "$root" -B "$build" "${generator[@]}" --log-level=WARNING "$@" >/dev/null
+  mkdir -p "$build"
+  cmake -S "$root" -B "$build" "${generator[@]}" "$@" | tee "$build/configure.log" |
+    sed -un 's/^-- \(zeropar: \)/\1/p' >&2
 }
 
 build_targets() {

@@ -1,15 +1,73 @@
 #!/usr/bin/env bash
 # Installs what is missing, builds the train program and runs it with these arguments. With none, it
-# trains a small Llama on real text under ZeRO-3 and tensor parallelism.
+# trains a small Llama on real text under ZeRO-3. It uses this machine's GPUs, or says why it cannot.
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 
-install_packages "${example_packages[@]}"
-if [[ ! -e $build/build.ninja && ! -e $build/Makefile ]]; then
-  configure -DZEROPAR_BUILD_TESTS=OFF -DZEROPAR_BUILD_BENCHMARKS=OFF
+gpus=0    # how many of them train can use
+obstacle= # why it cannot use those that are there
+
+look_for_gpus() {
+  local listed visible
+  if ! listed=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>&1); then
+    if [[ $(lspci -d 10de: 2>/dev/null) =~ (VGA|3D).*controller ]]; then
+      obstacle="NVIDIA's driver is missing, too old or not loaded, since nvidia-smi fails: ${listed%%$'\n'*}"
+    fi
+    return
+  fi
+  gpus=$(grep -cE '^([89]|[1-9][0-9])\.' <<<"$listed") ||
+    obstacle="zeropar needs compute capability 8.0 or more, and it has ${listed%%$'\n'*}"
+  if [[ -v CUDA_VISIBLE_DEVICES ]]; then # which nvidia-smi ignores
+    IFS=, read -ra visible <<<"${CUDA_VISIBLE_DEVICES%%-1*}"
+    if ((${#visible[@]} < gpus)); then gpus=${#visible[@]}; fi
+    ((${#visible[@]})) || obstacle="CUDA_VISIBLE_DEVICES hides it"
+  fi
+}
+
+configure_train() {
+  local first_time=()
+  if [[ ! -e $build/build.ninja && ! -e $build/Makefile ]]; then
+    first_time=(-DZEROPAR_BUILD_TESTS=OFF -DZEROPAR_BUILD_BENCHMARKS=OFF)
+    command -v "${CXX:-g++}" >/dev/null || install_packages g++
+    command -v ninja >/dev/null || command -v make >/dev/null || install_packages ninja-build
+    try_packages cmake ninja-build "${optional_packages[@]}" || echo "Going on without them" >&2
+  fi
+  use_bundle
+  if ((gpus)) && [[ ! -e $bundle/include/cudnn_frontend.h ]]; then try_cudnn_frontend; fi
+  # This runs every time, so that it finds what has been installed since, and the GPUs of this node.
+  configure "${first_time[@]}"
+}
+
+look_for_gpus
+configure_train
+if ! grep -q 'examples/train/cuda\.cu' "$build/compile_commands.json"; then
+  lack=$(sed -n 's/^-- zeropar: \(.*no CUDA back end.*\)/\1/p' "$build/configure.log")
+  lack=${lack:-"the CUDA back end is turned off; run cmake -DZEROPAR_CUDA=AUTO $build"}
+  if [[ " $* " =~ \ --backend[\ =]cuda\  ]]; then
+    echo "--backend cuda cannot work: $lack" >&2
+    exit 1
+  fi
+  if ((gpus)); then gpus=0 obstacle=$lack; fi
 fi
 build_targets train
 
-(($#)) || set -- --backend cpu --mesh dp=2,tp=2 --zero 3 --micro-batch 4 --lr 2e-3 --steps 300
-exec "$build/examples/train" "$@"
+# train takes the last of a repeated flag, so the user's own --backend wins. Naming CUDA here turns a
+# driver that is too old into an error, where train alone would choose the CPU.
+backend=()
+if ((gpus)); then
+  backend=(--backend cuda)
+elif [[ -n $obstacle ]] || (($# == 0)); then
+  backend=(--backend cpu)
+fi
+[[ -z $obstacle ]] || echo "This machine has a GPU, but train cannot use it: $obstacle" >&2
+
+if (($# == 0)); then # Each layout takes 8 samples in a step.
+  case $gpus in
+    1) set -- --micro-batch 8 ;;
+    2 | 3) set -- --mesh dp=2 --micro-batch 4 ;;
+    *) set -- --mesh dp=2,tp=2 --micro-batch 4 ;;
+  esac
+  set -- "$@" --zero 3 --lr 2e-3 --steps 300
+fi
+exec "$build/examples/train" "${backend[@]}" "$@"

@@ -16,7 +16,7 @@ for target in "${targets[@]}"; do
   fi
 done
 
-install_packages clang-22 libclang-rt-22-dev llvm-22 ccache libboost-json1.81-dev libxxhash-dev
+install_packages clang-22 libclang-rt-22-dev llvm-22 ccache libboost-json-dev libxxhash-dev
 sources=$root/tests/fuzz
 sanitize=("-fsanitize=fuzzer,address,undefined" -fno-sanitize-recover=all)
 
