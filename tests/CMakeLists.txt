@@ -91,6 +91,7 @@ if(TARGET zeropar::cuda)
 endif()
 include(cmake/mpi.cmake)
 include(cmake/consumers.cmake)
+include(cmake/scripts.cmake)
 include(cmake/fuzz.cmake)
 include(cmake/sanitizers.cmake)
 

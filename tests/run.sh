@@ -3,13 +3,12 @@
 # tests/run.sh --sanitize address|thread [CTEST_ARGUMENTS]  the tests under ASan and UBSan, or TSan
 # tests/run.sh --peers            compares live with transformers, PEFT and LibTorch, all downloaded;
 #                                 ZEROPAR_PEER_PYTHON and ZEROPAR_TRAIN may name existing programs
-# tests/run.sh --gpu              tests and times the CUDA back end on a real GPU, installing nothing
+# tests/run.sh --gpu [PHASE...]   times and tests the CUDA back end on a real GPU, with no network; the
+#                                 phases are speed, tests, programs, sanitizer and profile
 # tests/run.sh --bundle           copies the headers that --gpu needs to build-deps/, to take along
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
-bundle=$root/build-deps
-bundled_headers=(doctest/doctest.h CLI/CLI.hpp boost/json/src.hpp boost/crc.hpp xxhash.h)
 
 # Tests share the cores, so idle OpenMP threads must not spin.
 run_ctest() {
@@ -20,6 +19,7 @@ test_everything() {
   install_packages "${test_packages[@]}"
   if command -v nvcc >/dev/null || [[ -d /usr/local/cuda ]]; then
     install_packages "${simulator_packages[@]}"
+    try_cudnn_frontend
   fi
   configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
   build_targets all
@@ -64,39 +64,25 @@ test_against_peers() {
 
 make_bundle() {
   install_packages "${test_packages[@]}"
-  mkdir -p "$bundle/include"
-  printf '#include <%s>\n' "${bundled_headers[@]}" |
-    g++ -std=c++20 -x c++ -M - | grep -oP '/usr/include/\K((boost|CLI|doctest)/\S+|xxhash\.h)' |
-    # Boost chooses among its configuration headers by compiler, and nvcc is another one.
-    (cd /usr/include && xargs cp -rL --parents -t "$bundle/include" boost/config)
-  echo "The headers are in $bundle"
-}
-
-test_on_gpu() {
-  local headers missing=()
-  for headers in "${bundled_headers[@]}"; do
-    [[ -e $bundle/include/$headers ]] || g++ -std=c++20 -x c++ -E - <<<"#include <$headers>" &>/dev/null ||
-      missing+=("$headers")
-  done
-  if ((${#missing[@]})); then
-    echo "Missing ${missing[*]}. Install doctest-dev, libcli11-dev, libboost-json1.81-dev and libxxhash-dev," >&2
-    echo "or run tests/run.sh --bundle on a machine with a network and bring build-deps/ along." >&2
+  if [[ ! -e /usr/include/boost/json.hpp ]]; then
+    echo "Make the bundle on a system that has a package for Boost.JSON, such as Debian 12" >&2
     exit 1
   fi
-  build=$root/build-gpu
-  configure -DZEROPAR_CUDA=ON -DZEROPAR_GPUSIM=OFF -DZEROPAR_ONEDNN=OFF -DZEROPAR_BUILD_BENCHMARKS=OFF \
-    -DCMAKE_PREFIX_PATH="$bundle" -DFETCHCONTENT_FULLY_DISCONNECTED=ON
-  build_targets gpu_tests train
-  local status=0
-  ctest --test-dir "$build" --label-regex '^gpu$' --output-on-failure || status=$?
-  "$root/benchmarks/cuda/on_gpu.sh" "$build/examples/train" # fails if there is no GPU
-  return $status
+  install_cudnn_frontend
+  rm -rf "${bundle:?}/include"
+  mkdir -p "$bundle/include"
+  printf '#include <%s>\n' "${bundled_headers[@]}" |
+    g++ -std=c++20 -x c++ -M - | grep -oP '/usr/include/\K((boost|CLI|doctest)/\S+|xxhash\.h)' | sort -u |
+    # Boost chooses among its configuration headers by compiler, and nvcc is another one.
+    (cd /usr/include && xargs cp -rL --parents -t "$bundle/include" boost/config)
+  cp -r "$build/cudnn-frontend/include/." "$bundle/include"
+  echo "The headers are in $bundle, which has $(du -sm "$bundle" | cut -f1) MiB"
 }
 
 case ${1-} in
   --sanitize) test_sanitized "${@:2}" ;;
   --peers) test_against_peers ;;
-  --gpu) test_on_gpu ;;
+  --gpu) exec "$root/tests/gpu/phases.sh" "${@:2}" ;;
   --bundle) make_bundle ;;
   *) test_everything "$@" ;;
 esac

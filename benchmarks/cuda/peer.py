@@ -1,16 +1,45 @@
-"""Train a Llama with a tied head on one GPU, in plain PyTorch at its best: bf16 autocast, flash
-attention, fused AdamW, and torch.compile on each block and the loss. Prints the median step in ms.
+"""Train a Llama with a tied head on one GPU, in plain PyTorch at its best.
+
+It uses bf16 autocast, a fused attention kernel, fused AdamW, and torch.compile on each block and on
+the loss. The host never waits for a step. It writes each step's loss and time as train does.
 """
 
 import argparse
-import statistics
+import json
+import os
+import sys
 import time
+from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-WARMUP = 4
+ATTENTION = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+
+
+class Stopwatch:
+    """Measures the time between marks, in the GPU's stream if there is one."""
+
+    def __init__(self, device: str) -> None:
+        self.on_gpu = device == "cuda"
+        self.events: list[torch.cuda.Event] = []
+        self.seconds: list[float] = []
+
+    def mark(self) -> None:
+        if self.on_gpu:
+            self.events.append(torch.cuda.Event(enable_timing=True))
+            self.events[-1].record()
+        else:
+            self.seconds.append(time.perf_counter())
+
+    def intervals_ms(self) -> list[float]:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+            return [start.elapsed_time(end) for start, end in pairwise(self.events)]
+        return [1e3 * (end - start) for start, end in pairwise(self.seconds)]
 
 
 def rotate(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
@@ -52,7 +81,7 @@ def head_loss(norm: nn.Module, table: Tensor, x: Tensor, labels: Tensor) -> Tens
     return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
-def step_times(args: argparse.Namespace) -> list[float]:
+def train(args: argparse.Namespace) -> list[dict[str, float]]:
     with torch.device(args.device):
         embedding = nn.Embedding(args.vocabulary, args.hidden)
         blocks = [block(args) for _ in range(args.layers)]
@@ -63,13 +92,14 @@ def step_times(args: argparse.Namespace) -> list[float]:
     cosine, sine = angles.cos(), angles.sin()
     nn.init.normal_(embedding.weight, std=0.02)
     parameters = list(nn.ModuleList([embedding, *blocks, norm]).parameters())
-    optimizer = torch.optim.AdamW(parameters, lr=1e-4, fused=True)
-    compiled_block, compiled_loss = torch.compile(run_block), torch.compile(head_loss)
+    optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
+    compiled_block = torch.compile(run_block, mode=args.mode, fullgraph=True, dynamic=False)
+    compiled_loss = torch.compile(head_loss, mode=args.mode, fullgraph=True, dynamic=False)
 
-    times = []
+    losses, stopwatch = [], Stopwatch(args.device)
+    stopwatch.mark()
     for _ in range(args.steps):
-        start = time.perf_counter()
-        with torch.autocast(args.device, torch.bfloat16):
+        with torch.autocast(args.device, torch.bfloat16), sdpa_kernel(ATTENTION[args.attention]):
             x = embedding(tokens[:, :-1]).bfloat16()
             for layers in blocks:
                 x = compiled_block(layers, x, cosine, sine)
@@ -78,9 +108,10 @@ def step_times(args: argparse.Namespace) -> list[float]:
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()  # waits for the step
-        times.append(1e3 * (time.perf_counter() - start))
-    return times
+        losses.append(loss.detach())
+        stopwatch.mark()
+    times = stopwatch.intervals_ms()
+    return [{"loss": loss.item(), "step_ms": ms} for loss, ms in zip(losses, times, strict=True)]
 
 
 def main() -> None:
@@ -89,7 +120,17 @@ def main() -> None:
     for name in [*model, "seq", "micro_batch", "steps"]:
         parser.add_argument(name, type=int)
     parser.add_argument("--device", default="cuda")
-    print(statistics.median(step_times(parser.parse_args())[WARMUP:]))
+    parser.add_argument("--attention", choices=ATTENTION, default="flash")
+    parser.add_argument("--mode", default="default", help="torch.compile's mode")
+    parser.add_argument("--cache", help="a folder for the compiled kernels")
+    parser.add_argument("--metrics", type=Path, required=True)
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        sys.exit(f"PyTorch {torch.__version__} finds no GPU")
+    if args.cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = args.cache
+    print(f"PyTorch {torch.__version__}", flush=True)
+    args.metrics.write_text("".join(json.dumps(record) + "\n" for record in train(args)))
 
 
 if __name__ == "__main__":

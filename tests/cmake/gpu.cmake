@@ -2,10 +2,15 @@
 # skipped where there are too few), and by clang for the simulator (label `gpusim`).
 
 set(ZEROPAR_GPUSIM AUTO CACHE STRING "Run the CUDA tests in the simulator: AUTO, ON or OFF")
+option(ZEROPAR_JOIN_GPU_TESTS "Compile gpu_tests as one unit, which is quicker on few cores" ON)
 
 file(GLOB kernel_tests RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS backend/cuda/*_test.cu)
 zeropar_joined(cuda_kernel_tests.cu ${kernel_tests})
-zeropar_joined(cuda_tests.cu gpu/on_gpu.cu gpu/embedding_test.cu ${kernel_tests})
+set(nvcc_tests gpu/on_gpu.cu gpu/embedding_test.cu ${kernel_tests})
+if(ZEROPAR_JOIN_GPU_TESTS)
+  zeropar_joined(cuda_tests.cu ${nvcc_tests})
+  set(nvcc_tests cuda_tests.cu)
+endif()
 zeropar_joined(gpu_tests_host.cpp gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/fusion_test.cpp gpu/offload_test.cpp
                gpu/on_cpu.cpp gpu/planner_test.cpp gpu/training_test.cpp gpu/variants_test.cpp)
 set(two_processes ${CMAKE_CURRENT_SOURCE_DIR}/gpu/two_processes.sh)
@@ -28,13 +33,20 @@ function(zeropar_cuda_train_tests label program result)
 endfunction()
 
 if(NOT ZEROPAR_SANITIZE)  # nvcc's units would not be instrumented
-  add_executable(gpu_tests cuda_tests.cu gpu/main.cpp)
+  add_executable(gpu_tests ${nvcc_tests} gpu/main.cpp)
   target_compile_options(gpu_tests PRIVATE $<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>)
   target_link_libraries(gpu_tests PRIVATE gpu_tests_host cuda_with_attention)
-  zeropar_test(gpu.one gpu_tests 1 --test-suite-exclude=nccl)
+  # A fault spoils the rest of its process, so each file of kernel tests has a process of its own.
+  foreach(file IN LISTS kernel_tests)
+    string(REGEX REPLACE ".*/(.*)_test.cu" "gpu.kernels.\\1" test ${file})
+    zeropar_test(${test} gpu_tests 1 --source-file=*${file} --test-suite-exclude=nccl)
+    set_tests_properties(${test} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+    list(APPEND on_hardware ${test})
+  endforeach()
+  zeropar_test(gpu.one gpu_tests 1 --source-file-exclude=*backend/cuda/* --test-suite-exclude=nccl)
   zeropar_test(gpu.four gpu_tests 4 --test-suite=nccl)
   zeropar_test(gpu.processes ${two_processes} $<TARGET_FILE:gpu_tests>)
-  set(on_hardware gpu.one gpu.four gpu.processes)
+  list(APPEND on_hardware gpu.one gpu.four gpu.processes)
 endif()
 if(TARGET train)
   zeropar_cuda_train_tests(gpu train on_hardware)
