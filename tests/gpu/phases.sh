@@ -169,6 +169,7 @@ if ! gpus=$(nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv
 fi
 
 trap stop_compiling EXIT
+trap 'exit 130' INT # Otherwise Ctrl-C would end only the step.
 mkdir -p "$logs"
 provide_cmake
 for phase; do
