@@ -72,17 +72,19 @@ try_wheel() {
   cmp -s "$2" "$folder/requirements.txt" && return
   python3 -m pip --version &>/dev/null || try_packages python3-pip || return
   echo "Installing $(<"$2") into $folder" >&2
-  rm -rf "$folder"
+  rm -rf "$folder.new"
   PIP_ROOT_USER_ACTION=ignore python3 -m pip install -q --disable-pip-version-check --retries 1 \
-    --only-binary :all: --no-deps --no-compile --target "$folder" -r "$2" >&2 &&
-    cp "$2" "$folder/requirements.txt"
+    --only-binary :all: --no-deps --no-compile --target "$folder.new" -r "$2" >&2 || return
+  cp "$2" "$folder.new/requirements.txt"
+  rm -rf "$folder" # only now, so that a failure keeps what was there
+  mv "$folder.new" "$folder"
 }
 
 # CMake looks for cuDNN's C++ headers in this folder.
 install_cudnn_frontend() { try_wheel cudnn-frontend "$root/cmake/requirements-cudnn.txt"; }
 
 try_cudnn_frontend() {
-  install_cudnn_frontend || echo "Going on without cudnn-frontend, which cuDNN's attention needs" >&2
+  install_cudnn_frontend || echo "pip could not install cudnn-frontend, so CMake will look for it" >&2
 }
 
 # Lets CMake find the bundle's headers, if there is a bundle.

@@ -31,7 +31,7 @@ runs() {
   mock wheel_cmake "[[ \$1 == --build ]] || exec '$real_cmake' \"\$@\"; cp $work/train build/examples"
   mock bin/python3 '[[ $* == *install* ]] || exit 0
     [[ $* == *requirements-cmake.txt ]] || { echo "no network" >&2; exit 1; }
-    install -D wheel_cmake build/cmake-wheel/cmake/data/bin/cmake'
+    [[ $* =~ --target\ ([^ ]*) ]] && install -D wheel_cmake "${BASH_REMATCH[1]}/cmake/data/bin/cmake"'
   mock bin/dpkg-query '[[ $* =~ boost|libdnnl ]] || echo installed'
   mock bin/apt-cache '[[ $* == *boost* ]] || echo "  Candidate: 2.5"'
   mock bin/apt-get 'echo "$*" >>apt.log; [[ $* != *boost* ]]'
@@ -66,4 +66,5 @@ runs "--backend cpu *"
 says "driver is missing.*cannot reach the driver"
 grep 'nvcc.*train/cuda\.cu' build/compile_commands.json | grep 'compute_80,sm_80' |
   grep -q 'arch=compute_80,code=sm_90' || fail "a build with no GPU does not cover sm_80 and sm_90"
+if grep -q 'nvcc.* -O[1-3]' build/compile_commands.json; then fail "nvcc's own -O would undo the tests' -O0"; fi
 echo passed
