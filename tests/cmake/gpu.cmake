@@ -49,9 +49,11 @@ if(NOT ZEROPAR_SANITIZE)  # nvcc's units would not be instrumented
   list(APPEND on_hardware gpu.one gpu.four gpu.processes)
 endif()
 if(TARGET train)
-  zeropar_cuda_train_tests(gpu train on_hardware)
+  zeropar_cuda_train_tests(gpu train of_train)
 endif()
-set_tests_properties(${on_hardware} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 RESOURCE_LOCK gpus)
+set_property(TEST ${of_train} PROPERTY LABELS train)  # These are a phase of their own in gpu/phases.sh.
+set_property(TEST ${on_hardware} ${of_train} APPEND PROPERTY LABELS gpu)
+set_tests_properties(${on_hardware} ${of_train} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpus)
 
 find_program(ZEROPAR_GPUSIM_CLANG clang++-22)
 if(NOT ZEROPAR_GPUSIM)

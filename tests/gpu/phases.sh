@@ -115,12 +115,12 @@ stop_compiling() {
 
 run_tests() {
   prepare gpu_tests || return 0
-  each_test --exclude-regex '^gpu\.train_'
+  each_test --label-exclude '^train$'
 }
 
 run_programs() {
   prepare train || return 0
-  each_test --tests-regex '^gpu\.train_'
+  each_test --label-regex '^train$'
 }
 
 run_sanitizer() {

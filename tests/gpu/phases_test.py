@@ -79,14 +79,12 @@ class Phases(unittest.TestCase):
         ]
         (self.folder / name).write_text("".join(json.dumps(step) + "\n" for step in steps))
 
-    def add_tests(self, commands: dict[str, str]) -> None:
-        (self.folder / "build/CTestTestfile.cmake").write_text(
-            "".join(
-                f"add_test({name} bash -c [[{command}]])\n"
-                f"set_tests_properties({name} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)\n"
-                for name, command in commands.items()
-            )
-        )
+    def add_tests(self, labels: str, commands: dict[str, str]) -> None:
+        with (self.folder / "build/CTestTestfile.cmake").open("a") as file:
+            for name, command in commands.items():
+                properties = f'LABELS "{labels}" SKIP_RETURN_CODE 77'
+                file.write(f"add_test({name} bash -c [[{command}]])\n")
+                file.write(f"set_tests_properties({name} PROPERTIES {properties})\n")
 
     def run_phases(self, *phases: str, status: int = 0, **settings: str) -> str:
         environment = {
@@ -159,9 +157,9 @@ class Phases(unittest.TestCase):
 
     def test_tests_are_shared_between_two_phases(self) -> None:
         gpu_tests = self.folder / "build/tests/gpu_tests"
-        self.add_tests(
-            {"gpu.one": f"{gpu_tests} 1", "gpu.many": f"{gpu_tests} 99", "gpu.train_x": "true"}
-        )
+        self.add_tests("gpu", {"gpu.one": f"{gpu_tests} 1", "gpu.many": f"{gpu_tests} 99"})
+        self.add_tests("train;gpu", {"gpu.check": "true"})
+        self.add_tests("gpusim", {"gpusim.one": "false"})
         output = self.run_phases("tests", "programs")
         self.assertEqual(self.built(), ["gpu_tests", "train"])
         self.assertEqual(
@@ -171,7 +169,7 @@ class Phases(unittest.TestCase):
                 "gpu.one: passed",
                 "gpu.many: skipped",
                 "== programs",
-                "gpu.train_x: passed",
+                "gpu.check: passed",
             ],
         )
         self.assertRegex(
@@ -180,7 +178,8 @@ class Phases(unittest.TestCase):
 
     def test_a_hang_ends_at_the_limit_with_its_processes(self) -> None:
         self.add_tests(
-            {"gpu.hangs": f"sleep 600 & echo $! >{self.folder}/pid; wait", "gpu.next": "true"}
+            "gpu",
+            {"gpu.hangs": f"sleep 600 & echo $! >{self.folder}/pid; wait", "gpu.next": "true"},
         )
         output = self.run_phases("tests", status=1, ZEROPAR_GPU_STEP_SECONDS="4")
         self.assertRegex(output, r"(?s)gpu.hangs: FAILED at its time limit.*gpu.next: passed")
