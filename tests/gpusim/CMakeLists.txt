@@ -74,6 +74,8 @@ if(EXISTS ${ZEROPAR_GPUSIM_CUDA_ROOT}/include/cccl)
     ${ZEROPAR_GPUSIM_CUDA_ROOT}/include/cccl)
 endif()
 target_link_libraries(zeropar_gpusim PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(zeropar_gpusim INTERFACE
+  LINKER:--export-dynamic-symbol=cuDevicePrimaryCtxGetState)
 # Optimised in every build type, because an unoptimised interpreter makes every test time out.
 # PTX says where a multiply and an add are fused, so the host compiler must not.
 target_compile_options(zeropar_gpusim PRIVATE

@@ -86,6 +86,11 @@ std::string& last_error_text() {
   return message;
 }
 
+int simulated_version() {
+  const int chosen = Machine::instance().settings.nccl_version;
+  return chosen != 0 ? chosen : NCCL_VERSION_CODE;
+}
+
 ncclResult_t nccl_call(const char* name, const std::function<void(Machine&)>& body) {
   const int status = guarded_call(name, ncclInvalidArgument, [&](Machine& machine) {
     try {
@@ -131,6 +136,7 @@ void begin_split(const CommunicatorPtr& parent, int color, int key, bool blockin
                  ncclComm_t* result) {
   if (parent->outstanding > 0)
     reject_as(ncclInvalidUsage, "the parent has operations outstanding during a split");
+  if (blocking) ++Machine::instance().counters.blocking_nccl_splits;
   const std::string topic = text("split", parent->splits++);
   parent->pending = [=, gathering = Gathering(*parent, topic, SplitChoice{color, key}),
                      &self = *parent]() mutable {

@@ -40,6 +40,7 @@ struct Communicator {
   /// The rest of a call that returned ncclInProgress; true when it has finished.
   std::function<bool()> pending;
   ncclResult_t error = ncclSuccess;
+  bool stalled = false;  // its operations never finish, and it reports no error
   bool finalized = false;
   bool closed = false;
   int splits = 0;
@@ -65,6 +66,8 @@ CommunicatorPtr ready_communicator(ncclComm_t handle);
 /// A guarded call that keeps its message for ncclGetLastError.
 ncclResult_t nccl_call(const char* name, const std::function<void(Machine&)>& body);
 std::string& last_error_text();
+/// The version that the settings ask for, as NCCL_VERSION encodes it.
+int simulated_version();
 
 std::string new_communicator_id();
 /// Starts to join; `pending` finishes that.

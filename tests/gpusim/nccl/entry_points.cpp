@@ -1,5 +1,6 @@
 // The calls that create, inspect and end communicators.
 #include <string_view>
+#include <thread>
 
 #include "nccl/group.hpp"
 #include "runtime/capture.hpp"
@@ -12,7 +13,10 @@ bool wants_blocking(const ncclConfig_t* config, bool inherited) {
   const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
   if (config->magic != initial.magic)
     reject("the config does not start from NCCL_CONFIG_INITIALIZER");
-  return config->blocking == NCCL_CONFIG_UNDEF_INT ? inherited : config->blocking != 0;
+  if (config->blocking == 0 && simulated_version() / 100 == 226)
+    reject_as(ncclInvalidUsage, "NCCL 2.26 can hang at random in non-blocking mode");
+  // Only a null config inherits. One that leaves the field unset gets the default.
+  return config->blocking != 0;
 }
 
 std::string id_text(const ncclUniqueId& id) {
@@ -51,12 +55,21 @@ void gpusim::inject_nccl_error(int device) {
   const std::lock_guard lock(Machine::instance().mutex);
   last_error_text() = "an injected failure of a remote rank";
   for (const auto& [handle, communicator] : communicators()) {
-    if (communicator->device == device) communicator->error = ncclRemoteError;
+    if (communicator->device != device) continue;
+    communicator->stalled = true;
+    if (simulated_version() >= NCCL_VERSION(2, 19, 0)) communicator->error = ncclRemoteError;
+  }
+}
+
+void gpusim::stall_nccl(int device) {
+  const std::lock_guard lock(Machine::instance().mutex);
+  for (const auto& [handle, communicator] : communicators()) {
+    if (communicator->device == device) communicator->stalled = true;
   }
 }
 
 ncclResult_t ncclGetVersion(int* version) {
-  return nccl_call(__func__, [&](Machine&) { required(version) = NCCL_VERSION_CODE; });
+  return nccl_call(__func__, [&](Machine&) { required(version) = simulated_version(); });
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
@@ -153,9 +166,20 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
-  return nccl_call(__func__, [&](Machine&) {
-    if (handle != nullptr) close(handle, *find_communicator(handle), true);
+  bool hangs = false;
+  const ncclResult_t status = nccl_call(__func__, [&](Machine& machine) {
+    if (handle == nullptr) return;
+    const CommunicatorPtr communicator = find_communicator(handle);
+    hangs = machine.settings.nccl_abort_hangs ||
+            (communicator->stalled && simulated_version() == NCCL_VERSION(2, 25, 1));
+    if (!hangs) close(handle, *communicator, true);
+    if (this_thread().device != communicator->device) {
+      reject_as(ncclInvalidUsage, "the communicator is on device ", communicator->device,
+                ", but NCCL would open a context on the current device, ", this_thread().device);
+    }
   });
+  if (!hangs) return status;
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {

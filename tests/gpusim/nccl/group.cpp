@@ -40,8 +40,15 @@ void end_group(Machine& machine) {
   }
   // A non-blocking call reaches its streams only at the second poll, so an early event misses it.
   const auto finish = [&machine, operations = group.operations, polls = std::make_shared<int>(0)] {
+    if (*polls == 2) return true;
+    // NCCL's own thread waits for room in the queue, so the call stays in progress meanwhile.
+    if (std::ranges::any_of(operations,
+                            [&](const Operation& one) { return machine.is_full(*one.stream); })) {
+      machine.run_one();
+      return false;
+    }
     if (++*polls == 2) submit_by_device(machine, operations);
-    return *polls >= 2;
+    return *polls == 2;
   };
   for (const Operation& operation : group.operations) operation.communicator->pending = finish;
   throw Refusal{ncclInProgress};
@@ -53,6 +60,10 @@ ncclResult_t communicate(const char* name, const Signature& signature, const voi
     const Operation operation{signature, ready_communicator(handle), address_of(input),
                               address_of(output), machine.stream(stream)};
     operation.validate(machine);
+    if (operation.stream->is_per_thread && !operation.communicator->blocking) {
+      reject("a non-blocking communicator launches from a thread of its own, where ",
+             "cudaStreamPerThread is another stream");
+    }
     open_group.operations.push_back(operation);
     if (open_group.depth == 0) end_group(machine);
   });

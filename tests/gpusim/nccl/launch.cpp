@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <list>
-#include <string_view>
 
 #include "nccl/deadlock.hpp"
 #include "runtime/capture.hpp"
@@ -27,14 +26,21 @@ std::string describe(const std::vector<Operation>& operations) {
 }
 
 bool launch_order_is_implicit() {
-  const char* value = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
-  return value != nullptr && std::string_view(value) == "1";
+  std::optional<bool>& known = Machine::instance().nccl_orders_launches;
+  if (!known) {
+    const char* value = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    known = simulated_version() >= NCCL_VERSION(2, 26, 0) && value != nullptr &&
+            std::strtoll(value, nullptr, 0) != 0;
+  }
+  return *known;
 }
 
 class Launch {
  public:
   explicit Launch(const std::vector<Operation>& operations)
-      : operations_(operations), device_(operations[0].communicator->device) {
+      : operations_(operations),
+        device_(operations[0].communicator->device),
+        is_ordered_by_nccl_(launch_order_is_implicit()) {
     static std::uint64_t launches = 0;
     number_ = ++launches;
     queue().push_back(this);
@@ -64,7 +70,8 @@ class Launch {
       }
       return finished_ = true;
     }
-    if (any_communicator([](const Communicator& one) { return one.error != ncclSuccess; }))
+    if (any_communicator(
+            [](const Communicator& one) { return one.stalled || one.error != ncclSuccess; }))
       return false;
     if (answers_.empty()) {
       if (queue().front() != this) return false;
@@ -98,21 +105,26 @@ class Launch {
                                [&](const Operation& one) { return predicate(*one.communicator); });
   }
 
+  /// NCCL's implicit order only keeps launches from deadlocking. They may still run at the same
+  /// time, so it joins no clocks, and a buffer that two of them share is a hazard.
   void require_common_order(const Execution& execution) const {
     if (!any_communicator([](const Communicator& one) { return one.size() > 1; })) return;
+    bool overlaps = false;
     for (const auto& [handle, other] : communicators()) {
       const StampPtr& earlier = other->last_launch;
       if (other->device != device_ || !earlier ||
           execution.clock.at(earlier->stream) >= earlier->tick)
         continue;
       const Communicator* candidate = other.get();
-      if (launch_order_is_implicit() ||
-          any_communicator([&](const Communicator& one) { return &one == candidate; }))
-        continue;
+      if (any_communicator([&](const Communicator& one) { return &one == candidate; })) continue;
+      overlaps = true;
+      if (is_ordered_by_nccl_) continue;
       reject("could deadlock: nothing orders it after ", earlier->name,
              " of another communicator, on stream ", earlier->stream,
-             "; chain them with an event or set NCCL_LAUNCH_ORDER_IMPLICIT=1");
+             "; chain them with an event, or with NCCL 2.26 or newer set ",
+             "NCCL_LAUNCH_ORDER_IMPLICIT=1 before the first launch");
     }
+    if (overlaps) ++Machine::instance().counters.overlapping_nccl_launches;
     for (const Operation& operation : operations_)
       operation.communicator->last_launch = execution.stamp;
   }
@@ -167,6 +179,7 @@ class Launch {
 
   std::vector<Operation> operations_;
   int device_;
+  bool is_ordered_by_nccl_;
   std::uint64_t number_;
   std::vector<Expected> expected_;
   std::vector<std::vector<Message>> answers_;  // by operation, then partner

@@ -41,6 +41,7 @@ void configure(const Settings& settings) {
   }
   locked([&](Machine& machine) {
     machine.settings = settings;
+    machine.nccl_orders_launches.reset();
     machine.random.seed(settings.seed);
   });
   this_thread().last_error = cudaSuccess;

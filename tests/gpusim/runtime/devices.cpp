@@ -96,7 +96,10 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaDriverGetVersion(int* version) {
   return static_cast<cudaError_t>(
       guarded_call(__func__, cudaErrorInvalidValue, [&](Machine& machine) {
-        required(version) = machine.settings.has_driver ? CUDART_VERSION : 0;
+        const int chosen = machine.settings.driver_version;
+        required(version) = !machine.settings.has_driver ? 0
+                            : chosen != 0                ? chosen
+                                                         : CUDART_VERSION;
       }));
 }
 
@@ -113,6 +116,17 @@ cudaError_t cudaSetDevice(int device) {
   return cuda_call(__func__, [&](Machine& machine) {
     require_device(machine, device);
     this_thread().device = device;
+    machine.devices[device].has_context = true;
+  });
+}
+
+/// The one call of the driver's API. Programs find it with dlsym.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  return guarded_call(__func__, cudaErrorInvalidValue, [&](Machine& machine) {
+    require_device(machine, device);
+    required(flags) = 0;
+    required(active) = machine.devices[device].has_context ? 1 : 0;
   });
 }
 

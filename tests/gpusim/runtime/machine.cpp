@@ -34,6 +34,11 @@ Settings settings_from_environment() {
   read_environment("GPUSIM_MEMORY_MB", result.memory_bytes, 1 << 20, 20);
   read_environment("GPUSIM_PEER_ACCESS", result.peer_access, 1);
   read_environment("GPUSIM_STALL_MS", result.stall_ms, 1 << 30);
+  read_environment("GPUSIM_LAUNCH_QUEUE", result.launch_queue, 1 << 30);
+  read_environment("GPUSIM_DRIVER_LOCK", result.driver_lock, 1);
+  read_environment("GPUSIM_DRIVER_VERSION", result.driver_version, 99999);
+  read_environment("GPUSIM_NCCL_VERSION", result.nccl_version, 99999);
+  read_environment("GPUSIM_NCCL_ABORT_HANGS", result.nccl_abort_hangs, 1);
   return result;
 }
 
@@ -81,11 +86,19 @@ StreamPtr Machine::make_stream(int device) {
   auto created = std::make_shared<Stream>();
   created->id = next_stream_id_++;
   created->device = device;
+  devices[device].has_context = true;
   return created;
 }
 
 StreamPtr Machine::stream(cudaStream_t handle) {
-  if (handle == cudaStreamPerThread) reject("the simulator has no per-thread default stream");
+  if (handle == cudaStreamPerThread) {
+    StreamPtr& own = this_thread().default_streams[this_thread().device];
+    if (!own) {
+      own = streams[new_handle<cudaStream_t>()] = make_stream(this_thread().device);
+      own->is_blocking = own->is_per_thread = true;
+    }
+    return own;
+  }
   if (handle != nullptr && handle != cudaStreamLegacy)
     return find_handle(streams, handle, "stream", 0);
   StreamPtr& legacy = devices[this_thread().device].legacy_stream;
@@ -116,6 +129,8 @@ cudaError_t cuda_call(const char* name, const std::function<void(Machine&)>& bod
       static_cast<cudaError_t>(guarded_call(name, cudaErrorInvalidValue, [&](Machine& machine) {
         if (!machine.settings.has_driver) throw Refusal{cudaErrorInsufficientDriver};
         if (machine.settings.devices == 0) throw Refusal{cudaErrorNoDevice};
+        if (machine.settings.driver_lock)
+          machine.wait_until([&] { return machine.blocked_launches == 0; });
         body(machine);
       }));
   if (status != cudaSuccess && status != cudaErrorNotReady) this_thread().last_error = status;

@@ -3,9 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <random>
 
 #include "core/violation.hpp"
@@ -18,6 +20,7 @@ constexpr int max_devices = 64;
 
 struct Device {
   cudaError_t poison = cudaSuccess;  // after a fault the device skips its work and reports this
+  bool has_context = false;
   std::uint64_t peers = 0;
   std::size_t bytes_in_use = 0;
   StreamPtr legacy_stream;
@@ -28,6 +31,7 @@ struct HostThread {
   cudaError_t last_error = cudaSuccess;
   bool in_callback = false;
   cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+  std::map<int, StreamPtr> default_streams;  // cudaStreamPerThread, by device
 };
 
 HostThread& this_thread();
@@ -48,16 +52,24 @@ class Machine {
   Counters counters;
   std::vector<std::string> faults;
   std::uint64_t callbacks_finished = 0;
+  int blocked_launches = 0;                  // calls that wait for room in a queue
+  std::optional<bool> nccl_orders_launches;  // NCCL reads its variable once, at its first launch
 
   void record_fault(const std::string& message);
   void require_healthy(int device) const;
 
   StreamPtr make_stream(int device);
-  /// Resolves the legacy handles to the current device's stream, and rejects a dead handle.
+  /// Resolves the default handles to the current device's streams, and rejects a dead handle.
   StreamPtr stream(cudaStream_t handle);
 
   /// Adds `work` to the stream, or to its graph if it is capturing, when the result is null.
+  /// While the stream's queue is full it waits, and releases the lock.
   MarkerPtr submit(const StreamPtr& stream, const Work& work, std::vector<MarkerPtr> after = {});
+
+  bool is_full(const Stream& stream) const {
+    return !stream.capture &&
+           stream.queue.size() >= std::max<std::size_t>(settings.launch_queue, 1);
+  }
 
   /// Finishes one operation of some stream, if any can.
   bool run_one();
@@ -77,6 +89,7 @@ class Machine {
  private:
   Machine();
 
+  void await_room(const Stream& stream);
   bool try_to_finish(Stream& stream);
   void pause();
   void start_background_thread();

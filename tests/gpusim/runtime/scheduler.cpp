@@ -16,6 +16,7 @@ MarkerPtr Machine::submit(const StreamPtr& stream, const Work& work, std::vector
     capture_work(*stream, work);
     return nullptr;
   }
+  await_room(*stream);
   if (stream->is_legacy) {
     forbid_legacy_stream_during_capture(stream->device);
     for (const auto& [handle, other] : streams) {
@@ -42,6 +43,18 @@ MarkerPtr Machine::submit(const StreamPtr& stream, const Work& work, std::vector
     while ((settings.seed % 4 == 0 || random() % 2 == 0) && run_one()) continue;
   }
   return done;
+}
+
+void Machine::await_room(const Stream& stream) {
+  if (!is_full(stream)) return;
+  ++blocked_launches;
+  try {
+    wait_until([&] { return !is_full(stream); });
+  } catch (...) {
+    --blocked_launches;
+    throw;
+  }
+  --blocked_launches;
 }
 
 bool Machine::try_to_finish(Stream& stream) {

@@ -55,6 +55,7 @@ struct Stream {
   std::size_t id = 0;
   int device = 0;
   bool is_legacy = false;
+  bool is_per_thread = false;
   bool is_blocking = false;
   int priority = 0;
 

@@ -6,7 +6,7 @@
 namespace {
 
 /// Issues one all-reduce on each of two communicators; the arguments say how.
-void use_two_communicators(bool same_order, bool chained) {
+void use_two_communicators(bool same_order, bool chained, int second_element = 1) {
   on_threads(2, [=](Rank& rank) {
     ncclComm_t child = nullptr;
     REQUIRE_NCCL(ncclCommSplit(rank.world, 0, 0, &child, nullptr));
@@ -15,7 +15,8 @@ void use_two_communicators(bool same_order, bool chained) {
     const Stream second;
     rank.all_reduce(data, 1, swapped ? child : rank.world);
     if (chained) second.wait_for(rank.stream);
-    ncclAllReduce(data + 1, data + 1, 1, ncclFloat, ncclSum, swapped ? rank.world : child, second);
+    float* other = data + second_element;
+    ncclAllReduce(other, other, 1, ncclFloat, ncclSum, swapped ? rank.world : child, second);
     cudaDeviceSynchronize();
     ncclCommAbort(child);
   });
@@ -89,10 +90,52 @@ TEST_CASE("communicators that share a device need one common order") {
   check_fault({"deadlock: each", "ncclAllReduce"});
   use_two_communicators(true, false);
   check_fault({"could deadlock", "another communicator"});
+}
+
+TEST_CASE("the implicit order needs NCCL 2.26, and its variable before the first launch") {
+  const gpusim::ScopedSettings fresh({});
+  use_two_communicators(true, true);
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
   use_two_communicators(true, false);
-  unsetenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+  check_fault({"could deadlock"});
+  gpusim::configure({.nccl_version = 22501});
+  use_two_communicators(true, false);
+  check_fault({"could deadlock"});
+  gpusim::configure({.nccl_version = 22602});
+  gpusim::reset_statistics();
+  use_two_communicators(true, false);
   check_clean();
+  CHECK(gpusim::counters().overlapping_nccl_launches == 2);
+  use_two_communicators(true, false, 0);
+  check_fault({"stream hazard"});
+  unsetenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+}
+
+TEST_CASE("a non-blocking communicator suits neither NCCL 2.26 nor the per-thread stream") {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t communicator = nullptr;
+  {
+    const gpusim::ScopedSettings old({.nccl_version = 22605});
+    ncclCommInitRankConfig(&communicator, 1, unique_id(), 0, &config);
+    check_fault({"ncclCommInitRankConfig", "2.26"});
+  }
+  const Buffer<float> data(1, 1.F);
+  for (const int blocking : {1, 0}) {
+    config.blocking = blocking;
+    ncclResult_t state = ncclCommInitRankConfig(&communicator, 1, unique_id(), 0, &config);
+    while (state == ncclInProgress) ncclCommGetAsyncError(communicator, &state);
+    ncclAllReduce(data, data, 1, ncclFloat, ncclSum, communicator, cudaStreamPerThread);
+    blocking == 1 ? check_clean() : check_fault({"ncclAllReduce", "cudaStreamPerThread"});
+    REQUIRE_NCCL(ncclCommAbort(communicator));
+  }
+}
+
+TEST_CASE("a thread that aborts must have selected the communicator's device") {
+  on_threads(2, [](Rank& rank) {
+    const std::jthread other(ncclCommAbort, std::exchange(rank.world, nullptr));
+  });
+  check_fault({"ncclCommAbort", "is on device 1", "current device, 0"});
 }
 
 TEST_CASE("waiting for a rank that never joins in gives up") {

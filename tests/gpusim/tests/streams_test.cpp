@@ -212,6 +212,33 @@ TEST_CASE("stream-ordered memory lives between two points of its streams") {
   });
 }
 
+TEST_CASE("a full launch queue blocks a record, and with the driver's lock a query too") {
+  using namespace std::chrono_literals;
+  for (const bool driver_lock : {false, true}) {
+    const gpusim::ScopedSettings settings({.launch_queue = 2, .driver_lock = driver_lock});
+    const Stream stream;
+    cudaEvent_t event = nullptr;
+    REQUIRE_CUDA(cudaEventCreate(&event));
+    std::promise<void> gate;
+    std::future<void> opened = gate.get_future();
+    const auto hold = [](void* future) { static_cast<std::future<void>*>(future)->wait(); };
+    REQUIRE_CUDA(cudaLaunchHostFunc(stream, hold, &opened));
+    REQUIRE_CUDA(cudaEventRecord(event, stream));
+    auto record = std::async(std::launch::async, cudaEventRecord, event, cudaStream_t{stream});
+    CHECK(record.wait_for(200ms) == std::future_status::timeout);
+    // Queries get through until the record has reached the queue.
+    auto queries = std::async(std::launch::async, [&] {
+      for (int i = 0; i < 200; ++i, std::this_thread::sleep_for(1ms)) cudaEventQuery(event);
+    });
+    CHECK((queries.wait_for(driver_lock ? 1s : 50s) == std::future_status::timeout) == driver_lock);
+    gate.set_value();
+    REQUIRE_CUDA(record.get());
+    queries.get();
+    check_clean();
+    REQUIRE_CUDA(cudaEventDestroy(event));
+  }
+}
+
 TEST_CASE("events keep to their device, and are timed only if asked") {
   const Stream stream;
   cudaEvent_t timed = nullptr;

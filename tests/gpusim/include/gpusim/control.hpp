@@ -20,9 +20,17 @@ struct Settings {
   bool peer_access = true;                          ///< GPUSIM_PEER_ACCESS=0 forbids it
   int stall_ms = 60'000;     ///< GPUSIM_STALL_MS: a blocking call gives up after this long idle
   bool runs_unasked = true;  ///< if false, work runs only while a host thread waits or polls
+  /// GPUSIM_LAUNCH_QUEUE: how many operations a stream holds. A call that adds one more blocks.
+  std::size_t launch_queue = 1024;
+  /// GPUSIM_DRIVER_LOCK=1: while a call is blocked on a full queue, so is every other CUDA call.
+  bool driver_lock = false;
+  int driver_version = 0;         ///< GPUSIM_DRIVER_VERSION, such as 12020; 0 is the toolkit's
+  int nccl_version = 0;           ///< GPUSIM_NCCL_VERSION, such as 22105; 0 is the header's
+  bool nccl_abort_hangs = false;  ///< GPUSIM_NCCL_ABORT_HANGS=1: ncclCommAbort never returns
 };
 
 Settings settings();
+/// NCCL then reads its environment variables again, as in a new process.
 void configure(const Settings& settings);
 void set_seed(std::uint64_t seed);
 
@@ -50,6 +58,9 @@ struct Counters {
   std::uint64_t gemm_flops = 0;
   std::uint64_t misaligned_gemms = 0;  ///< a pointer, leading dimension or stride off 16 bytes
   std::uint64_t nccl_operations = 0;
+  /// Launches that no event orders after the latest one of another communicator on their device.
+  std::uint64_t overlapping_nccl_launches = 0;
+  std::uint64_t blocking_nccl_splits = 0;  ///< whose child blocks, and cannot be aborted safely
   std::uint64_t copies = 0;
   std::uint64_t host_synchronizations = 0;  ///< blocking calls, cudaMemcpy and cudaFree included
   std::uint64_t host_queries = 0;           ///< cudaEventQuery and cudaStreamQuery
@@ -92,7 +103,9 @@ std::size_t device_bytes_in_use(int device);
 void mark_uninitialized(void* device_pointer, std::size_t bytes);
 
 /// From now on the existing communicators of `device` report ncclRemoteError, and their operations
-/// never finish until they are aborted.
+/// never finish until they are aborted. NCCL 2.18 reports nothing.
 void inject_nccl_error(int device);
+/// The same with no error, as when a link goes silent.
+void stall_nccl(int device);
 
 }  // namespace gpusim
