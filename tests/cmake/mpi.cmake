@@ -17,6 +17,11 @@ if(TARGET zeropar_gpusim)
     zeropar_test(gpusim.${part} ${programs}/processes_test.sh $<TARGET_FILE:nccl_cases> ${part})
     list(APPEND in_simulator gpusim.${part})
   endforeach()
+  foreach(part hangs rules)
+    zeropar_test(gpusim.nccl_${part} ${CMAKE_CURRENT_SOURCE_DIR}/comm/nccl_test.sh
+                 $<TARGET_FILE:nccl_cases> ${part})
+    list(APPEND in_simulator gpusim.nccl_${part})
+  endforeach()
 endif()
 
 if(has_open_mpi)

@@ -74,6 +74,7 @@ Cases<B> common_cases() {
          std::printf("rank %d on %s: %s\n", rank.index(), host.data(),
                      rank.device().describe().c_str());
        }},
+      {"transport", [](Rank& rank) { std::printf("%s\n", rank.describe_transport().c_str()); }},
       {"works_on_alone", [](Rank& rank) { sleep(rank.index() == 1 ? 4 : 0); }},
       {"throws", instead_of_gathering([] { throw std::runtime_error("planted"); })},
       {"returns", instead_of_gathering([] {})},

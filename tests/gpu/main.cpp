@@ -6,6 +6,7 @@
 #include <doctest/doctest.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 
 #ifdef ZEROPAR_GPUSIM
@@ -15,6 +16,8 @@
 /// gpu_tests GPUS_NEEDED [doctest's options]
 int main(int argc, char** argv) {
   constexpr int skipped = 77;
+  // `launch` would set this itself, but not after the kernels' tests have used a GPU.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
   const int needed = argc > 1 ? std::stoi(argv[1]) : 1;
   int found = 0;
   if (cudaGetDeviceCount(&found) != cudaSuccess || found < needed) {

@@ -86,6 +86,21 @@ TEST_CASE("no order of the streams changes a bit") {
   for (std::uint64_t seed = 3; seed < 6; ++seed) CHECK(run_with(seed).same_bits_as(first));
 }
 
+TEST_CASE("groups that overlap give the bits of groups that take turns, with a short queue too") {
+  const Scenario scenario{.layout = {{.dp = 2, .tp = 2}, 3},
+                          .batches = text_batches({4, 5}, 37, 3)};
+  const auto run_on = [&](const gpusim::Settings& machine, bool overlaps) {
+    const gpusim::ScopedSettings scope(machine);
+    gpusim::reset_statistics();
+    Run run = llama_on_gpu(scenario);
+    CHECK((gpusim::counters().overlapping_nccl_launches > 0) == overlaps);
+    return run;
+  };
+  const Run in_turns = run_on({.nccl_version = 22105}, false);
+  CHECK(run_on({}, true).same_bits_as(in_turns));
+  CHECK(run_on({.launch_queue = 16, .nccl_version = 22602}, true).same_bits_as(in_turns));
+}
+
 TEST_CASE("an asynchronous NCCL error ends every rank") {
   const auto sever = [](int rank, int step) {
     if (rank == 1 && step == 2) gpusim::inject_nccl_error(1);

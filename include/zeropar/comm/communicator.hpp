@@ -114,6 +114,13 @@ class Communicator {
 
   /// Null if its collectives can be part of a graph.
   virtual const char* why_not_capturable() const = 0;
+
+  /// Whether the transport itself starts the launches of all subgroups in the order of their issue,
+  /// so that they cannot deadlock when they are on different streams.
+  virtual bool orders_launches() const { return false; }
+
+  /// The transport's name, for a rank whose groups do or do not overlap.
+  virtual std::string describe(bool /*groups_overlap*/) const { return "an unnamed transport"; }
 };
 
 }  // namespace zeropar

@@ -38,15 +38,16 @@ class NcclAttachment {
       : job_(1, checked_deadline(options.deadline, "attach")),
         device_(gpu_of(communicator, options),
                 {options.stream, options.cublas, options.allocator}) {
+    NcclVersion().require_supported();
     const int index = ask(ncclCommUserRank, communicator);
     const int size = ask(ncclCommCount, communicator);
     const Mesh mesh = options.mesh.value_or(Mesh{.dp = size});
     mesh.validate();
-    rank_.emplace(
-        mesh, device_,
-        std::make_unique<Nccl>(std::make_shared<NcclWatchdog>(job_, nullptr, device_, index,
-                                                              options.deadline, options.on_failure),
-                               communicator, index, size, why_not_capturable(options)));
+    NcclWatchdog::Options watching{index, options.deadline};
+    watching.on_failure = options.on_failure;
+    rank_.emplace(mesh, device_,
+                  std::make_unique<Nccl>(std::make_shared<NcclWatchdog>(job_, device_, watching),
+                                         communicator, index, size, why_not_capturable(options)));
   }
   NcclAttachment(const NcclAttachment&) = delete;
   NcclAttachment& operator=(const NcclAttachment&) = delete;

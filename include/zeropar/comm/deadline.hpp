@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "zeropar/core/error.hpp"
@@ -34,6 +36,24 @@ class Deadline {
 
   Clock::duration left_;
   Clock::time_point asked_ = Clock::now();
+};
+
+/// A time limit on staying in one place, such as one of a sequence of numbered calls.
+class Standstill {
+ public:
+  using Place = std::optional<std::uint64_t>;  // nothing while there is nothing to wait for
+
+  explicit Standstill(std::chrono::milliseconds limit) : limit_(limit), deadline_(limit) {}
+
+  bool expired(Place place) {
+    if (std::exchange(place_, place) != place) deadline_ = Deadline(limit_);
+    return place && deadline_.expired();
+  }
+
+ private:
+  std::chrono::milliseconds limit_;
+  Deadline deadline_;
+  Place place_;
 };
 
 }  // namespace zeropar::detail

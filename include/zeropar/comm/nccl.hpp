@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <numeric>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,18 +17,19 @@ namespace zeropar {
 class Nccl final : public Communicator<Cuda> {
  public:
   /// Joins the job's communicator. `threads` is the job if its ranks are threads, and else null.
+  /// `orders_launches` says that NCCL's implicit launch order is on in this process.
   Nccl(std::shared_ptr<detail::NcclWatchdog> watchdog, const ncclUniqueId& id, int rank, int size,
-       detail::ThreadJob* threads)
+       detail::ThreadJob* threads, bool orders_launches)
       : watchdog_(std::move(watchdog)),
         rank_(rank),
         size_(size),
         threads_(threads),
-        team_(launches().everyone()) {
+        team_(launches().everyone()),
+        orders_launches_(orders_launches) {
     std::vector<int> everyone(detail::to_size(size));
     std::iota(everyone.begin(), everyone.end(), 0);
     find_barrier(everyone);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    ncclConfig_t config = version_.config();
     const std::uint64_t launch = launches().begin_setup(team_, "the start of NCCL");
     call("its start-up", [&] {
       const ncclResult_t status = ncclCommInitRankConfig(&handle_, size, id, rank, &config);
@@ -67,8 +69,10 @@ class Nccl final : public Communicator<Cuda> {
     const std::uint64_t launch = launches().begin_setup(parent.team_, "splitting the mesh");
     // NCCL's own thread writes the child, perhaps after this constructor has thrown.
     ncclComm_t& child = parent.child_ = nullptr;
+    // Without a config the child would block whenever a borrowed parent does.
+    ncclConfig_t config = version_.config();
     const auto split = [&] {
-      return ncclCommSplit(parent.handle_, members.front(), rank_, &child, nullptr);
+      return ncclCommSplit(parent.handle_, members.front(), rank_, &child, &config);
     };
     watchdog_->call(parent.handle_, "splitting the mesh", split, [&] {
       handle_ = std::atomic_ref(child).load();
@@ -99,7 +103,7 @@ class Nccl final : public Communicator<Cuda> {
       launch(calls, stream);
       threads_->meet(*barrier_, rank_, calls);
     }
-    if (!capturing) launches().watch(stream.handle(), calls.front().subject);
+    if (!capturing) launches().watch(stream.handle(), calls.front());
   }
 
   std::unique_ptr<Communicator<Cuda>> subgroup(std::span<const int> members) override {
@@ -115,11 +119,25 @@ class Nccl final : public Communicator<Cuda> {
                : obstacle_;
   }
 
+  bool orders_launches() const override { return orders_launches_; }
+
+  std::string describe(bool groups_overlap) const override {
+    return version_.name() + (groups_overlap ? ", groups overlap" : ", groups take turns");
+  }
+
  private:
   struct Shared {
     explicit Shared(const std::vector<int>& members) : barrier(members) {}
 
     detail::ThreadJob::Barrier barrier;
+  };
+
+  struct Detour {
+    explicit Detour(Cuda::Device& device)
+        : stream(device, detail::StreamRole::side), event(device) {}
+
+    Cuda::Stream stream;
+    Cuda::Event event;
   };
 
   detail::NcclLaunches& launches() const { return watchdog_->launches(); }
@@ -129,7 +147,19 @@ class Nccl final : public Communicator<Cuda> {
     barrier_ = &threads_->group<Shared>({generation_, members.front()}, members).barrier;
   }
 
-  void launch(std::span<const Collective> calls, const Cuda::Stream& stream) {
+  /// A non-blocking communicator launches from a thread of its own, where `cudaStreamPerThread` is
+  /// another stream. So such a launch takes a detour through a stream that has a real handle.
+  void launch(std::span<const Collective> calls, Cuda::Stream& stream) {
+    if (stream.handle() != cudaStreamPerThread) return launch_directly(calls, stream);
+    if (!detour_) detour_ = std::make_unique<Detour>(watchdog_->device());
+    stream.record(detour_->event);
+    detour_->stream.wait(detour_->event);
+    launch_directly(calls, detour_->stream);
+    detour_->stream.record(detour_->event);
+    stream.wait(detour_->event);
+  }
+
+  void launch_directly(std::span<const Collective> calls, const Cuda::Stream& stream) {
     call(calls.front(), [&] {
       ncclResult_t status = ncclGroupStart();
       if (status != ncclSuccess) return status;
@@ -189,10 +219,13 @@ class Nccl final : public Communicator<Cuda> {
 
   ncclComm_t child_ = nullptr;  // before the watchdog, so that it outlasts an abort
   std::shared_ptr<detail::NcclWatchdog> watchdog_;  // owns the handles
+  detail::NcclVersion version_;
+  std::unique_ptr<Detour> detour_;
   ncclComm_t handle_ = nullptr;
   int rank_, size_;
   detail::ThreadJob* threads_;
-  detail::Team* team_;              // if the ranks are processes
+  detail::Team* team_;  // if the ranks are processes
+  bool orders_launches_ = false;
   const char* obstacle_ = nullptr;  // to capturing
   detail::ThreadJob::Barrier* barrier_ = nullptr;
   int generation_ = 0;  // tells apart groups that have the same first member

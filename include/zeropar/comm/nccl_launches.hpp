@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -13,22 +15,27 @@
 #include <vector>
 
 #include "zeropar/backend/cuda/device.hpp"
+#include "zeropar/comm/blocking_call.hpp"
 #include "zeropar/comm/process/journal.hpp"
 
 namespace zeropar::detail {
 
 /// Follows one rank's NCCL launches through its GPU, by an event after each. The rank's thread only
-/// records them; the watchdog's asks. Ranks that are processes also keep a journal, and the teams
-/// here are null for those that do not.
+/// records them; the watchdog's observer asks. Ranks that are processes also keep a journal, and
+/// the teams here are null for those that do not.
 class NcclLaunches {
  public:
-  NcclLaunches(cuda::Device& device, Journal* journal) : device_(device), journal_(journal) {
+  NcclLaunches(cuda::Device& device, BlockingCall& call, Journal* journal)
+      : device_(device), call_(call), journal_(journal) {
     for (std::uint64_t i = 0; i < ring; ++i) probes_.push_back({cuda::Event(device)});
     device.before_capture = [this] { recording_.clear(); };
     device.after_capture = [this](cudaGraphExec_t graph) { graphs_[graph] = recording_; };
-    device.after_replay = [this](cudaGraphExec_t graph, cudaStream_t stream) {
+    device.around_replay = [this](cudaGraphExec_t graph, cudaStream_t stream,
+                                  const std::function<void()>& launch) {
+      const BlockingCall::Scope scope(call_, "a captured step");
       if (journal_ != nullptr) newest_ = journal_->issue(graphs_[graph]);
-      watch(stream, "a captured step");
+      launch();
+      record(stream, "a captured step");
     };
   }
   NcclLaunches(const NcclLaunches&) = delete;
@@ -37,7 +44,7 @@ class NcclLaunches {
   ~NcclLaunches() {
     device_.before_capture = nullptr;
     device_.after_capture = nullptr;
-    device_.after_replay = nullptr;
+    device_.around_replay = nullptr;
   }
 
   Team* everyone() const { return journal_ != nullptr ? &journal_->everyone() : nullptr; }
@@ -64,29 +71,40 @@ class NcclLaunches {
     }
   }
 
-  /// After the launch is on `stream`. With the ring full, the last event moves on to cover it too.
-  void watch(cudaStream_t stream, std::string_view subject) {
-    const std::lock_guard lock(mutex_);
-    if (recorded_ - passed_ < ring) ++recorded_;
-    Probe& probe = probes_[(recorded_ - 1) % ring];
-    probe.event.record(stream);
-    probe.launch = newest_;
-    probe.subject[subject.copy(probe.subject.data(), probe.subject.size() - 1)] = '\0';
+  /// After the launch is on `stream`.
+  void watch(cudaStream_t stream, const Collective& first) {
+    const BlockingCall::Scope scope(call_, first);
+    record(stream, first.subject);
   }
 
-  /// What the GPU is in, if it was in the same launch at the last call.
-  std::optional<std::string> poll() {
-    const std::uint64_t before = passed_;
+  /// Asks the GPU which launches it has passed. The driver may block in that.
+  void poll() {
     while (const std::optional<std::uint64_t> launch = pass_oldest()) {
       if (journal_ != nullptr) journal_->finish(*launch);
     }
+    ++polls_;
+  }
+
+  /// Says that there will be no more polls.
+  void stop_following() { following_ = false; }
+
+  // The following never wait for the driver.
+
+  std::uint64_t polls() const { return polls_; }
+
+  /// The number of the oldest launch that the GPU is not known to have passed.
+  std::optional<std::uint64_t> oldest() const {
     const std::lock_guard lock(mutex_);
-    if (passed_ != before || passed_ == recorded_) return std::nullopt;
+    return following_ && passed_ != recorded_ ? std::optional(passed_) : std::nullopt;
+  }
+
+  std::string oldest_name() const {
+    const std::lock_guard lock(mutex_);
     return concat("its collective (", probes_[passed_ % ring].subject.data(), ")");
   }
 
  private:
-  /// More launches than CUDA lets a host queue up.
+  /// More launches than a host usually queues up.
   static constexpr std::uint64_t ring = 512;
 
   struct Probe {
@@ -95,11 +113,28 @@ class NcclLaunches {
     std::array<char, 96> subject{};
   };
 
+  /// With the ring full, the newest event moves on to cover this launch too.
+  void record(cudaStream_t stream, std::string_view subject) {
+    std::unique_lock lock(mutex_);
+    const bool full = recorded_ - passed_ == ring;
+    if (full) --recorded_;
+    Probe& probe = probes_[recorded_ % ring];
+    lock.unlock();  // recording blocks while the launch queue is full
+    // The launch that the event covered until now may be running on another stream.
+    if (full)
+      cuda::check(cudaStreamWaitEvent(stream, probe.event.handle(), 0), "cudaStreamWaitEvent");
+    probe.event.record(stream);
+    lock.lock();
+    probe.launch = newest_;
+    probe.subject[subject.copy(probe.subject.data(), probe.subject.size() - 1)] = '\0';
+    ++recorded_;
+  }
+
   std::optional<std::uint64_t> pass_oldest() {
     std::unique_lock lock(mutex_);
     if (passed_ == recorded_) return std::nullopt;
     const Probe& oldest = probes_[passed_ % ring];
-    lock.unlock();  // the rank's thread touches only newer ones, and must not wait for the driver
+    lock.unlock();  // the rank's thread touches only newer ones
     const cudaError_t status = cudaEventQuery(oldest.event.handle());
     if (status == cudaErrorNotReady) return std::nullopt;
     cuda::check(status, "work on the GPU");
@@ -109,12 +144,15 @@ class NcclLaunches {
   }
 
   cuda::Device& device_;
+  BlockingCall& call_;
   Journal* journal_;
   std::uint64_t newest_ = 0;
   std::vector<Journal::Entry> recording_;
   std::map<cudaGraphExec_t, std::vector<Journal::Entry>> graphs_;
 
-  std::mutex mutex_;
+  std::atomic<std::uint64_t> polls_ = 0;
+  std::atomic<bool> following_ = true;
+  mutable std::mutex mutex_;  // never held across a CUDA call
   std::deque<Probe> probes_;
   std::uint64_t recorded_ = 0, passed_ = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <span>
@@ -34,9 +35,9 @@ class Rank {
         world_(std::move(world)),
         stream_(device, detail::StreamRole::compute),
         side_stream_(device, detail::StreamRole::side),
-        last_collective_(device),
         groups_(agreed_mesh(), *world_),
-        gpu_bytes_(smallest_gpu()) {}
+        gpu_bytes_(smallest_gpu()),
+        groups_overlap_(all_order_launches()) {}
 
   const Mesh& mesh() const { return mesh_; }
   int index() const { return world_->rank(); }
@@ -55,13 +56,20 @@ class Rank {
 
   detail::Groups<B>& groups() { return groups_; }
 
+  /// Whether the collectives of different groups may run at the same time. All ranks answer alike.
+  bool groups_overlap() const { return groups_overlap_; }
+
+  /// What connects the ranks, such as "threads", "MPI" or "NCCL 2.28.9, groups overlap".
+  std::string describe_transport() const { return world_->describe(groups_overlap_); }
+
   /// 0, 1, 2 and so on, to tell apart things that every rank makes in the same order.
   std::uint64_t next_ordinal() { return ordinals_++; }
 
   /// Issues `calls` to `group` as one launch. In a group of one rank they are plain copies.
   ///
-  /// A rank's collectives run one after another in the order issued, whatever their stream and
-  /// group. Ranks that share one issue it at the same point, so none can wait in a cycle.
+  /// A rank's collectives start in the order issued, whatever their stream and group. Ranks that
+  /// share one issue it at the same point, so none can wait in a cycle. Each also waits for the end
+  /// of the one before it in its group, and unless `groups_overlap()`, in any group.
   void communicate(const Group& group, std::span<const Collective> calls, Stream& stream) {
     if (calls.empty()) return;
     if (group.size() == 1) {
@@ -71,12 +79,13 @@ class Rank {
       }
       return;
     }
-    if (last_stream_ != nullptr && last_stream_ != &stream) stream.wait(last_collective_);
+    Chain& chain = chain_of(group);
+    if (chain.stream != nullptr && chain.stream != &stream) stream.wait(chain.end);
     if (observer_) observer_(group, calls, stream);
     const detail::ScopedSpan span(stream, [&] { return describe_launch(group, calls); });
     groups_.communicator(group).run(calls, stream);
-    stream.record(last_collective_);
-    last_stream_ = &stream;
+    stream.record(chain.end);
+    chain.stream = &stream;
   }
 
   void communicate(const Group& group, const Collective& call) {
@@ -176,9 +185,9 @@ class Rank {
   std::function<void()> capture([[maybe_unused]] const Work& work) {
     if constexpr (detail::GraphBackend<B>) {
       // An event cannot cross the edge of a capture, and with the streams joined none needs to.
-      last_stream_ = nullptr;
+      forget_chains();
       auto graph = std::make_shared<typename B::Graph>(stream_.capture(work));
-      last_stream_ = nullptr;
+      forget_chains();
       return [this, graph] { stream_.replay(*graph); };
     } else {
       detail::fail(why_not_capturable());
@@ -189,6 +198,38 @@ class Rank {
   void abort(const std::exception_ptr& cause) noexcept { world_->abort(cause); }
 
  private:
+  /// Launches that run one after another.
+  struct Chain {
+    explicit Chain(typename B::Device& device) : end(device) {}
+
+    typename B::Event end;
+    const Stream* stream = nullptr;  // of the latest launch
+  };
+
+  Chain& chain_of(const Group& group) {
+    const std::size_t index = groups_overlap_ ? group.id : 0;
+    while (chains_.size() <= index) chains_.emplace_back(device_);
+    return chains_[index];
+  }
+
+  void forget_chains() {
+    for (Chain& chain : chains_) chain.stream = nullptr;
+  }
+
+  /// Processes can differ in their environment, their driver and what they did before the job.
+  bool all_order_launches() {
+    if constexpr (B::is_host || detail::DryBackend<B>) {
+      return world_->orders_launches();
+    } else {
+      if (world_->size() == 1) return false;
+      const std::int32_t mine = world_->orders_launches() ? 1 : 0;
+      std::vector<std::int32_t> all(detail::to_size(world_->size()));
+      detail::gather_bytes(*world_, memory_, stream_, &mine, bytes_of<std::int32_t>, all.data(),
+                           "the job's launch order");
+      return std::count(all.begin(), all.end(), 0) == 0;
+    }
+  }
+
   static std::string describe_launch(const Group& group, std::span<const Collective> calls) {
     if constexpr (detail::DryBackend<B>) return {};
     return detail::concat(group.axis, ": ", calls.front(), calls.size() > 1 ? ", and more" : "");
@@ -218,12 +259,12 @@ class Rank {
   std::unique_ptr<Communicator<B>> world_;
 
   Stream stream_, side_stream_;
-  typename B::Event last_collective_;
-  const Stream* last_stream_ = nullptr;
+  std::deque<Chain> chains_;  // one for each group, or one for all
   std::uint64_t ordinals_ = 0;
   Observer observer_;
   detail::Groups<B> groups_;
   Index gpu_bytes_;
+  bool groups_overlap_;
 };
 
 }  // namespace zeropar

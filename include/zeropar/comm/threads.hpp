@@ -53,6 +53,8 @@ class Threads final : public Communicator<B> {
 
   void abort(const std::exception_ptr& cause) noexcept override { job_.fail(cause); }
 
+  std::string describe(bool /*groups_overlap*/) const override { return "threads"; }
+
   const char* why_not_capturable() const override {
     return size() > 1 ? "ranks that share a device meet on the host, which a graph cannot record"
                       : nullptr;

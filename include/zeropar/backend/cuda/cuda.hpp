@@ -98,8 +98,9 @@ class Stream {
   void replay(const Graph& graph) {
     const ScopedSpan span(*this, [] { return "a captured step"; });
     device_.rethrow_failure();
-    check(cudaGraphLaunch(graph.get(), handle()), "cudaGraphLaunch");
-    if (device_.after_replay) device_.after_replay(graph.get(), handle());
+    const auto launch = [&] { check(cudaGraphLaunch(graph.get(), handle()), "cudaGraphLaunch"); };
+    if (!device_.around_replay) return launch();
+    device_.around_replay(graph.get(), handle(), launch);
   }
 
   void start_trace() { spans_ = std::make_shared<SpanEvents>(handle()); }

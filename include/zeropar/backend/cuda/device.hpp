@@ -68,6 +68,7 @@ class Device {
   }
 
   void make_current() const { check(cudaSetDevice(ordinal_), "cudaSetDevice"); }
+  int ordinal() const { return ordinal_; }
   const DeviceOptions& options() const { return options_; }
   const Loans& loans() const { return loans_; }
   Index capacity() const { return capacity_; }
@@ -152,7 +153,7 @@ class Device {
   /// Told of each graph, whose collectives pass no communicator when it is replayed.
   std::function<void()> before_capture;
   std::function<void(cudaGraphExec_t)> after_capture;
-  std::function<void(cudaGraphExec_t, cudaStream_t)> after_replay;
+  std::function<void(cudaGraphExec_t, cudaStream_t, const std::function<void()>&)> around_replay;
 
  private:
   static cudaPointerAttributes attributes_of(const void* address) {

@@ -49,6 +49,8 @@ class Mpi final : public Communicator<B> {
 
   void abort(const std::exception_ptr& cause) noexcept override { shared_->monitor.abort(cause); }
 
+  std::string describe(bool /*groups_overlap*/) const override { return "MPI"; }
+
   const char* why_not_capturable() const override {
     return "MPI runs on the host, which a graph cannot record";
   }
