@@ -97,6 +97,10 @@ class Recorder final : public Communicator<Meta> {
   void abort(const std::exception_ptr& /*cause*/) noexcept override {}
   const char* why_not_capturable() const override { return "a dry run has no graphs"; }
 
+  /// An estimate puts the launches in one chain if its hardware needs that.
+  bool orders_launches() const override { return true; }
+  std::string describe(bool /*groups_overlap*/) const override { return "a dry run"; }
+
  private:
   LaunchLog& log_;
   Mesh mesh_;

@@ -70,6 +70,34 @@ TEST_CASE("reductions hide behind backward but for the last, and are slower betw
   CHECK(extra() == doctest::Approx(3 * layers).epsilon(0.01));
 }
 
+TEST_CASE("groups overlap where the hardware lets them, and then share the links that both use") {
+  // Every all-reduce of two ranks takes a second for each `unit`. The dp ones are on the side.
+  constexpr Index unit = 1000;
+  const auto seconds = [](const zp::Hardware& hardware, int dp_launches, zp::Axis last) {
+    const zp::DryRun run = zp::dry_run({.dp = 2, .tp = 2}, [&](auto& rank) {
+      const zp::detail::ScopedSpan step(rank.stream(), [] { return zp::detail::phases::step; });
+      const zp::Collective sum{.count = 3 * unit};
+      for (int i = 0; i < dp_launches; ++i)
+        rank.communicate(rank.groups().along(zp::Axis::dp), {&sum, 1}, rank.side_stream());
+      rank.communicate(last, {.count = 2 * unit});
+    });
+    return zp::estimate(run, hardware).seconds;
+  };
+  using enum zp::Axis;
+  zp::Hardware hardware = products_only();
+  hardware.link_bandwidth = hardware.network_bandwidth = 4.0 * unit;
+  hardware.ranks_per_host = 2;  // so dp takes the network, and tp the links within a host
+  CHECK(seconds(hardware, 1, tp) == doctest::Approx(3 + 2));
+  hardware.groups_overlap = true;
+  CHECK(seconds(hardware, 1, tp) == doctest::Approx(3));
+  CHECK(seconds(hardware, 1, dp) == doctest::Approx(3 + 2));
+  hardware.link_bandwidth /= 2;  // tp takes 4 s, and starts with the second launch of dp
+  CHECK(seconds(hardware, 2, tp) == doctest::Approx(3 + 4));
+  hardware.link_bandwidth *= 2;
+  hardware.ranks_per_host = 4;
+  CHECK(seconds(hardware, 1, tp) == doctest::Approx(3 + 2));
+}
+
 TEST_CASE("the search finds the fastest layout that brute force does, or the nearest miss") {
   zp::SearchOptions options{.ranks = 4,
                             .global_batch = 8,
@@ -116,6 +144,8 @@ TEST_CASE("a calibration is written and read back, and a file may change a prese
     if (rank.index() > 0) return;
     const zp::Hardware read = zp::read_hardware(folder.write("own.json", to_json(measured)));
     CHECK(read.is_cpu);
+    CHECK(!read.groups_overlap);
+    CHECK(rank.describe_transport() == "threads");
     CHECK(read.ranks_per_host == 2);
     CHECK(read.products32 == doctest::Approx(measured.products32));
   });
@@ -124,6 +154,9 @@ TEST_CASE("a calibration is written and read back, and a file may change a prese
   };
   const zp::Hardware slow =
       read("\xEF\xBB\xBF{\"like\": \"a100\", // ours\r\n \"network_bandwidth\": 1e9,}");
+  CHECK(slow.groups_overlap);
+  CHECK(!read(R"({"like": "h100", "groups_overlap": false})").groups_overlap);
+  CHECK(zp::read_hardware(folder.write("p.json", to_json(zp::h100_cluster()))).groups_overlap);
   CHECK(slow.network_bandwidth == 1e9);
   CHECK(slow.products16 == zp::a100_cluster().products16);
   check_mentions(error_of([&] { read(R"({"like": "h100", "netwrok": 1})"); }),

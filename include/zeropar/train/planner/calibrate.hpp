@@ -18,7 +18,8 @@ class Calibration {
     hardware_ = Hardware{.name = rank.device().describe(),
                          .is_cpu = B::is_host,
                          .memory = static_cast<double>(rank.device().capacity()),
-                         .ranks_per_host = rank.mesh().size()};
+                         .ranks_per_host = rank.mesh().size(),
+                         .groups_overlap = rank.groups_overlap()};
     measure_memory();
     hardware_.products16 = rate_of(watch_.template products<BFloat16>());
     hardware_.products32 = rate_of(watch_.template products<float>());

@@ -18,6 +18,17 @@ inline double seconds_of(const meta::Cost& cost, const Hardware& h) {
          (cost.operations / rates[static_cast<std::size_t>(cost.arithmetic)]);
 }
 
+/// Whether any of a rank's partners in `launch` is on another host.
+inline bool crosses_hosts(const RecordedLaunch& launch, int rank, const Hardware& h) {
+  const std::vector<int>& members = *launch.members;
+  const auto is_far = [&](int other) {
+    return other / h.ranks_per_host != rank / h.ranks_per_host;
+  };
+  if (!launch.calls.front().is_transfer()) return is_far(members.front()) || is_far(members.back());
+  return std::ranges::any_of(
+      launch.calls, [&](const Collective& call) { return is_far(members[to_size(call.peer)]); });
+}
+
 /// Collectives move their bytes as a ring does, over the network cards of all members on a host,
 /// and take as many hops as a tree. Sends and receives go on at once.
 inline double seconds_of(const RecordedLaunch& launch, int rank, const Hardware& h) {

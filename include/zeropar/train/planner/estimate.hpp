@@ -50,7 +50,7 @@ class StepClock final : public Matcher::Clock {
     Progress& rank = ranks_[place];
     for (; rank.next < rank.run->operations.size(); ++rank.next) {
       const meta::Operation& operation = rank.run->operations[rank.next];
-      if (operation.kind == Kind::launch) return start_of(rank, operation);
+      if (operation.kind == Kind::launch) return take_turn(rank, operation);
       run(rank, operation);
     }
     return *std::max_element(rank.clocks.begin(), rank.clocks.end());
@@ -58,12 +58,18 @@ class StepClock final : public Matcher::Clock {
 
   void leave(std::size_t place, const RecordedLaunch& launch, double all_there) override {
     Progress& rank = ranks_[place];
-    double& clock = start_of(rank, rank.run->operations[rank.next++]);
+    const meta::Operation& operation = rank.run->operations[rank.next++];
+    double& clock = start_of(rank, operation);
+    const double ready = clock;
     // An update that waits for the other stages' losses has not really begun.
     if (rank.in_pass && launch.axis == Axis::pp)
       rank.stage.passes.back().begin += all_there - clock;
     rank.hands_over = launch.axis == Axis::pp;
     clock = all_there + seconds_of(launch, rank.run->rank, hardware_);
+    const bool far = crosses_hosts(launch, rank.run->rank, hardware_);
+    clock += share_links(rank, operation.track, far, all_there, clock);
+    rank.transfer_on(operation.track) = {clock, far};
+    rank.turn = {hardware_.groups_overlap ? ready : clock, rank.hands_over};
   }
 
   /// Once all launches have been played.
@@ -90,6 +96,13 @@ class StepClock final : public Matcher::Clock {
   struct Mark {
     double time = 0.0;
     bool of_handover = false;
+    Track track = Track::compute;
+  };
+
+  /// The latest launch on a track.
+  struct Transfer {
+    double end = 0.0;
+    bool crosses_hosts = false;
   };
 
   struct Progress {
@@ -98,11 +111,14 @@ class StepClock final : public Matcher::Clock {
     std::size_t next = 0;
     std::array<double, 3> clocks{};  // by track
     std::vector<Mark> events{};
-    bool hands_over = false;  // in its latest launch
+    std::array<Transfer, 3> transfers{};  // by track
+    Mark turn{};                          // when its next launch may start
+    bool hands_over = false;              // in its latest launch
     bool in_pass = false;
     double busy_between = 0.0;  // passes, with anything but waiting for another stage
 
     double& clock(Track track) { return clocks[static_cast<std::size_t>(track)]; }
+    Transfer& transfer_on(Track track) { return transfers[static_cast<std::size_t>(track)]; }
   };
 
   /// Nothing starts before the host has issued it.
@@ -112,6 +128,35 @@ class StepClock final : public Matcher::Clock {
     return clock = std::max(clock, rank.clock(Track::host));
   }
 
+  static void wait(Progress& rank, Track track, double& clock, const Mark& event) {
+    if (track == Track::compute && !rank.in_pass && !event.of_handover)
+      rank.busy_between += std::max(0.0, event.time - clock);
+    clock = std::max(clock, event.time);
+  }
+
+  /// The recorded events order only the launches of one group. A launch also waits for the start of
+  /// the rank's previous one, and for its end where groups cannot overlap.
+  double take_turn(Progress& rank, const meta::Operation& launch) const {
+    double& clock = start_of(rank, launch);
+    wait(rank, launch.track, clock, rank.turn);
+    return clock;
+  }
+
+  /// Two launches on the same links each get half of the bandwidth while both run. This delays the
+  /// other stream's launch, and returns the equal delay of the one from `begin` to `end`.
+  static double share_links(Progress& rank, Track track, bool far, double begin, double end) {
+    const Track beside = track == Track::side ? Track::compute : Track::side;
+    Transfer& other = rank.transfer_on(beside);
+    if (other.crosses_hosts != far || other.end <= begin) return 0.0;
+    const double delay = std::min(other.end, end) - begin;
+    for (Mark& event : rank.events) {
+      if (event.track == beside && event.time >= other.end) event.time += delay;
+    }
+    rank.clock(beside) += delay;
+    other.end += delay;
+    return delay;
+  }
+
   void run(Progress& rank, const meta::Operation& operation) const {
     double& clock = start_of(rank, operation);
     rank.events.resize(std::max(rank.events.size(), to_size(operation.event) + 1));
@@ -119,12 +164,8 @@ class StepClock final : public Matcher::Clock {
     switch (operation.kind) {
       case Kind::kernel: clock += run_kernel(rank, operation, clock); break;
       case Kind::host_copy: clock += operation.cost.bytes / hardware_.copy_bandwidth; break;
-      case Kind::record: event = {clock, rank.hands_over}; break;
-      case Kind::wait:
-        if (operation.track == Track::compute && !rank.in_pass && !event.of_handover)
-          rank.busy_between += std::max(0.0, event.time - clock);
-        clock = std::max(clock, event.time);
-        break;
+      case Kind::record: event = {clock, rank.hands_over, operation.track}; break;
+      case Kind::wait: wait(rank, operation.track, clock, event); break;
       case Kind::drain: rank.clock(Track::host) = clock; break;
       case Kind::begin: rank.stage.passes.push_back({operation.phase, clock, clock}); break;
       case Kind::end: rank.stage.passes.back().end = clock; break;

@@ -23,6 +23,8 @@ struct Hardware {
   double network_bandwidth = 0, network_latency = 0;  // between hosts
   /// For offloading: copies between the device and the host, and the host's update.
   double copy_bandwidth = 0, host_bandwidth = 0;
+  /// Collectives of different groups can run at the same time, as `Rank::groups_overlap` says.
+  bool groups_overlap = false;
 };
 
 namespace detail {
@@ -48,7 +50,8 @@ inline Hardware cluster_of(const char* name, const GpuPeaks& peak, double attent
           .network_bandwidth = 0.9 * peak.network,
           .network_latency = 15e-6,
           .copy_bandwidth = 0.75 * peak.pcie,
-          .host_bandwidth = 25e9};
+          .host_bandwidth = 25e9,
+          .groups_overlap = true};
 }
 
 }  // namespace detail

@@ -33,7 +33,8 @@ inline boost::json::object hardware_object(const Hardware& hardware) {
   boost::json::object object{{"format", 1},
                              {"name", hardware.name},
                              {"is_cpu", hardware.is_cpu},
-                             {"ranks_per_host", hardware.ranks_per_host}};
+                             {"ranks_per_host", hardware.ranks_per_host},
+                             {"groups_overlap", hardware.groups_overlap}};
   for (const auto& [key, figure] : hardware_figures) object[key] = hardware.*figure;
   return object;
 }
@@ -68,6 +69,7 @@ inline Hardware read_hardware(const std::string& name) {
   }
   hardware.name = file.text("name", name);
   hardware.is_cpu = file.flag("is_cpu");
+  if (file.find("groups_overlap") != nullptr) hardware.groups_overlap = file.flag("groups_overlap");
   hardware.ranks_per_host = static_cast<int>(
       file.integer("ranks_per_host", {1, 1 << 20},
                    derived ? std::optional<Index>(hardware.ranks_per_host) : std::nullopt));
