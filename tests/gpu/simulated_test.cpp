@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "gpu/counters.hpp"
+#include "support/drawn_layouts.hpp"
 
 namespace test::simulated_test {
 
@@ -99,6 +100,27 @@ TEST_CASE("groups that overlap give the bits of groups that take turns, with a s
   const Run in_turns = run_on({.nccl_version = 22105}, false);
   CHECK(run_on({}, true).same_bits_as(in_turns));
   CHECK(run_on({.launch_queue = 16, .nccl_version = 22602}, true).same_bits_as(in_turns));
+}
+
+TEST_CASE("no random layout relies on a collective of one group to wait for that of another") {
+  gpusim::reset_statistics();
+  for (unsigned seed = 0, left = layouts_to_draw(3); left > 0; ++seed) {
+    Layout layout = draw(seed).layout;
+    if (layout.mesh.size() > 8 || !*layout.options.zero.overlap) continue;
+    layout.micro_batches = std::min(layout.micro_batches, 2);
+    layout.options.zero.offload_parameters = layout.stage == 3 && seed % 3 == 0;
+    const zp::LlamaConfig config{.vocabulary = 11,
+                                 .hidden = 4,
+                                 .intermediate = 5,
+                                 .layers = drawn_layers,
+                                 .heads = Index{layout.mesh.tp} * layout.mesh.cp,
+                                 .head_size = 2};
+    INFO("seed ", seed, ": ", layout.name());
+    CHECK(error_of([&] { observe_on_gpu(layout, config); }) == "");
+    CHECK(gpusim::take_faults().empty());
+    --left;
+  }
+  CHECK(gpusim::counters().overlapping_nccl_launches > 0);
 }
 
 TEST_CASE("an asynchronous NCCL error ends every rank") {

@@ -106,6 +106,8 @@ test_collectives() {
   succeeds definitions 2 2 $never
   succeeds definitions 4 1 $never
   succeeds sums 3 1 $never
+  succeeds transport 2 1 $never
+  [[ $(<output.0) == MPI ]] || fail "the transport is $(<output.0)"
   for name in long_messages groups_of_one allocates_nothing; do succeeds $name 2 1 $never; done
   OWN_MPI=multiple succeeds definitions 2 1 $never
   "$cases" allocates_nothing 2 1 $never || fail "threads allocate, or start MPI"

@@ -73,13 +73,14 @@ TEST_CASE("reductions hide behind backward but for the last, and are slower betw
 TEST_CASE("groups overlap where the hardware lets them, and then share the links that both use") {
   // Every all-reduce of two ranks takes a second for each `unit`. The dp ones are on the side.
   constexpr Index unit = 1000;
-  const auto seconds = [](const zp::Hardware& hardware, int dp_launches, zp::Axis last) {
+  const auto seconds = [](const zp::Hardware& hardware, int dp_launches, zp::Axis last,
+                          Index units = 2) {
     const zp::DryRun run = zp::dry_run({.dp = 2, .tp = 2}, [&](auto& rank) {
       const zp::detail::ScopedSpan step(rank.stream(), [] { return zp::detail::phases::step; });
       const zp::Collective sum{.count = 3 * unit};
       for (int i = 0; i < dp_launches; ++i)
         rank.communicate(rank.groups().along(zp::Axis::dp), {&sum, 1}, rank.side_stream());
-      rank.communicate(last, {.count = 2 * unit});
+      rank.communicate(last, {.count = units * unit});
     });
     return zp::estimate(run, hardware).seconds;
   };
@@ -91,9 +92,7 @@ TEST_CASE("groups overlap where the hardware lets them, and then share the links
   hardware.groups_overlap = true;
   CHECK(seconds(hardware, 1, tp) == doctest::Approx(3));
   CHECK(seconds(hardware, 1, dp) == doctest::Approx(3 + 2));
-  hardware.link_bandwidth /= 2;  // tp takes 4 s, and starts with the second launch of dp
-  CHECK(seconds(hardware, 2, tp) == doctest::Approx(3 + 4));
-  hardware.link_bandwidth *= 2;
+  CHECK(seconds(hardware, 2, tp, 4) == doctest::Approx(3 + 4));  // it starts with dp's second
   hardware.ranks_per_host = 4;
   CHECK(seconds(hardware, 1, tp) == doctest::Approx(3 + 2));
 }
