@@ -131,7 +131,7 @@ TEST_CASE("one chunk of logits exists at a time") {
 
 TEST_CASE("by default a GPU takes 4,096 rows at a time, or fewer if its memory is small") {
   // The first tp rank has 65,537 of the words, one too many for 4,096 rows in 1 GiB.
-  constexpr Index words = (2 * 65536) + 1, rows = 8192;
+  static constexpr Index words = (2 * Index{65536}) + 1, rows = 8192;
   const auto chunk_rows = [](const zp::DryRunOptions& machine) {
     const zp::DryRun run = zp::dry_run({.tp = 2}, machine, [](zp::Rank<zp::Meta>& rank) {
       auto engine = zp::parallelize<zp::Policy<>, Speller<Split>>(rank, zp::AdamW{}, words, false);
