@@ -29,6 +29,7 @@ void state_versions(MachineCheck<zp::Cuda>& check) {
   check.state("CUDA", concat("runtime ", cuda_version(cudaRuntimeGetVersion), ", driver ",
                              cuda_version(cudaDriverGetVersion)));
   check.state("cuBLAS", cublas_version());
+  check.state("NCCL", zp::detail::NcclVersion().name());
 }
 
 }  // namespace

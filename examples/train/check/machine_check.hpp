@@ -127,6 +127,7 @@ void check_machine(const Job& job, const OwnRows<B>& own) {
     check.state("Device of rank 0", rank.device().describe());
     own.versions(check);
     check.state("Mesh", concat(rank.mesh()));
+    if (rank.mesh().size() > 1) check.state("Transport", rank.describe_transport());
     check.test_kernels(reference, job.model.head_size);
     own.paths(check);
     check.measure_products();

@@ -64,6 +64,8 @@ void check_limits(Kernel& kernel, dim3 grid, dim3 block, std::size_t shared_byte
 
 Work kernel_work(Machine& machine, Kernel& kernel, std::shared_ptr<const ptx::Launch> launch) {
   Step step = [&machine, &kernel, launch = std::move(launch)](Execution& execution) {
+    const std::string& broken = machine.settings.broken_kernel;
+    if (!broken.empty() && kernel.name.find(broken) != std::string::npos) return true;
     kernel.has_run = true;
     kernel.statistics +=
         ptx::run_grid(kernel.program(), *launch, execution.memory, machine.random());

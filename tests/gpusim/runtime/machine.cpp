@@ -39,6 +39,7 @@ Settings settings_from_environment() {
   read_environment("GPUSIM_DRIVER_VERSION", result.driver_version, 99999);
   read_environment("GPUSIM_NCCL_VERSION", result.nccl_version, 99999);
   read_environment("GPUSIM_NCCL_ABORT_HANGS", result.nccl_abort_hangs, 1);
+  if (const char* name = std::getenv("GPUSIM_BROKEN_KERNEL")) result.broken_kernel = name;
   return result;
 }
 

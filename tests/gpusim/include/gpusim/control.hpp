@@ -27,6 +27,8 @@ struct Settings {
   int driver_version = 0;         ///< GPUSIM_DRIVER_VERSION, such as 12020; 0 is the toolkit's
   int nccl_version = 0;           ///< GPUSIM_NCCL_VERSION, such as 22105; 0 is the header's
   bool nccl_abort_hangs = false;  ///< GPUSIM_NCCL_ABORT_HANGS=1: ncclCommAbort never returns
+  /// GPUSIM_BROKEN_KERNEL: kernels whose demangled name contains this do nothing.
+  std::string broken_kernel{};
 };
 
 Settings settings();

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# check_faults_test.sh SIMULATED_TRAIN FIXTURES: `train --check` names what is broken in a machine.
+set -euo pipefail
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+# finds ROWS ARGS...: the check fails, and names exactly those rows.
+finds() {
+  local rows=$1
+  shift
+  if "$train" --check --backend cuda "$@" >output 2>error; then fail "it passed with $rows broken"; fi
+  [[ $(<error) == "train: error: these checks failed: $rows" ]] || fail "$(<error)"
+  grep -qE "^${rows%%;*} +FAILED on rank [0-9]" output || fail "$(<output)"
+}
+
+GPUSIM_BROKEN_KERNEL=rotary_kernel finds "Kernels: rotary positions"
+GPUSIM_BROKEN_KERNEL='swiglu_rows_kernel<zeropar::detail::kernels::SwiGluBackward<zeropar::Float16>' \
+  finds "Kernels: element-wise operations" --mesh dp=2
+grep -q "in fp16, element 0 of SwiGLU's gradients is 0" output || fail "$(<output)"
+grep -qE '^Transport +NCCL 2\.[0-9.]+, groups' output || fail "$(<output)"
+
+# Ranks that share a GPU sum with this kernel.
+GPUSIM_BROKEN_KERNEL=add_many_kernel finds "tp: all-reduce; tp: reduce-scatter" --mesh tp=2 --share-device
+echo passed
