@@ -22,6 +22,7 @@ def flags(build: Path, as_cuda: bool) -> list[str]:
     cache = dict(re.findall(r"^(\w+):\w+=(.*)$", (build / "CMakeCache.txt").read_text(), re.M))
     toolkit = cache["ZEROPAR_GPUSIM_CUDA_ROOT"]
     system = [f"{toolkit}/include", f"{toolkit}/include/cccl", cache["ZEROPAR_NCCL_HEADERS"]]
+    system += [cache["ZEROPAR_CUDNN_HEADERS"], cache["ZEROPAR_CUDNN_FRONTEND_HEADERS"]]
     system += output_of("mpicxx", "--showme:incdirs")
     common = ["-std=c++20", "-DZEROPAR_WITH_MPI", *(f"-isystem{f}" for f in system)]
     common.append(f"-I{Path.cwd()}/include")  # the lint's filter matches whole paths

@@ -58,6 +58,11 @@ if(TARGET zeropar::cuda)
     $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Xcompiler=-Wall
       $<$<BOOL:${ZEROPAR_WARNINGS_AS_ERRORS}>:--Werror=all-warnings>>)
 
+  if(TARGET zeropar_cudnn)
+    target_link_libraries(zeropar_cudnn PRIVATE zeropar_warnings)
+    set_target_properties(zeropar_cudnn PROPERTIES CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+  endif()
+
   set(zeropar_attention ${PROJECT_SOURCE_DIR}/cmake/attention_instances)
   add_library(cuda_with_attention STATIC EXCLUDE_FROM_ALL ${zeropar_attention}.cu)
   target_link_libraries(cuda_with_attention PUBLIC zeropar::cuda PRIVATE zeropar_warnings)

@@ -11,6 +11,7 @@
 #   zeropar::precompiled  cpu and mpi, with what no model changes built once in the consumer's tree
 
 include(${CMAKE_CURRENT_LIST_DIR}/Nvidia.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/Cudnn.cmake)
 
 # Imported, so that a consumer can export its own targets that link them.
 function(zeropar_interface name)
@@ -147,6 +148,7 @@ function(zeropar_add_cuda)
     target_compile_features(zeropar::cuda INTERFACE cuda_std_20)
   endif()
   target_link_libraries(zeropar::zeropar INTERFACE zeropar::cuda)
+  zeropar_add_cudnn()
 endfunction()
 
 # After the others. Nothing is built unless something links it.

@@ -11,7 +11,8 @@ write_basic_package_version_file(zeroparConfigVersion.cmake COMPATIBILITY SameMa
                                  ARCH_INDEPENDENT)
 
 install(DIRECTORY include/zeropar TYPE INCLUDE)
-install(DIRECTORY cmake/precompiled DESTINATION ${destination})
+install(DIRECTORY cmake/cudnn cmake/precompiled DESTINATION ${destination})
+install(FILES cmake/Cudnn.cmake cmake/requirements-cudnn.txt DESTINATION ${destination})
 install(FILES cmake/Library.cmake cmake/Nvidia.cmake ${PROJECT_BINARY_DIR}/zeroparConfig.cmake
               ${PROJECT_BINARY_DIR}/zeroparConfigVersion.cmake DESTINATION ${destination})
 install(FILES LICENSE TYPE DOC)

@@ -94,7 +94,7 @@ bool measure(cuda::Queue& queue, zp::Index head_size, bool drops) {
 }  // namespace
 
 int main() {
-  cuda::Device gpu(zp::detail::DeviceOptions{});
+  cuda::Device gpu(zp::detail::DeviceOptions{.attention = zp::AttentionKernels::builtin});
   cuda::Queue queue(gpu, zp::detail::StreamRole::compute);
   std::puts(
       "| Kernel | Type | Head size | Dropout | Warp instructions | Shared accesses | Bank "

@@ -102,7 +102,7 @@ class TrafficTable {
                 static_cast<int>(counted.launches));
   }
 
-  detail::cuda::Device gpu_{detail::DeviceOptions{}};
+  detail::cuda::Device gpu_{detail::DeviceOptions{.attention = AttentionKernels::builtin}};
   detail::cuda::Queue queue_{gpu_, detail::StreamRole::compute};
   std::vector<detail::cuda::Owned<void*, cudaFree>> arrays_;
   double limit_;

@@ -246,11 +246,13 @@ inline void run_on(const detail::cuda::Queue& queue, const std::function<void()>
 }
 
 struct FirstGpu {
-  detail::cuda::Device gpu{detail::DeviceOptions{}};
+  explicit FirstGpu(AttentionKernels attention) : gpu({.attention = attention}) {}
+  detail::cuda::Device gpu;
 };
 
 struct Queue : FirstGpu, detail::cuda::Queue {
-  Queue() : detail::cuda::Queue(gpu, detail::StreamRole::compute) {}
+  explicit Queue(AttentionKernels attention = AttentionKernels::builtin)
+      : FirstGpu(attention), detail::cuda::Queue(gpu, detail::StreamRole::compute) {}
 };
 
 class Harness {

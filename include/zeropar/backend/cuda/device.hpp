@@ -2,6 +2,7 @@
 
 #include <cublas_v2.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <exception>
@@ -11,6 +12,7 @@
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "zeropar/backend/backend.hpp"
 #include "zeropar/backend/cuda/runtime.hpp"
@@ -43,6 +45,17 @@ struct Loans {
   Allocator allocator{};
 };
 
+/// Whose kernels serve one pass of one kind of attention.
+struct AttentionPath {
+  std::string kind;  // such as "forward, bf16, 9 heads of size 64 over 3 kv heads, causal"
+  bool backward = false;
+  bool on_cudnn = false;
+  std::string why_not{};
+  bool disagreement = false;  // cuDNN's results were not the builtin kernels'
+
+  bool operator==(const AttentionPath&) const = default;
+};
+
 /// One rank's GPU. Constructing it makes it the current device of the calling thread.
 class Device {
  public:
@@ -62,8 +75,8 @@ class Device {
     name_ = concat("GPU ", ordinal_, " (", &properties.name[0], ", sm_", properties.major,
                    properties.minor, ", ", properties.totalGlobalMem >> 20, " MiB)");
     require(properties.major >= 8, "the CUDA back end needs sm_80 or newer, but found ", name_);
-    capacity_ = static_cast<Index>(properties.totalGlobalMem) /
-                (options.share_device ? options.local_ranks : 1);
+    capability_ = (10 * properties.major) + properties.minor;
+    memory_ = static_cast<Index>(properties.totalGlobalMem);
     make_current();
   }
 
@@ -71,7 +84,9 @@ class Device {
   int ordinal() const { return ordinal_; }
   const DeviceOptions& options() const { return options_; }
   const Loans& loans() const { return loans_; }
-  Index capacity() const { return capacity_; }
+  int capability() const { return capability_; }  // 90 for sm_90
+  Index memory() const { return memory_; }
+  Index capacity() const { return memory_ / (options_.share_device ? options_.local_ranks : 1); }
   std::string describe() const { return name_; }
 
   bool holds(const void* address) const {
@@ -150,6 +165,16 @@ class Device {
     check(status, call);
   }
 
+  /// Each path that attention has taken so far, in the order of their first use.
+  const std::vector<AttentionPath>& attention_paths() const { return attention_paths_; }
+  void note(const AttentionPath& path) {
+    if (std::count(attention_paths_.begin(), attention_paths_.end(), path) > 0) return;
+    attention_paths_.push_back(path);
+    if (on_attention_path) on_attention_path(path);
+  }
+  /// Told of each new path, on the rank's thread, before attention takes it.
+  std::function<void(const AttentionPath&)> on_attention_path;
+
   /// Told of each graph, whose collectives pass no communicator when it is replayed.
   std::function<void()> before_capture;
   std::function<void(cudaGraphExec_t)> after_capture;
@@ -174,7 +199,9 @@ class Device {
   AlignedAllocator allocator_;
   int ordinal_;
   std::string name_;
-  Index capacity_ = 0;
+  int capability_ = 0;
+  Index memory_ = 0;
+  std::vector<AttentionPath> attention_paths_;
   std::mutex mutex_;
   std::exception_ptr failure_;  // written once, before `failed_`
   std::atomic<bool> failed_ = false;

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
-#include <memory>
 #include <optional>
 #include <type_traits>
-#include <vector>
 
 #include "zeropar/backend/cuda/blas.hpp"
+#include "zeropar/backend/cuda/cudnn/session.hpp"
+#include "zeropar/backend/cuda/working_memory.hpp"
 #include "zeropar/core/shape.hpp"
 
 namespace zeropar::detail::cuda {
@@ -19,10 +17,10 @@ struct LaunchShape {
 };
 
 /// What a kernel's host side works with: a CUDA stream of the current device, its working memory
-/// and its cuBLAS handle.
+/// and its handles of cuBLAS and cuDNN.
 class Queue {
  public:
-  Queue(Device& device, StreamRole role) : device_(device) {
+  Queue(Device& device, StreamRole role) : device_(device), scratch_(device), workspace_(device) {
     int ordinal = 0;
     check(cudaGetDevice(&ordinal), "cudaGetDevice");
     check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, ordinal),
@@ -40,6 +38,7 @@ class Queue {
     own_stream_.reset(stream_);
   }
 
+  Device& device() const { return device_; }
   cudaStream_t stream() const { return stream_; }
   int multiprocessors() const { return multiprocessors_; }
 
@@ -67,51 +66,33 @@ class Queue {
           "a kernel launch");
   }
 
-  /// Uninitialised device memory, 256-byte aligned, for the launches of one kernel struct. It grows
-  /// during warm-up; outgrown blocks are kept, since queued work or a graph may still use them.
+  /// Uninitialised device memory, 256-byte aligned, for the launches of one kernel struct.
   template <class T = float>
   T* scratch(Index count) {
-    if (const Index bytes = count * bytes_of<T>; bytes > scratch_bytes_ || scratch_.empty()) {
-      const Index grown = std::max({bytes, scratch_bytes_ + (scratch_bytes_ / 2), Index{1} << 16});
-      scratch_.push_back(allocate(grown));
-      scratch_bytes_ = grown;
-    }
-    return static_cast<T*>(scratch_.back().get());
+    return static_cast<T*>(scratch_.at_least(count * bytes_of<T>));
   }
 
   /// Calls `use(handle)`, whose work then belongs to this stream.
   template <class Use>
   void with_cublas(const Use& use) {
     if (!blas_) {
-      if (device_.loans().cublas == nullptr) workspace_ = allocate(Blas::workspace_bytes);
-      blas_.emplace(device_, stream_, workspace_.get());
+      const bool own = device_.loans().cublas == nullptr;
+      blas_.emplace(device_, stream_, own ? workspace_.at_least(Blas::workspace_bytes) : nullptr);
     }
     blas_->run(use);
   }
 
+  detail::cudnn::Session& cudnn() { return cudnn_ ? *cudnn_ : cudnn_.emplace(device_, stream_); }
+
  private:
-  using Memory = std::shared_ptr<void>;
-
-  Memory allocate(Index bytes) {
-    void* data = device_.allocate(bytes);
-    if (data == nullptr) {
-      std::size_t free = 0;
-      std::size_t total = 0;
-      check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-      fail("out of memory: a kernel needs ", bytes, " bytes of working memory, but the GPU has ",
-           free, " of ", total, " free; use a smaller micro-batch");
-    }
-    return {data, [&device = device_, bytes](void* used) { device.release(used, bytes); }};
-  }
-
   Device& device_;
   cudaStream_t stream_ = nullptr;
   Owned<cudaStream_t, cudaStreamDestroy> own_stream_;
   int multiprocessors_ = 0;
-  std::vector<Memory> scratch_;
-  Index scratch_bytes_ = 0;
-  Memory workspace_;
+  WorkingMemory scratch_;
+  WorkingMemory workspace_;  // of cuBLAS
   std::optional<Blas> blas_;
+  std::optional<detail::cudnn::Session> cudnn_;
 };
 
 }  // namespace zeropar::detail::cuda

@@ -85,6 +85,7 @@ template <class T, int HeadSize, bool Drops>
 __global__ void __launch_bounds__(flash_threads, 2)
     flash_query_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                           BackwardScratch scratch) {
+  if (g.idle()) return;
   using Tiling = QueryGradientTiling<T, HeadSize, Drops>;
   using Tile = Tiling::Tile;
   constexpr int warp_queries = Tiling::warp_queries;
@@ -220,6 +221,7 @@ template <class T, int HeadSize, bool Drops, Gives Wanted>
 __global__ void __launch_bounds__(flash_threads, 2)
     flash_key_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                         BackwardScratch scratch) {
+  if (g.idle()) return;
   using Tiling = KeyGradientTiling<T, HeadSize>;
   using Tile = Tiling::Tile;
   constexpr int warp_keys = Tiling::warp_keys;
@@ -320,7 +322,8 @@ inline constexpr int sum_parts_threads = 256;
 /// A thread adds up four elements of dk (in the grid's first row) or of dv (in its second).
 template <class T>
 __global__ void __launch_bounds__(sum_parts_threads)
-    flash_sum_parts(T* dk, T* dv, BackwardScratch scratch) {
+    flash_sum_parts(T* dk, T* dv, Geometry g, BackwardScratch scratch) {
+  if (g.idle()) return;
   const Index at = 4 * ((Index{blockIdx.x} * sum_parts_threads) + threadIdx.x);
   if (at >= scratch.kv_elements) return;
   float4 sum{};
@@ -376,7 +379,7 @@ void run_flash(Queue& queue, const kernels::AttentionBackward<T>& k, const Geome
   }
   if (scratch.parts.value() == 1) return;
   const auto blocks = static_cast<unsigned>(ceil_div(scratch.kv_elements / 4, sum_parts_threads));
-  queue.launch(flash_sum_parts<T>, {dim3(blocks, 2), sum_parts_threads}, k.dk, k.dv, scratch);
+  queue.launch(flash_sum_parts<T>, {dim3(blocks, 2), sum_parts_threads}, k.dk, k.dv, g, scratch);
 }
 
 }  // namespace zeropar::detail::cuda::attention

@@ -78,6 +78,7 @@ class RunningSoftmax {
 template <class T, int HeadSize, bool Drops>
 __global__ void __launch_bounds__(flash_threads, 2)
     flash_forward(kernels::AttentionForward<T> k, Geometry g, BlockOrder order) {
+  if (g.idle()) return;
   using Tiling = ForwardTiling<T, HeadSize, Drops>;
   using Tile = Tiling::Tile;
   constexpr int warp_queries = Tiling::warp_queries;

@@ -212,6 +212,7 @@ ZEROPAR_ATTENTION_DEVICE bool writes_row_totals(int query, const Geometry& g) {
 template <class T, bool Drops>
 __global__ void __launch_bounds__(threads, 2)
     forward(kernels::AttentionForward<T> k, Geometry g, BlockOrder order) {
+  if (g.idle()) return;
   __shared__ Products products;
   const BlockOrder::Tile block = order.query_tile();
   const HeadRows<const T> q_rows = g.q_rows(k.q, block.head).from(block.first);
@@ -259,6 +260,7 @@ template <class T, bool Drops>
 __global__ void __launch_bounds__(threads, 2)
     query_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                     float* overlaps) {
+  if (g.idle()) return;
   __shared__ Products products;
   const BlockOrder::Tile block = order.query_tile();
   const HeadRows<const T> q_rows = g.q_rows(k.q, block.head).from(block.first);
@@ -304,6 +306,7 @@ template <class T, bool Drops>
 __global__ void __launch_bounds__(threads, 1)
     key_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                   const float* overlaps) {
+  if (g.idle()) return;
   __shared__ Products products;
   const BlockOrder::Tile block = order.key_tile();
   const HeadRows<const T> k_rows = g.kv_rows(k.k, block.head).from(block.first);

@@ -67,7 +67,8 @@ class Geometry {
   float scale;
   bool causal;
 
-  explicit Geometry(const kernels::AttentionShape& s)
+  /// With `needed`, a flag on the device, the kernels do nothing unless it is set.
+  explicit Geometry(const kernels::AttentionShape& s, const int* needed = nullptr)
       : sequence(static_cast<int>(s.sequence)),
         group(s.kv_heads > 0 ? static_cast<int>(s.heads / s.kv_heads) : 0),
         head_size(static_cast<int>(s.head_size)),
@@ -75,7 +76,8 @@ class Geometry {
         causal(s.causal),
         heads_(s.heads),
         kv_heads_(s.kv_heads),
-        group_(group) {
+        group_(group),
+        needed_(needed) {
     constexpr Index max_count = Index{1} << 30;  // leaves room to round up to whole tiles
     require(s.sequence <= max_count, "attention: a sequence of ", s.sequence,
             " positions exceeds the CUDA limit of ", max_count);
@@ -86,6 +88,8 @@ class Geometry {
     // A row's maximum is taken before scaling.
     require(s.scale > 0, "attention: the scale must be positive, but is ", s.scale);
   }
+
+  ZEROPAR_ATTENTION_DEVICE bool idle() const { return needed_ != nullptr && *needed_ == 0; }
 
   ZEROPAR_ATTENTION_DEVICE int kv_head_of(int head) const { return group_.quotient(head); }
   ZEROPAR_ATTENTION_DEVICE int sample_of(int head) const { return heads_.quotient(head); }
@@ -122,6 +126,7 @@ class Geometry {
   }
 
   Divisor heads_, kv_heads_, group_;
+  const int* needed_;
 };
 
 /// Enough blocks to fill the GPU twice, at two on each multiprocessor. A causal tile costs at most
