@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "attention_report.hpp"
 #include "trainee.hpp"
 #include "weights.hpp"
 
@@ -41,8 +42,10 @@ void train_on(const Job& job) {
   void (*run)(const Job&, zp::Rank<B>&) = nullptr;
   select_types(job.settings, job.flags.sequence_parallel,
                [&]<class Policy, class Model>() { run = &train_rank<Policy, Model, B>; });
-  zp::launch<B>(job.settings.mesh, job.launch_options(),
-                [&](zp::Rank<B>& rank) { run(job, rank); });
+  zp::launch<B>(job.settings.mesh, job.launch_options(), [&](zp::Rank<B>& rank) {
+    report_attention(rank, job.flags.attention);
+    run(job, rank);
+  });
 }
 
 }  // namespace train
