@@ -20,7 +20,7 @@ JOINED = [
     r"tests/gpu/(.*_test|on_cpu)\.cpp|tests/(train/allocation_test|support/instances)\.cpp"
     r"|benchmarks/cuda/step_counts\.cpp",
     r"examples/(train|train/check|plan)/cuda\.cu",
-    r"tests/gpusim/(cublas|nccl)/.*\.cpp",
+    r"tests/gpusim/(cublas|cudnn|nccl)/.*\.cpp",
     r"tests/gpusim/(memory|runtime)/.*\.cpp",
     r"tests/gpusim/ptx/.*\.cpp",
     r"cmake/precompiled/.*\.cpp",

@@ -18,6 +18,8 @@ find_package(Threads REQUIRED)
 add_library(zeropar_gpusim STATIC
   cublas/entry_points.cpp
   cublas/gemm.cpp
+  cudnn/attention.cpp
+  cudnn/library.cpp
   memory/access.cpp
   memory/address_space.cpp
   memory/history.cpp
@@ -73,6 +75,9 @@ if(EXISTS ${ZEROPAR_GPUSIM_CUDA_ROOT}/include/cccl)
   target_include_directories(zeropar_gpusim SYSTEM INTERFACE
     ${ZEROPAR_GPUSIM_CUDA_ROOT}/include/cccl)
 endif()
+# cuDNN is simulated at the back end's own interface to it, to which programs refer only weakly.
+target_include_directories(zeropar_gpusim PRIVATE ../../include)
+target_link_options(zeropar_gpusim INTERFACE LINKER:--undefined=zeropar_cudnn_library)
 target_link_libraries(zeropar_gpusim PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(zeropar_gpusim INTERFACE
   LINKER:--export-dynamic-symbol=cuDevicePrimaryCtxGetState)
