@@ -17,9 +17,13 @@ zeropar_consumer_test(archive archive -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
 
 if(TARGET zeropar::cuda)
   set(with_cuda -DWITH_CUDA=ON -DCMAKE_CUDA_COMPILER=${CMAKE_CUDA_COMPILER})
-  zeropar_consumer_test(fetch_cuda fetch ${with_cuda} -DTRAINS=ON)
-  zeropar_consumer_test(package_cuda package ${with_cuda})
-  zeropar_consumer_test(archive_cuda archive ${with_cuda})
+  set(with_cudnn -DZEROPAR_CUDNN=OFF)
+  if(TARGET zeropar_cudnn)  # only one of them compiles that unit
+    set(with_cudnn -DZEROPAR_CUDNN=ON -DZEROPAR_CUDNN_FRONTEND_HEADERS=${ZEROPAR_CUDNN_FRONTEND_HEADERS})
+  endif()
+  zeropar_consumer_test(fetch_cuda fetch ${with_cuda} -DZEROPAR_CUDNN=OFF -DTRAINS=ON)
+  zeropar_consumer_test(package_cuda package ${with_cuda} ${with_cudnn})
+  zeropar_consumer_test(archive_cuda archive ${with_cuda} -DZEROPAR_CUDNN=OFF)
 endif()
 
 # The search for NVIDIA's libraries, in mock folders.

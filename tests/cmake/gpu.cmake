@@ -11,8 +11,9 @@ if(ZEROPAR_JOIN_GPU_TESTS)
   zeropar_joined(cuda_tests.cu ${nvcc_tests})
   set(nvcc_tests cuda_tests.cu)
 endif()
-zeropar_joined(gpu_tests_host.cpp gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/fusion_test.cpp gpu/offload_test.cpp
-               gpu/on_cpu.cpp gpu/planner_test.cpp gpu/training_test.cpp gpu/variants_test.cpp)
+zeropar_joined(gpu_tests_host.cpp gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/cudnn_test.cpp
+               gpu/fusion_test.cpp gpu/offload_test.cpp gpu/on_cpu.cpp gpu/planner_test.cpp
+               gpu/training_test.cpp gpu/variants_test.cpp)
 set(two_processes ${CMAKE_CURRENT_SOURCE_DIR}/gpu/two_processes.sh)
 
 add_library(gpu_tests_host OBJECT gpu_tests_host.cpp)
@@ -29,6 +30,8 @@ function(zeropar_cuda_train_tests label program result)
     zeropar_train_test(${label}.${script} ${program} ${script} cuda)
     list(APPEND ${result} ${label}.${script})
   endforeach()
+  zeropar_train_test(${label}.train_attention ${program} train_attention ${label})
+  list(APPEND ${result} ${label}.train_attention)
   return(PROPAGATE ${result})
 endfunction()
 
@@ -55,6 +58,25 @@ set_property(TEST ${of_train} PROPERTY LABELS train)  # These are a phase of the
 set_property(TEST ${on_hardware} ${of_train} APPEND PROPERTY LABELS gpu)
 set_tests_properties(${on_hardware} ${of_train} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpus)
 
+if(TARGET zeropar_cudnn AND NOT ZEROPAR_SANITIZE)
+  add_library(empty_driver SHARED cudnn/empty_driver.cpp)
+  set_target_properties(empty_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                        LIBRARY_OUTPUT_DIRECTORY empty_driver)
+  add_executable(cudnn_plans cudnn/plans_test.cpp)
+  target_compile_options(cudnn_plans PRIVATE -O0)
+  target_link_libraries(cudnn_plans PRIVATE zeropar_cudnn zeropar::headers CUDA::toolkit test_settings)
+  add_dependencies(cudnn_plans empty_driver)
+  zeropar_test(cudnn.plans cudnn_plans)
+  set_tests_properties(cudnn.plans PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT_MODIFICATION
+                       LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:empty_driver>)
+  foreach(name CUDAToolkit_NVCC_EXECUTABLE ZEROPAR_NCCL_HEADERS ZEROPAR_NCCL_LIBRARY
+               ZEROPAR_CUDNN_HEADERS ZEROPAR_CUDNN_LIBRARY)
+    list(APPEND nvidia_paths -D${name}=${${name}})
+  endforeach()
+  zeropar_test(cudnn.find ${CMAKE_CURRENT_SOURCE_DIR}/packaging/find_cudnn.sh -G${CMAKE_GENERATOR}
+               ${nvidia_paths})
+endif()
+
 find_program(ZEROPAR_GPUSIM_CLANG clang++-22)
 if(NOT ZEROPAR_GPUSIM)
   return()
@@ -75,8 +97,9 @@ zeropar_joined(cuda_scenarios.cu gpu/on_gpu.cu gpu/embedding_test.cu)
 zeropar_gpusim_library(simulated_scenarios SOURCES ${CMAKE_CURRENT_BINARY_DIR}/cuda_scenarios.cu
                        LIBRARIES simulated_attention test_settings HOST_OPTIONS -O0
                        OPTIONS ${shared_attention})
+zeropar_joined(simulated_tests_host.cpp gpu/simulated_cudnn_test.cpp gpu/simulated_test.cpp)
 zeropar_gpusim_executable(simulated_tests SOURCES ${CMAKE_CURRENT_BINARY_DIR}/cuda_kernel_tests.cu
-                          gpu/main.cpp gpu/simulated_test.cpp
+                          gpu/main.cpp ${CMAKE_CURRENT_BINARY_DIR}/simulated_tests_host.cpp
                           LIBRARIES gpu_tests_host simulated_scenarios HOST_OPTIONS -O1
                           OPTIONS ${shared_attention})
 target_compile_options(simulated_tests PRIVATE -O0)

@@ -52,6 +52,7 @@ add_executable(consumer main.cpp ${work})
 target_link_libraries(consumer PRIVATE zeropar::zeropar)
 if(WITH_CUDA)
   set_source_files_properties(${work} PROPERTIES LANGUAGE CUDA)
+  target_compile_definitions(consumer PRIVATE $<$<BOOL:${ZEROPAR_CUDNN}>:EXPECTS_CUDNN>)
 endif()
 # Warnings in the headers must show. nvcc's own output is not pedantic C++.
 set_target_properties(zeropar::headers PROPERTIES SYSTEM OFF)

@@ -22,6 +22,11 @@ float sum_over_two_ranks(float value) {
 
 bool works(int steps) {
   const auto value = static_cast<float>(steps);
+#ifdef EXPECTS_CUDNN
+  if (zp::detail::cudnn::installation().version == 0) return false;
+#elif defined(__CUDACC__)
+  if (zp::detail::cudnn::installation().version != 0) return false;
+#endif
 #ifdef __CUDACC__
   if (zp::Cuda::device_count() > 0) return sum_over_two_ranks<zp::Cuda>(value) == 2 * value;
 #endif
