@@ -62,7 +62,7 @@ if(TARGET zeropar_cudnn AND NOT ZEROPAR_SANITIZE)
   add_library(empty_driver SHARED cudnn/empty_driver.cpp)
   set_target_properties(empty_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                         LIBRARY_OUTPUT_DIRECTORY empty_driver)
-  add_executable(cudnn_plans cudnn/plans_test.cpp)
+  add_executable(cudnn_plans cudnn/plans.cpp)
   target_compile_options(cudnn_plans PRIVATE -O0)
   target_link_libraries(cudnn_plans PRIVATE zeropar_cudnn zeropar::headers CUDA::toolkit test_settings)
   add_dependencies(cudnn_plans empty_driver)

@@ -72,7 +72,7 @@ const char* unsupported(const api::Problem& p, int generation, int version) {
   return generation == 10 && version < 91800 ? "determinism on this GPU" : nullptr;
 }
 
-/// Close to what the real plans ask for, which tests/cudnn/plans_test.cpp prints.
+/// Close to what the real plans ask for, which tests/cudnn/plans.cpp prints.
 std::int64_t workspace_of(const api::Problem& p, int generation, int version) {
   if (p.pass == api::Pass::forward) return p.packed() ? 256 * p.batch : 256;
   const std::int64_t positions = (p.sequence + 127) / 128 * 128;
