@@ -24,10 +24,14 @@
 #include "zeropar/ops/splice.hpp"
 #include "zeropar/train/adapters.hpp"
 #include "zeropar/train/data/loader.hpp"
-#include "zeropar/train/data/token_samples.hpp"
 #include "zeropar/train/engine.hpp"
 #include "zeropar/train/sharded_optimizer.hpp"
 #include "zeropar/train/standalone_layer.hpp"
+
+// The target zeropar::files provides this.
+#if __has_include(<boost/crc.hpp>)
+#include "zeropar/train/data/token_samples.hpp"
+#endif
 
 #ifdef ZEROPAR_WITH_MPI
 #include "zeropar/comm/mpi/attach.hpp"

@@ -80,12 +80,12 @@ std::uint64_t fingerprint(const std::vector<std::string>& paths) {
 
 TEST_CASE("files of every format join into one run of tokens") {
   const TempFolder folder;
-  CHECK(ids_in({folder.write("a.txt", "\xEF\xBB\xBFhi\xFF"),
+  CHECK(ids_in({folder.write("a.txt", "\xEF\xBB\xBFh\xC3\xA9"),
                 folder.write("b.bin", bytes({1, 65535}, 2)),
                 folder.write("c.bin", llmc({2, 65535}, false)),
                 folder.write("d.bin", llmc({128255}, true)), megatron(folder, {3, 70000}, 4),
                 folder.write("e", "!")}) ==
-        Ids{104, 105, 255, 1, 65535, 2, 65535, 128255, 3, 70000, 33});
+        Ids{104, 195, 169, 1, 65535, 2, 65535, 128255, 3, 70000, 33});
 }
 
 TEST_CASE("a Megatron pair is read in every integer dtype, by any of its names") {
@@ -121,6 +121,41 @@ TEST_CASE("token files that are missing, empty, cut or foreign are refused by na
   check_mentions(refusal(folder.write("wide.tokens", bytes(ids, 4))), {"binary", ".bin"});
   const std::string lonely = folder.write("lonely.idx", megatron_index(2, 8));
   check_mentions(error_of([&] { ids_in({lonely}); }), {"lonely.bin", "No such file"});
+}
+
+TEST_CASE("bare 32-bit ids are never read as twice as many u16 ones") {
+  const TempFolder folder;
+  for (const Ids& ids : {Ids{9707, 151643, 1879, 13}, Ids{262143, 2}, Ids{3, 1, 2}, Ids{40000}}) {
+    for (const std::size_t width : {4U, 8U})
+      check_mentions(refusal(folder.write("a.bin", bytes(ids, width)), 262144), {"32-bit"});
+  }
+  for (const Ids& ids : {Ids{9707, 50256}, Ids{3, 1, 2, 5}, Ids{0, 0}, Ids{300, 1, 7}})
+    CHECK(ids_in({folder.write("a.bin", bytes(ids, 2))}) == ids);
+}
+
+TEST_CASE("text is valid UTF-8 from its first byte to its last") {
+  const TempFolder folder;
+  // Characters of three bytes, so that some lie across the pieces in which it is read.
+  std::string text;
+  while (text.size() < 3'000'000) text += "\xE2\x82\xAC";
+  CHECK(zp::TokenFiles({folder.write("a.txt", text)}, 256).size() == std::ssize(text));
+  for (const char* end : {"caf\xE9!", "\xE2\x82", "\xED\xA0\x80", "\xC0\xAF"})
+    check_mentions(refusal(folder.write("a.txt", text + end)), {"not UTF-8", "byte 300000"});
+  check_mentions(refusal(folder.write("utf16.txt", bytes(Ids(40, 'a'), 2))), {"zeros", "UTF-8"});
+}
+
+TEST_CASE("a symbolic link finds the mask and the index beside itself, or else beside its target") {
+  const TempFolder store, folder;
+  const std::string pair = megatron(store, {5, 70000, 7}, 4);
+  store.write("pair4.mask", "\1\0\1"s);
+  const fs::path here = folder.path();
+  fs::create_symlink(fs::relative(pair + ".bin", here), here / "between.bin");
+  fs::create_symlink("between.bin", here / "a.bin");
+  fs::create_symlink(pair + ".idx", here / "b.idx");
+  for (const char* name : {"a.bin", "b.idx"})
+    CHECK(labels_of({{here / name}, 1 << 20}) == Ids{5, zp::ignored_label, 7});
+  folder.write("a.mask", "\0\1\1"s);
+  CHECK(labels_of({{here / "a.bin"}, 1 << 20}) == Ids{zp::ignored_label, 70000, 7});
 }
 
 TEST_CASE("an id outside the vocabulary is named with its position, and never wraps") {
@@ -188,7 +223,7 @@ TEST_CASE("a file that is truncated while in use is an error, and one that is re
   }
 }
 
-TEST_CASE("there may be more token files than a process can keep open") {
+TEST_CASE("there may be more token files than the usual limit lets a process keep open") {
   const TempFolder folder;
   const std::vector<std::string> paths(300, folder.write("a.txt", "a"));
   rlimit usual{};
@@ -219,7 +254,7 @@ TEST_CASE("the fingerprint follows the tokens, not their name or format") {
 
 TEST_CASE("the fingerprint of 64 GiB reads little, yet sees its size and its end") {
   const TempFolder folder;
-  const std::string path = folder.write("sparse.bin", "ab");
+  const std::string path = folder.write("sparse.bin", "abab");
   fs::resize_file(path, Index{1} << 36);
   const std::uint64_t shorter = fingerprint({path});
   fs::resize_file(path, (Index{1} << 36) + 2);

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cerrno>
 #include <cstddef>
@@ -39,6 +41,14 @@ struct Descriptor {
   int value;
 };
 
+/// Lets the process keep so many more files open, as far as its hard limit allows.
+inline void allow_more_open_files(std::size_t count) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur += std::min<rlim_t>(count, limit.rlim_max - limit.rlim_cur);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 /// A regular file that is not empty, for reading at any offset from any thread.
 class File {
  public:
@@ -63,7 +73,9 @@ class File {
                                   to_size(bytes - done), offset + done);
       if (got < 0 && errno == EINTR) continue;
       if (got < 0) fail_with_errno();
-      require(got > 0, path_, " is truncated: it ends before byte ", offset + bytes);
+      require(got > 0, path_,
+              offset + bytes <= size_ ? " was truncated while in use" : " is truncated",
+              ": it ends before byte ", offset + bytes);
       done += got;
     }
   }

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <filesystem>
 #include <limits>
 #include <optional>
 #include <string>
@@ -13,15 +14,14 @@
 #include <vector>
 
 #include "zeropar/core/host_tensor.hpp"
-#include "zeropar/io/mapped_file.hpp"
 #include "zeropar/io/token_formats.hpp"
 #include "zeropar/io/token_mask.hpp"
 
 namespace zeropar {
 
-/// Memory-mapped files read as one run of tokens, in the order given. A `.bin` file is Megatron's
+/// Files that are read as one run of tokens, in the order given. A `.bin` file is Megatron's
 /// if it has an `.idx` file, which may be named in its place; or else llm.c's if it has that
-/// header, or else nanoGPT's bare u16 ids. Any other file is text, with one token per byte.
+/// header, or else nanoGPT's bare u16 ids. Any other file is UTF-8 text, with one token per byte.
 /// `NAME.mask` beside `NAME.bin` says which of its tokens count as labels. Throws on a file that is
 /// missing, empty or damaged.
 class TokenFiles {
@@ -39,6 +39,7 @@ class TokenFiles {
   TokenFiles(const std::vector<std::string>& paths, Index vocabulary)
       : vocabulary_(std::min<Index>(vocabulary, std::numeric_limits<Token>::max())) {
     detail::require(!paths.empty(), "no data files were given");
+    detail::allow_more_open_files(2 * paths.size());  // each file stays open, and so does its mask
     const Index share = std::max(block, checked_on_opening / std::ssize(paths));
     std::vector<Token> scratch(detail::to_size(block));
     for (const std::string& path : paths) {
@@ -102,7 +103,7 @@ class TokenFiles {
   using Reader = void (TokenFiles::*)(const Part&, Index, Index, Token*) const;
 
   struct Part {
-    detail::MappedFile file;
+    detail::File file;
     Index skipped_bytes;
     Reader read;
     Range tokens;  // within the whole run
@@ -133,18 +134,30 @@ class TokenFiles {
     return !detail::path_exists(path) && detail::path_exists(path + ".idx");
   }
 
-  /// Another file beside a `.bin` or an `.idx`, whether or not it exists.
+  /// Another file beside a `.bin` or an `.idx`, whether or not it exists. For a symbolic link, it
+  /// is beside the link, or else beside what that points to.
   static std::string partner(const std::string& path, const char* lower, const char* upper) {
-    const std::string stem = path.substr(0, path.size() - 4);
-    return stem + (!detail::path_exists(stem + lower) && detail::path_exists(stem + upper) ? upper
-                                                                                           : lower);
+    constexpr int most_links = 40;  // as Linux follows
+    std::filesystem::path name = path;
+    for (int links = 0; links <= most_links; ++links) {
+      for (const char* extension : {lower, upper}) {
+        const std::string beside = stem_of(name) + extension;
+        if (!is_text(name) && detail::path_exists(beside)) return beside;
+      }
+      std::error_code no_link;
+      name = name.parent_path() / std::filesystem::read_symlink(name, no_link);
+      if (no_link) break;
+    }
+    return stem_of(path) + lower;
   }
+
+  static std::string stem_of(const std::string& path) { return path.substr(0, path.rfind('.')); }
 
   Range open(const std::string& path) {
     detail::require(!has_extension(path, ".mask"), path,
                     " is a loss mask; name only its .bin file, which finds it");
     const bool names_index = has_extension(path, ".idx");
-    const detail::File file(names_index ? partner(path, ".bin", ".BIN") : path);
+    detail::File file(names_index ? partner(path, ".bin", ".BIN") : path);
     paths_.push_back(file.path());
     detail::TokenLayout layout;
     if (is_text(path)) {
@@ -159,12 +172,12 @@ class TokenFiles {
     }
     detail::require(layout.count > 0, path, " is empty");
     const Range tokens{size_, size_ + layout.count};
-    parts_.push_back({detail::MappedFile(file), layout.start, reader_of(layout), tokens});
-    if (!is_text(path)) {
-      if (const std::string mask = partner(path, ".mask", ".MASK"); detail::path_exists(mask)) {
-        parts_.back().mask.emplace(detail::File(mask), file, layout.count);
-        paths_.push_back(mask);
-      }
+    Part& part =
+        parts_.emplace_back(Part{std::move(file), layout.start, reader_of(layout), tokens});
+    if (const std::string mask = partner(part.file.path(), ".mask", ".MASK");
+        !is_text(path) && detail::path_exists(mask)) {
+      part.mask.emplace(mask, part.file, layout.count);
+      paths_.push_back(mask);
     }
     size_ = tokens.end;
     return tokens;

@@ -2,9 +2,11 @@
 
 // Where each format keeps its ids, and whether a file is what its headers say.
 
+#include <iconv.h>
+
 #include <algorithm>
-#include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,42 +35,55 @@ T read_value(const File& file, Index offset) {
   return read_array<T>(file, offset, 1).front();
 }
 
-inline std::string start_of(const File& file) {
-  return file.read_text(0, std::min<Index>(file.size(), 4096));
-}
-
 inline void require_size(const File& file, Index stated, const std::string& by) {
   require(file.size() == stated, file.path(),
           file.size() < stated ? " is truncated: " : " is too long: ", by, " describes ", stated,
           " bytes, but it has ", file.size());
 }
 
+/// Reads all of it, since an archive or an array of ids is never what was meant.
 inline TokenLayout text_layout(const File& file) {
+  constexpr Index piece = Index{1} << 20;
+  constexpr const char* cure =
+      "; save text as UTF-8, unpack a compressed file, and name binary token ids *.bin";
+  const std::shared_ptr<void> decoder(::iconv_open("UTF-32LE", "UTF-8"), ::iconv_close);
+  std::string decoded(to_size(4 * std::min(piece, file.size())), '\0');
   const Index mark = byte_order_mark(file);
-  // Any bytes can be trained on, but an archive or an array of ids is never what was meant.
-  const std::string start = start_of(file);
-  bool binary =
-      start.size() >= 64 && std::count(start.begin(), start.end(), '\0') * 8 > std::ssize(start);
-  for (const char* magic :
-       {"\x1F\x8B", "PK\3\4", "\x28\xB5\x2F\xFD", "\xFD\x37zXZ", "\x93NUMPY", "PAR1\x15"}) {
-    binary = binary || start.starts_with(magic);
+  Index zeros = 0;
+  for (Index at = mark; at < file.size();) {
+    std::string text = file.read_text(at, std::min(piece, file.size() - at));
+    char *from = text.data(), *to = decoded.data();
+    std::size_t unread = text.size(), room = decoded.size();
+    // It stops at a character that is invalid or cut off, with which the next piece then starts.
+    ::iconv(decoder.get(), &from, &unread, &to, &room);
+    require(from != text.data(), file.path(), " is not UTF-8 text at byte ", at, cure);
+    zeros += std::count(text.data(), from, '\0');
+    at += from - text.data();
   }
-  require(!binary, file.path(),
-          " is compressed or binary, not text; unpack it, or name a file of token ids *.bin");
+  // Small ids and UTF-16 without a mark can be valid UTF-8.
+  require(file.size() < 64 || zeros * 8 <= file.size(), file.path(), " is not text: ", zeros,
+          " of its ", file.size(), " bytes are zeros", cure);
   return {mark, file.size() - mark};
+}
+
+/// Whether it reads as 32-bit or 64-bit ids below 2^20. As u16 ids, every second one would then be
+/// below 16 while the others are not, or be 0 while the others are not.
+inline bool could_hold_wide_ids(const File& file) {
+  if (file.size() % 4 != 0) return false;
+  std::uint32_t all_bits = 0;
+  for (const std::uint32_t id :
+       read_array<std::uint32_t>(file, 0, std::min<Index>(file.size() / 4, 1 << 16)))
+    all_bits |= id;
+  const std::uint32_t low = all_bits & 0xFFFFU, high = all_bits >> 16;
+  return high < 16 && low >= (high == 0 ? 1 : 16);
 }
 
 inline TokenLayout nanogpt_layout(const File& file) {
   require(file.size() % 2 == 0, file.path(),
           " is truncated: u16 tokens need an even size, but it has ", file.size(), " bytes");
-  // Read as u16, 32-bit ids are every second one 0 or 1, and the others vary.
-  const std::string start = start_of(file);
-  std::array<std::size_t, 2> large{};
-  for (std::size_t i = 0; i + 1 < start.size(); i += 2) {
-    large[i / 2 % 2] += (start[i] & ~1) != 0 || start[i + 1] != 0 ? 1 : 0;
-  }
-  require(large[1] > 0 || large[0] < 32, file.path(),
-          " looks like 32-bit or 64-bit ids, which need an llm.c header or a Megatron .idx file");
+  require(!could_hold_wide_ids(file), file.path(),
+          " could hold 32-bit or 64-bit ids as well as u16 ones; give it an llm.c header or a "
+          "Megatron .idx file, which says which");
   return {0, file.size() / 2, 2};
 }
 

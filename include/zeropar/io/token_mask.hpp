@@ -2,36 +2,26 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/crc.hpp>
 #include <cstdint>
 #include <string>
 
 #include "zeropar/core/host_tensor.hpp"
-#include "zeropar/io/mapped_file.hpp"
 #include "zeropar/io/token_formats.hpp"
 
 namespace zeropar::detail {
 
 /// zlib's CRC-32 of 64 evenly spaced windows of 4096 bytes, or of all the file if it is no larger.
 inline std::uint32_t sampled_crc(const File& file) {
-  static constexpr auto table = [] {
-    std::array<std::uint32_t, 256> entries{};
-    for (std::uint32_t byte = 0; byte < 256; ++byte) {
-      std::uint32_t crc = byte;
-      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) * 0xEDB88320U);
-      entries[byte] = crc;
-    }
-    return entries;
-  }();
   constexpr Index windows = 64, window = 4096;
   const bool whole = file.size() <= windows * window;
-  std::uint32_t crc = ~0U;
+  boost::crc_32_type crc;
   for (Index i = 0; i < (whole ? 1 : windows); ++i) {
     const Index start = i * (file.size() - window) / (windows - 1);
-    for (const char byte : file.read_text(start, whole ? file.size() : window)) {
-      crc = table[(crc ^ static_cast<std::uint8_t>(byte)) & 255] ^ (crc >> 8);
-    }
+    const std::string bytes = file.read_text(start, whole ? file.size() : window);
+    crc.process_bytes(bytes.data(), bytes.size());
   }
-  return ~crc;
+  return crc.checksum();
 }
 
 /// A byte for each token of a file: 1 if it counts as a label, and 0 if not. A stamp may follow,
@@ -40,7 +30,8 @@ class TokenMask {
  public:
   static constexpr Index block = 4096;
 
-  TokenMask(const File& mask, const File& tokens, Index count) : file_(mask) {
+  TokenMask(const std::string& path, const File& tokens, Index count) : file_(path) {
+    const File& mask = file_;
     const bool stamped = mask.size() >= 8 && mask.read_text(mask.size() - 8, 4) == "MASK";
     const Index covered = mask.size() - (stamped ? 8 : 0);
     require(covered == count, mask.path(), " is not the mask of ", tokens.path(), ": it covers ",
@@ -62,7 +53,7 @@ class TokenMask {
   }
 
  private:
-  MappedFile file_;
+  File file_;
 };
 
 }  // namespace zeropar::detail
