@@ -169,10 +169,12 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
 
   app.option_defaults()->group("Model and data");
   app.add_option("--model", flags.model,
-                 "A Hugging Face folder (random weights if it has none), or a preset: "
+                 "A Hugging Face folder (random weights if it has only config.json), or a preset: "
                  "llama-tiny (the default), llama-small, llama-1b, llama-70b, gpt-tiny, pangu-tiny")
       ->type_name("PATH|PRESET")
       ->check(not_empty);
+  app.add_flag("--from-scratch", flags.from_scratch,
+               "Start from random weights, although the folder is a pretrained model's");
   app.add_option("--data", flags.data,
                  "Text (one token per byte), or token files of nanoGPT, llm.c or Megatron. "
                  "Default: a sample text")

@@ -40,6 +40,7 @@ struct Flags {
   }
 
   std::string model;
+  bool from_scratch = false;
   std::vector<std::string> data;
   Index seq = 128;
   std::optional<Index> steps;

@@ -19,10 +19,8 @@ std::vector<std::string> data_files(const ModelSource& model,
                                     const std::vector<std::string>& given) {
   const auto files = given.empty() ? std::vector<std::string>{ZEROPAR_DEMO_TEXT} : given;
   const auto text = std::find_if(files.begin(), files.end(), zp::TokenFiles::is_text);
-  for (const char* name :
-       {"tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"}) {
-    if (text == files.end() || model.folder.empty() || !fs::exists(fs::path(model.folder) / name))
-      continue;
+  const char* name = model.folder.empty() ? nullptr : tokenizer_in(model.folder);
+  if (text != files.end() && name != nullptr) {
     throw std::runtime_error(concat(
         *text, " would be read as one token per byte, but ", model.folder,
         " has its own tokenizer (", name,

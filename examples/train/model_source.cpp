@@ -62,7 +62,7 @@ zp::ModelConfig model_config(const char* flag, const std::string& model) {
 }
 
 /// Starting from random weights beside a folder's real ones would be a costly surprise.
-std::shared_ptr<const zp::Safetensors> model_weights(const std::string& model) {
+std::shared_ptr<const zp::Safetensors> model_weights(const std::string& model, const char* cure) {
   if (preset(model)) return nullptr;
   if (zp::Safetensors::found_in(model)) return std::make_shared<zp::Safetensors>(model);
   for (const fs::directory_entry& entry : fs::directory_iterator(model)) {
@@ -77,6 +77,12 @@ std::shared_ptr<const zp::Safetensors> model_weights(const std::string& model) {
           "save the model with transformers' save_pretrained"));
     }
   }
+  const char* tokenizer = tokenizer_in(model);
+  if (tokenizer != nullptr || fs::exists(fs::path(model) / "generation_config.json")) {
+    throw std::runtime_error(
+        concat(model, " has ", tokenizer != nullptr ? tokenizer : "generation_config.json",
+               " as a pretrained model does, but no weights; download it again", cure));
+  }
   return nullptr;
 }
 
@@ -85,22 +91,36 @@ Index head_size_of(const zp::GptConfig& config) { return config.head_size(); }
 
 ModelSource open_model(zp::ModelConfig config, const std::string& name, const Flags& flags,
                        const char* prefix) {
+  const bool teaches = std::string_view(prefix) == "teacher.";
+  const bool needs_no_weights = flags.plan || (flags.from_scratch && !teaches);
   const auto complete = [&](auto& c) {
     if (flags.eod) c.end_of_document = flags.eod;
-    return ModelSource{c.resolved(),
-                       preset(name) ? "" : name,
-                       flags.plan ? nullptr : model_weights(name),
-                       prefix,
-                       c.vocabulary,
-                       c.hidden,
-                       c.heads,
-                       head_size_of(c.resolved()),
-                       c.layers};
+    return ModelSource{
+        c.resolved(),
+        preset(name) ? "" : name,
+        needs_no_weights
+            ? nullptr
+            : model_weights(name,
+                            teaches ? "" : ", or pass --from-scratch to train from random weights"),
+        prefix,
+        c.vocabulary,
+        c.hidden,
+        c.heads,
+        head_size_of(c.resolved()),
+        c.layers};
   };
   return std::visit(complete, config);
 }
 
 }  // namespace
+
+const char* tokenizer_in(const std::string& folder) {
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "tokenizer_config.json",
+                           "vocab.json", "vocab.txt", "spiece.model"}) {
+    if (fs::exists(fs::path(folder) / name)) return name;
+  }
+  return nullptr;
+}
 
 ModelSource ModelSource::student(const Flags& flags) {
   zp::ModelConfig config = model_config("--model", flags.model);

@@ -11,6 +11,9 @@
 
 namespace train {
 
+/// The name of a tokenizer's file in a model's folder, or null.
+const char* tokenizer_in(const std::string& folder);
+
 /// A folder or a preset, with the flags applied to its config.
 struct ModelSource {
   static ModelSource student(const Flags& flags);

@@ -13,10 +13,10 @@ inline void adapt_for_plan(CLI::App& app, PlanFlags& flags) {
   app.name("plan");
   app.description(
       "Tells what a run of train would need, or searches its layouts. Nothing is computed.");
-  const std::set<std::string> idle{"Validation",     "CUDA",     "Checkpoints",   "Output",
-                                   "--data",         "--epochs", "--seed",        "--no-shuffle",
-                                   "--last-batch",   "--tensor", "--max-skipped", "--deadline",
-                                   "--print-config", "--check"};
+  const std::set<std::string> idle{
+      "Validation",    "CUDA",       "Checkpoints",    "Output",         "--data",
+      "--epochs",      "--seed",     "--no-shuffle",   "--last-batch",   "--tensor",
+      "--max-skipped", "--deadline", "--print-config", "--from-scratch", "--check"};
   for (CLI::Option* option : app.get_options()) {
     if (idle.contains(option->get_group()) || idle.contains(option->get_name()))
       app.remove_option(option);

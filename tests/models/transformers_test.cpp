@@ -64,13 +64,27 @@ void check_fixture(const std::string& name, const zp::AdamW& optimizer,
   }
 }
 
-constexpr const char* sizes = R"("vocab_size": 9, "hidden_size": 8, "intermediate_size": 4,
+constexpr const char* sizes =
+    R"("model_type": "llama", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 4,
                                  "num_hidden_layers": 1, "num_attention_heads": 2)";
 
 zp::LlamaConfig read_config(const std::string& text) {
   const TempFolder folder;
   folder.write("config.json", text);
   return zp::read_llama_config(folder.path());
+}
+
+std::string safetensors_of(const Named& tensors) {
+  std::string header, data;
+  for (const auto& [name, values] : tensors) {
+    const std::size_t begin = data.size();
+    data.append(reinterpret_cast<const char*>(values.data()),
+                zp::detail::to_size(4 * values.size()));
+    header += concat(header.empty() ? "{" : ",", '"', name, R"(":{"dtype":"F32","shape":)",
+                     values.shape(), R"(,"data_offsets":[)", begin, ",", data.size(), "]}");
+  }
+  const std::uint64_t length = (header += "}").size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header + data;
 }
 
 std::string config_error(const std::string& extra) {
@@ -169,6 +183,69 @@ TEST_CASE("config.json is read with defaults, in either spelling, and as editors
   CHECK(old.rope_scaling == zp::RotaryScaling{zp::RotaryScaling::Kind::linear, 2.0});
 }
 
+TEST_CASE("rotary settings have the defaults and the precedence that transformers gives them") {
+  const auto read = [](const auto&... extra) {
+    return read_config(concat("{", sizes, ", ", extra..., "}"));
+  };
+  const char* newer =
+      R"("rope_parameters": {"rope_type": "linear", "factor": 4, "rope_theta": 500})";
+  const zp::LlamaConfig both = read(newer, R"(, "rope_scaling": {"type": "linear", "factor": 2})");
+  CHECK(both.rope_scaling.factor == 2.0);
+  CHECK(both.rope_theta == 10000.0);
+  CHECK(read(newer, R"(, "rope_scaling": {}, "rope_theta": 7)").rope_theta == 500.0);
+
+  const char* llama3 = R"("max_position_embeddings": 300, "rope_scaling": {"rope_type": "llama3",
+                          "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4)";
+  const char* original = R"(, "original_max_position_embeddings": )";
+  CHECK(read(llama3, "}").rope_scaling.original_context == 300);
+  CHECK(read(llama3, original, "100}").rope_scaling.original_context == 100);
+  CHECK(read(llama3, original, "100}", original, "50").rope_scaling.original_context == 50);
+}
+
+TEST_CASE("a tied head may be stored under either name or both, but both must be the same") {
+  const zp::LlamaConfig config = zp::read_llama_config(fixture("llama_tied"));
+  const zp::Safetensors original(fixture("llama_tied"));
+  const std::string table = "model.embed_tokens.weight", head = "lm_head.weight";
+  Named stored;
+  for (const std::string& name : original.names()) {
+    Floats& values = stored[name] = Floats(original.shape(name));
+    original.read(name, 0, values.size(), values.data());
+  }
+  const auto load = [&] {
+    const TempFolder folder;
+    folder.write("model.safetensors", safetensors_of(stored));
+    Floats loaded;
+    const auto body = [&](auto&, auto& engine) {
+      zp::load_model(engine, folder.path());
+      loaded = engine.weights(table);
+    };
+    with_engine<Split>({}, {}, body, config);
+    return loaded;
+  };
+  stored[head] = stored[table];
+  CHECK(same_bits(load(), stored[head]));
+  stored[table][0] += 1.0F;
+  check_mentions(error_of(load), {"lm_head.weight differs"});
+  stored.erase(table);
+  CHECK(same_bits(load(), stored[head]));
+}
+
+TEST_CASE("a classifier whose loss in transformers is no cross-entropy is refused") {
+  const auto refusal = [](const char* extra) {
+    const TempFolder folder;
+    folder.write(
+        "config.json",
+        concat(R"({"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"], )",
+               extra, "}"));
+    return error_of([&] { zp::read_gpt_config(folder.path()); });
+  };
+  CHECK(refusal(R"("problem_type": "single_label_classification")").empty());
+  check_mentions(refusal(R"("problem_type": "regression")"), {"problem_type", "regression"});
+  check_mentions(refusal(R"("problem_type": "multi_label_classification")"), {"problem_type"});
+  check_mentions(refusal(R"("num_labels": 1)"), {"num_labels", "from 2"});
+  check_mentions(refusal(R"("id2label": {"0": "score"})"), {"id2label", "regression"});
+}
+
 TEST_CASE("a config.json that is wrong, or of a model that would be misread, is refused by key") {
   check_mentions(config_error(R"("model_type": "gpt2")"), {"config.json", "model_type", "gpt2"});
   check_mentions(config_error(R"("hidden_act": "gelu")"), {"hidden_act", "gelu"});
@@ -184,7 +261,11 @@ TEST_CASE("a config.json that is wrong, or of a model that would be misread, is 
                  {"config.json", "2 heads", "3 key/value"});
   check_mentions(config_error("oops"), {"config.json", "line 2"});
   check_mentions(config_error("\"a\": " + std::string(100000, '[')), {"limit of 32"});
-  check_mentions(error_of([] { read_config("{}"); }), {"vocab_size", "missing"});
+  check_mentions(error_of([] { read_config("{}"); }), {"model_type", "missing"});
+  check_mentions(error_of([] { read_config(R"({"model_type": "llama"})"); }),
+                 {"vocab_size", "missing"});
+  check_mentions(config_error(R"("rope_parameters": {"full_attention": {"rope_theta": 5}})"),
+                 {"rope_parameters", "all types of layer"});
   check_mentions(error_of([] { read_config(concat("{", sizes)); }), {"config.json", "truncated"});
   check_mentions(error_of([] { read_config(""); }), {"config.json is empty"});
 }

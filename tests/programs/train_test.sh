@@ -89,5 +89,10 @@ refuses "pytorch_model.bin" --model model --data ids.bin --seq 4
 rm model/pytorch_model.bin
 run random --model model --data ids.bin --seq 4 --steps 1
 echo '{}' >model/tokenizer.json
-refuses "has its own tokenizer" --model model --data ids.txt --seq 4
+refuses "--from-scratch" --model model --data ids.bin --seq 4
+refuses "download it again" --teacher model --from-scratch --data ids.bin --seq 4
+refuses "has its own tokenizer" --model model --from-scratch --data ids.txt --seq 4
+cp "$fixtures/llama_biased/model.safetensors" model
+run scratch --model model --from-scratch --data ids.bin --seq 4 --steps 1
+agree random scratch 0
 echo passed

@@ -47,12 +47,18 @@ inline ExpertOptions read_experts(const JsonView& json) {
 inline Index read_classes(const JsonView& json) {
   const boost::json::value* kinds = json.find("architectures");
   if (kinds == nullptr || *kinds != boost::json::array{"GPT2ForSequenceClassification"}) return 0;
-  if (json.find("id2label") != nullptr) return std::ssize(json.child("id2label").members());
-  return json.integer("num_labels", {1, Index{1} << 24}, 2);
+  // With one label, transformers does a regression. The other problem types have other losses too.
+  const char* only = "single_label_classification";
+  if (json.text("problem_type", only) != only)
+    json.refuse("problem_type", concat('"', only, "\", whose loss is the cross-entropy"));
+  if (json.find("id2label") == nullptr) return json.integer("num_labels", {2, Index{1} << 24}, 2);
+  const Index classes = std::ssize(json.child("id2label").members());
+  if (classes < 2) json.refuse("id2label", "of two labels or more, since one means a regression");
+  return classes;
 }
 
 inline GptConfig read_gpt_settings(const JsonView& json) {
-  const std::string type = json.text("model_type", "gpt2");
+  const std::string type = json.text("model_type", "");
   if (type != "gpt2" && type != "gpt" && type != "pangu")
     json.refuse("model_type", R"("gpt2", "gpt" or "pangu")");
   const std::string activation = json.text("activation_function", "gelu_new");

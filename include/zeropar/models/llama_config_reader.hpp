@@ -15,25 +15,43 @@ inline void refuse_partial_rotation(const JsonView& json) {
   if (json.positive(key, 1.0) != 1.0) json.refuse(key, "1");
 }
 
-inline RotaryScaling read_rotary_scaling(const JsonView& json) {
+/// `json` is the object of rotary settings within `config`.
+inline RotaryScaling read_rotary_scaling(const JsonView& json, const JsonView& config,
+                                         Index max_positions) {
   refuse_partial_rotation(json);
   const char* key = json.find("rope_type") != nullptr ? "rope_type" : "type";
   const std::string type = json.text(key, "default");
   if (type == "default") return {};
   if (type == "linear") return {RotaryScaling::Kind::linear, json.positive("factor")};
   if (type != "llama3") json.refuse(key, R"("default", "linear" or "llama3")");
+  const char* original = "original_max_position_embeddings";
+  const JsonView& holder = config.find(original) != nullptr ? config : json;
   const RotaryScaling scaling{RotaryScaling::Kind::llama3, json.positive("factor"),
                               json.positive("low_freq_factor"), json.positive("high_freq_factor"),
-                              json.positive("original_max_position_embeddings")};
+                              holder.positive(original, static_cast<double>(max_positions))};
   if (scaling.high_frequency_factor <= scaling.low_frequency_factor) {
     json.refuse("high_freq_factor", "above low_freq_factor");
   }
   return scaling;
 }
 
+/// As in transformers, the older key replaces the newer one whole, unless it is empty.
+inline void read_rotary(const JsonView& json, LlamaConfig& config) {
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (json.find(key) == nullptr || json.child(key).members().empty()) continue;
+    const JsonView rope = json.child(key);
+    for (const char* layer_type : {"full_attention", "sliding_attention"}) {
+      if (rope.members().contains(layer_type)) json.refuse(key, "the same for all types of layer");
+    }
+    config.rope_theta = rope.positive("rope_theta", config.rope_theta);
+    config.rope_scaling = read_rotary_scaling(rope, json, config.max_positions);
+    return;
+  }
+}
+
 /// Settings that would change the results if they were passed over.
 inline void refuse_other_models(const JsonView& json) {
-  const std::string type = json.text("model_type", "llama");
+  const std::string type = json.text("model_type", "");
   if (type != "llama" && type != "qwen2" && type != "mistral") {
     json.refuse("model_type", R"("llama", "qwen2" or "mistral")");
   }
@@ -109,19 +127,14 @@ inline LlamaConfig read_llama_config(const std::string& folder) {
       .residual_dropout = static_cast<float>(json.fraction("residual_dropout")),
       .learned_positions = json.flag("use_position_embedding"),
       .global_layer = json.flag("use_global_layer")};
-  if (const std::string type = json.text("model_type", "llama"); type != "llama") {
+  if (const std::string type = json.text("model_type"); type != "llama") {
     detail::read_relative(json, type == "qwen2", config);
   }
   if (json.find("pad_token_id") != nullptr) {  // a negative one counts from the end
     const Index id = json.integer("pad_token_id", {-config.vocabulary, config.vocabulary});
     config.padding_id = static_cast<Token>(id < 0 ? id + config.vocabulary : id);
   }
-  for (const char* spelling : {"rope_parameters", "rope_scaling"}) {  // the newer, then the older
-    if (json.find(spelling) == nullptr) continue;
-    const detail::JsonView rope = json.child(spelling);
-    config.rope_theta = rope.positive("rope_theta", config.rope_theta);
-    config.rope_scaling = detail::read_rotary_scaling(rope);
-  }
+  detail::read_rotary(json, config);
   try {
     return config.resolved();
   } catch (const Error& error) {

@@ -78,10 +78,14 @@ inline void update_settings(boost::json::object& json, const boost::json::object
   const auto changed = [&](boost::json::string_view key) {
     return after.contains(key) && (!before.contains(key) || before.at(key) != after.at(key));
   };
-  const bool rotary = changed("rope_theta") || changed("rope_scaling");
+  const bool rotary = changed("rope_theta") || changed("rope_scaling") ||
+                      (changed("max_position_embeddings") && !after.at("rope_scaling").is_null());
   const bool window = changed("sliding_window") || changed("num_hidden_layers");
   const bool heads = changed("hidden_size") || changed("num_attention_heads");
-  if (rotary) json.erase("rope_parameters");
+  if (rotary) {
+    json.erase("rope_parameters");
+    json.erase("original_max_position_embeddings");  // it would override the one in rope_scaling
+  }
   if (window) json.erase("layer_types");
   for (const auto& member : before) {
     if (!after.contains(member.key())) json.erase(member.key());
@@ -105,7 +109,7 @@ inline boost::json::object llama_json(const LlamaConfig& config, const std::stri
   } else {
     const std::string path = source_folder + "/config.json";
     json = read_json_object(path);
-    source_type = JsonView(json, path).text("model_type", "llama");
+    source_type = JsonView(json, path).text("model_type");
   }
   const std::string type = model_type_of(config, source_type);
   boost::json::object before;

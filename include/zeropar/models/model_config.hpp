@@ -16,7 +16,7 @@ inline ModelConfig read_model_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
   const boost::json::object object = detail::read_json_object(path);
   const detail::JsonView json(object, path);
-  const std::string type = json.text("model_type", "llama");
+  const std::string type = json.text("model_type", "");
   if (type == "gpt2" || type == "gpt" || type == "pangu") return read_gpt_config(folder);
   if (type != "llama" && type != "qwen2" && type != "mistral")
     json.refuse("model_type", R"("llama", "qwen2", "mistral", "gpt2", "gpt" or "pangu")");

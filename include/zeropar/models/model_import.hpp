@@ -12,18 +12,20 @@
 namespace zeropar {
 namespace detail {
 
-/// Some tools store a tied head twice. A head that was trained apart differs in every row, so a
-/// sample from the middle tells, and no rank has to read either tensor whole.
+/// Some tools store a tied head twice.
 inline void require_head_is_copy(const Safetensors& weights, const std::string& table) {
+  constexpr Index piece = Index{1} << 20;
   const std::string head = "lm_head.weight";
-  const Index middle = weights.shape(table).elements() / 2;
-  const auto sample = [&](const std::string& name) {
-    std::vector<float> values(to_size(std::min<Index>(middle, 1 << 16)));
-    weights.read(name, middle, static_cast<Index>(values.size()), values.data());
+  const Index count = weights.shape(table).elements();
+  const auto read = [&](const std::string& name, Index first) {
+    std::vector<float> values(to_size(std::min(piece, count - first)));
+    weights.read(name, first, std::ssize(values), values.data());
     return values;
   };
-  require(weights.shape(head) == weights.shape(table) && sample(head) == sample(table),
-          weights.path(), ": the config ties the head, but ", head, " differs from ", table,
+  bool same = weights.shape(head) == weights.shape(table);
+  for (Index first = 0; same && first < count; first += piece)
+    same = read(head, first) == read(table, first);
+  require(same, weights.path(), ": the config ties the head, but ", head, " differs from ", table,
           "; set tie_word_embeddings to false");
 }
 
@@ -39,9 +41,13 @@ inline void match_file(std::vector<StoredTensor>& tensors, const Safetensors& we
   std::set<std::string> expected;
   for (StoredTensor& tensor : tensors) {
     // GPT-2 was first released without the prefix.
-    if (has("wte.weight") && tensor.name.starts_with(body)) tensor.name.erase(0, body.size());
+    if (has("wpe.weight") && tensor.name.starts_with(body)) tensor.name.erase(0, body.size());
     expected.insert(tensor.name);
   }
+  // A tied head and its table may be stored under either name.
+  const bool tied = std::visit([](const auto& c) { return c.tied_head; }, config);
+  if (tied && !has(tensors.front().name) && has("lm_head.weight"))
+    expected.insert(tensors.front().name = "lm_head.weight");
   const bool classifies = gpt != nullptr && gpt->classes > 0;
   if (classifies && !has("score.weight"))  // a language model becomes a classifier with a new head
     std::erase_if(tensors,
