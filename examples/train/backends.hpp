@@ -1,18 +1,19 @@
 #pragma once
 
-// Each back end is compiled in a unit of its own, by the compiler that it needs.
+// Each back end is compiled in a unit of its own, by the compiler that it needs. Training returns
+// the program's status.
 
 namespace train {
 
 struct Job;
 
 bool cpu_prefers_bf16();
-void train_on_cpu(const Job& job);
+int train_on_cpu(const Job& job);
 void check_cpu(const Job& job);
 
 // From cuda.cu and check/cuda.cu, or from no_cuda.cpp in a build without the toolkit.
 bool has_gpu();
-void train_on_cuda(const Job& job);
+int train_on_cuda(const Job& job);
 void check_cuda(const Job& job);
 
 }  // namespace train

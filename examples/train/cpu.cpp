@@ -3,4 +3,4 @@
 
 bool train::cpu_prefers_bf16() { return zeropar::Cpu::prefers_bf16(); }
 
-void train::train_on_cpu(const Job& job) { train_on<zeropar::Cpu>(job); }
+int train::train_on_cpu(const Job& job) { return train_on<zeropar::Cpu>(job); }

@@ -3,4 +3,4 @@
 
 bool train::has_gpu() { return zeropar::Cuda::device_count() > 0; }
 
-void train::train_on_cuda(const Job& job) { train_on<zeropar::Cuda>(job); }
+int train::train_on_cuda(const Job& job) { return train_on<zeropar::Cuda>(job); }

@@ -2,6 +2,7 @@
 
 // All that is compiled for each back end, policy and plan: keep it thin.
 
+#include <atomic>
 #include <optional>
 
 #include "attention_report.hpp"
@@ -10,9 +11,12 @@
 
 namespace train {
 
-/// One rank's whole run.
+/// sysexits' EX_TEMPFAIL: the run was stopped on request, and can be resumed.
+inline constexpr int unfinished_status = 75;
+
+/// One rank's whole run. It returns the program's status.
 template <class Policy, class Model, zp::Backend B>
-void train_rank(const Job& job, zp::Rank<B>& rank) {
+int train_rank(const Job& job, zp::Rank<B>& rank) {
   auto engine =
       zp::parallelize<Policy, Model>(rank, job.settings.optimizer, job.settings.options, job);
   load_weights<B>(job, engine);
@@ -21,6 +25,7 @@ void train_rank(const Job& job, zp::Rank<B>& rank) {
 
   zp::TrainerOptions options = job.training;
   if (options.restore == zp::Restore::weights) options.resume_from.clear();  // they are loaded
+  options.on_finish = [&] { export_weights<B>(job, engine); };
   const zp::Trainer trainer(options);
   zp::DataLoader data(rank, job.data.samples, job.loading);
   std::optional<zp::Trace<B>> trace;
@@ -33,19 +38,22 @@ void train_rank(const Job& job, zp::Rank<B>& rank) {
   } else {
     result = trainer.fit(engine, data, NextTokenLoss{});
   }
-  if (!result.stopped) export_weights<B>(job, engine);
   if (trace) trace->write();
+  if (!result.stopped) return 0;
+  return result.signal != 0 ? 128 + result.signal : unfinished_status;
 }
 
 template <zp::Backend B>
-void train_on(const Job& job) {
-  void (*run)(const Job&, zp::Rank<B>&) = nullptr;
+int train_on(const Job& job) {
+  int (*run)(const Job&, zp::Rank<B>&) = nullptr;
   select_types(job.settings, job.flags.sequence_parallel,
                [&]<class Policy, class Model>() { run = &train_rank<Policy, Model, B>; });
+  std::atomic<int> status = 0;  // all ranks give the same
   zp::launch<B>(job.settings.mesh, job.launch_options(), [&](zp::Rank<B>& rank) {
     report_attention(rank, job.flags.attention);
-    run(job, rank);
+    status = run(job, rank);
   });
+  return status;
 }
 
 }  // namespace train

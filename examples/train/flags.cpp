@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstdio>
 #include <limits>
 #include <map>
@@ -49,6 +50,17 @@ std::pair<std::string, std::string> parse_tensor(const std::string& text) {
   if (equals == std::string::npos || equals == 0 || equals + 1 == text.size())
     throw std::runtime_error(concat("--tensor ", text, ": write it as NAME=FILE.npy"));
   return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+std::chrono::milliseconds parse_duration(const char* flag, const std::string& text) {
+  if (text == "0") return {};
+  const std::map<std::string, double> units{{"s", 1e3}, {"m", 60e3}, {"h", 3600e3}};
+  double number = -1.0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+  const auto unit = units.find(end);
+  if (unit == units.end() || !(number >= 0.0 && number <= 1e6))
+    throw std::runtime_error(concat(flag, " ", text, ": write a duration as in 90s, 30m or 1.5h"));
+  return std::chrono::milliseconds(static_cast<Index>(std::ceil(number * unit->second)));
 }
 
 void parse_mesh(const std::string& text, Flags& flags) {
@@ -338,13 +350,22 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   const auto folder = [&](const char* name, std::string& value, const char* help) {
     return app.add_option(name, value, help)->type_name("DIR")->check(not_empty);
   };
-  auto* save =
-      folder("--save", flags.save, "Save a checkpoint there at the end, or on SIGTERM or SIGINT");
+  auto* save = folder("--save", flags.save,
+                      "Save a checkpoint there at the end, every 30 minutes, and on a signal");
   count("--save-every", flags.save_every, 1, Index{1} << 31,
         "And after every N steps, in the background")
       ->needs(save);
   count("--save-every-epochs", flags.save_every_epochs, 1, 1 << 20, "And after every N epochs")
       ->needs(save);
+  const auto duration = [&](const char* name, auto& value, const char* help) {
+    const auto take = [name, &value](const std::string& text) {
+      value = parse_duration(name, text);
+    };
+    app.add_option_function<std::string>(name, take, help)->type_name("DURATION")->needs(save);
+  };
+  duration("--save-interval", flags.save_interval,
+           "In place of the 30 minutes, as in 90s, 30m or 4h; 0 is never");
+  duration("--stop-after", flags.stop_after, "Save and stop once the program has run this long");
   app.add_flag("--save-foreground", flags.save_foreground,
                "Wait for those saves, which then need no copy in host memory")
       ->needs(save);

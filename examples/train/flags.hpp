@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -81,6 +82,7 @@ struct Flags {
   std::string metrics, tensorboard, trace;
   std::string save, copy_to, resume, export_to;
   Index save_every = 0, save_every_epochs = 0;
+  std::optional<std::chrono::milliseconds> save_interval, stop_after;
   int keep = 0;
   bool save_foreground = false;
   bool auto_resume = false;

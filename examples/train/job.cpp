@@ -85,12 +85,13 @@ zp::deepspeed::Caller caller_of(const Job& job, zp::DType precision) {
 
 Job::Job(const Flags& requested, zp::DType precision)
     : Design(requested),
-      data(data_files(model, flags.data), model.vocabulary, flags.seq),
+      data(data_files(model, flags.data), model.vocabulary, flags.seq, zp::LastSample::drop),
       training(trainer_options(flags)),
       exporting{
           .dtype = flags.export_dtype, .source_folder = model.folder, .prefix = model.prefix} {
   if (!flags.eval_data.empty())
-    held_out.emplace(data_files(model, flags.eval_data), model.vocabulary, flags.seq);
+    held_out.emplace(data_files(model, flags.eval_data), model.vocabulary, flags.seq,
+                     zp::LastSample::pad);
   settings = resolve_settings(flags, caller_of(*this, precision));
   for (const zp::deepspeed::Warning& warning : settings.warnings)
     warnings.push_back(warning.message);

@@ -18,8 +18,9 @@ namespace train {
 
 /// Token files, and the samples of them.
 struct Corpus {
-  Corpus(const std::vector<std::string>& paths, Index vocabulary, Index length)
-      : files(paths, vocabulary), samples(files, length) {}
+  Corpus(const std::vector<std::string>& paths, Index vocabulary, Index length,
+         zeropar::LastSample last)
+      : files(paths, vocabulary), samples(files, length, last) {}
   Corpus(const Corpus&) = delete;
   Corpus& operator=(const Corpus&) = delete;
   ~Corpus() = default;

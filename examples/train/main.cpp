@@ -21,10 +21,8 @@ int main(int argc, char** argv) {
       if (train::is_first_process()) train::print(job.settings.json);
     } else if (flags->check) {
       cuda ? train::check_cuda(job) : train::check_cpu(job);
-    } else if (cuda) {
-      train::train_on_cuda(job);
     } else {
-      train::train_on_cpu(job);
+      return cuda ? train::train_on_cuda(job) : train::train_on_cpu(job);
     }
     return 0;
   } catch (const std::exception& error) {

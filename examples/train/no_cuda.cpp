@@ -4,7 +4,7 @@
 
 bool train::has_gpu() { return false; }
 
-void train::train_on_cuda(const Job& /*job*/) {
+int train::train_on_cuda(const Job& /*job*/) {
   throw std::runtime_error(
       "--backend cuda needs a build with CUDA, but this one found no CUDA toolkit (12 or newer) "
       "with NCCL; install them, then configure and build again, as examples/run.sh does");

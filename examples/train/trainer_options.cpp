@@ -1,5 +1,6 @@
 #include "trainer_options.hpp"
 
+#include <chrono>
 #include <cstdio>
 #include <filesystem>
 #include <stdexcept>
@@ -10,7 +11,10 @@ namespace {
 namespace fs = std::filesystem;
 namespace zp = zeropar;
 
+using Clock = std::chrono::steady_clock;
+
 constexpr Index default_steps = 100;
+const Clock::time_point started = Clock::now();
 
 /// The copy gets its name only once it is whole and on the disk, so `--resume` takes that folder
 /// too.
@@ -44,6 +48,10 @@ zp::TrainerOptions trainer_options(const Flags& flags) {
       .on_warning = [](const std::string& text) {
         std::fprintf(stderr, "train: warning: %s\n", text.c_str());
       }};
+  options.save_interval = flags.save_interval.value_or(options.save_interval);
+  if (flags.stop_after) {
+    options.should_stop = [end = started + *flags.stop_after] { return Clock::now() >= end; };
+  }
   if (flags.auto_resume && zp::find_checkpoint(flags.save)) {
     options.resume_from = flags.save;
   } else {

@@ -68,19 +68,31 @@ if [[ $3 == cuda ]]; then # short steps between replayed ones
   agree eager captured 0
 fi
 
-# The same command is stopped twice, and loses no step.
+# The same command is stopped again and again, and loses no step. Its status says that it is not done.
 : >endless
-for signal in TERM INT; do
-  before=$(wc -l <endless)
+for how in TERM:143 INT:130 USR1:138 file:75 time:75; do
+  before=$(wc -l <endless) signal=${how%:*} limit=1h status=0
+  [[ $signal != time ]] || limit=0.2s
   "$train" --metrics endless "${four[@]}" --mesh tp=2 --steps 100000000 --save stopped --auto-resume \
-    --export never >output &
-  while (($(wc -l <endless) < before + 2)) && kill -0 $!; do sleep 0.02; done
-  kill -$signal $!
-  wait $! || fail "SIG$signal gave the status $?"
+    --stop-after $limit --export never >output &
+  while (($(wc -l <endless) < before + 2)) && kill -0 $! 2>/dev/null; do sleep 0.02; done
+  case $signal in
+    file) touch stopped/STOP ;;
+    time) ;;
+    *) kill "-$signal" $! ;;
+  esac
+  wait $! || status=$?
+  ((status == ${how#*:})) || fail "$signal gave the status $status"
   steps=$(wc -l <endless)
-  grep -q "^stopped at step $steps, saved as stopped/.*-step-$steps$" output || fail "SIG$signal: $(<output)"
+  grep -q "^stopped at step $steps, saved as stopped/.*-step-$steps$" output || fail "$signal: $(<output)"
 done
 [[ $(field step endless) == "$(seq "$steps")" && ! -e never ]] || fail "steps were lost or repeated"
+
+# Saving by time changes no bit.
+run unbroken "${four[@]}" --steps 4
+run timed "${four[@]}" --steps 4 --save timed.saves --save-interval 0.001s
+agree unbroken timed 0
+(($(find timed.saves -name manifest.json | wc -l) > 1)) || fail "--save-interval saved only at the end"
 
 run board "${four[@]}" --steps 1 -o 'tensorboard={enabled: true, output_path: "logs", job_name: "a"}'
 [[ $(echo logs/a/*) == logs/a/events.out.tfevents.[0-9]* ]] || fail "the config's TensorBoard folder"
@@ -88,6 +100,7 @@ run board "${four[@]}" --steps 1 -o 'tensorboard={enabled: true, output_path: "l
 mkdir empty
 refuses "empty has no complete checkpoint" "${job[@]}" --resume empty
 refuses "another model's checkpoint" --backend "$3" --resume first
+refuses "already at step 3" "${job[@]}" --resume first --reset-data --steps 2 --export never
 refuses "ids.bin" "${job[@]}" --save ids.bin
 refuses "the same folder" "${job[@]}" --save a --copy-to ./a/
 refuses "would overwrite the source model" "${job[@]}" --model exported --export exported

@@ -43,11 +43,14 @@ done
 # A signal to one process makes all save at the same step. Threads go on from there.
 : >endless
 # shellcheck disable=SC2016 # for the shell of each process
-mpi 4 sh -c 'echo $$ >pid.$OMPI_COMM_WORLD_RANK; exec "$@"' sh "$train" --metrics endless "${job[@]}" \
-  --backend "$3" --precision fp32 --mesh dp=2,tp=2 --zero 3 --steps 100000000 --save saved >output &
+TERM=xterm mpi 4 sh -c 'echo $$ >pid.$OMPI_COMM_WORLD_RANK; exec "$@"' sh "$train" --metrics endless "${job[@]}" \
+  --backend "$3" --precision fp32 --mesh dp=2,tp=2 --zero 3 --steps 100000000 --save saved >output 2>error &
 while (($(wc -l <endless) < 3)) && kill -0 $!; do sleep 0.1; done
 kill -TERM "$(<pid.3)"
-wait $! || fail "the job did not end well on SIGTERM"
+status=0
+wait $! || status=$?
+((status == 143)) || fail "SIGTERM gave the status $status: $(<error)"
+if grep -q $'\e' output; then fail "the log has a terminal's escape codes"; fi
 steps=$(wc -l <endless)
 [[ $(ls saved) == "000001-step-$steps" ]] || fail "after $steps steps it saved $(ls saved)"
 run endless "${job[@]}" --backend cpu --micro-batch 2 --steps $((steps + 2)) --resume saved

@@ -53,11 +53,35 @@ agree text ids 1e-4
 run none "${loaded[@]}" --data ids.bin --steps 0
 [[ ! -s none ]] || fail "--steps 0 trained"
 
+# With no label, there is no loss to report and no model to export.
+cp ids.bin masked.bin
+head -c 41 /dev/zero >masked.mask
+refuses "nothing counted towards the loss" "${loaded[@]}" --data masked.bin --steps 3 --export unmade
+refuses "in steps 1 to 20;" "${loaded[@]}" --data masked.bin --steps 100000000
+refuses "nothing in the validation data" "${loaded[@]}" --data ids.bin --eval-data masked.bin --steps 3 \
+  --eval-every 1 --save rescued
+[[ ! -e unmade && -d rescued/000001-step-1 ]] || fail "a failed run exported, or did not save"
+
+# Validation scores every label. Of 12, it takes 8 as one sample and 4 as another, as steps would.
+head -c 26 ids.bin >all.bin
+head -c 18 all.bin >first.bin
+tail -c 10 all.bin >rest.bin
+still=("${loaded[@]}" --steps 1 --lr 0)
+run first "${still[@]}" --seq 8 --data first.bin --eval-data all.bin
+run rest "${still[@]}" --seq 4 --data rest.bin
+run short "${still[@]}" --seq 8 --data first.bin --eval-data rest.bin
+awk -v first="$(field loss first)" -v rest="$(field loss rest)" -v all="$(field eval_loss first)" \
+  -v short="$(field eval_loss short)" 'BEGIN { exit !((all - (2 * first + rest) / 3)^2 + (short - rest)^2 < 1e-10) }' ||
+  fail "validation left labels out"
+
 mkdir model
 cp "$fixtures"/llama_biased/{config.json,model.safetensors} model
 refuses "would overwrite the input ids.bin" --data ids.bin --seq 4 --metrics ./ids.bin
 refuses "cannot write the metrics file absent/m.jsonl" --metrics absent/m.jsonl --mesh dp=2
-refuses "No space left" --metrics /dev/full --steps 1
+"$train" --metrics /dev/full --steps 2 --seq 4 >output 2>error || fail "a full disk for the metrics ended the run"
+[[ $(<error) == "train: warning: "*"No space left"* && $(<output) == *"step 2/2"* ]] || fail "$(<error)"
+refuses "no update was applied" --precision fp16 --seq 4 --steps 2 -o fp16.initial_scale_power=30
+refuses "write a duration" --save unused --stop-after 10
 refuses "absent.txt: No such file" --data absent.txt
 refuses "outside the model's vocabulary of 37" --model model
 refuses "41 tokens, but one sample of length 128" --data ids.txt

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <csignal>
 #include <filesystem>
 #include <thread>
@@ -98,7 +99,8 @@ TEST_CASE(
   const auto by_epoch = [](Index epoch) { return 0.01 / static_cast<double>(1 + epoch); };
   const Fitted unbroken = fit({{.epochs = 3, .epoch_lr = by_epoch}, layout});
   const auto earlier = std::signal(SIGTERM, SIG_IGN);
-  for (const int signal_number : {0, SIGTERM, SIGINT}) {
+  const auto on_hangup = std::signal(SIGHUP, SIG_DFL);  // the tests may run under nohup
+  for (const int signal_number : {0, SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGXCPU}) {
     const TempFolder folder;
     Fitting fitting{{.epochs = 3, .epoch_lr = by_epoch, .save_to = folder.path()}, layout};
     bool wished = false;
@@ -113,6 +115,7 @@ TEST_CASE(
     };
     const zp::TrainingResult stopped = fit(fitting).result;
     CHECK(stopped.stopped);
+    CHECK(stopped.signal == signal_number);
     CHECK(stopped.checkpoint == folder.path() + "/000001-step-4");
 
     fitting.adjust = nullptr;
@@ -123,6 +126,81 @@ TEST_CASE(
     CHECK(fit(fitting).losses.empty());  // it is done
   }
   CHECK((std::signal(SIGTERM, earlier) == SIG_IGN));
+  CHECK((std::signal(SIGHUP, on_hangup) == SIG_DFL));
+}
+
+TEST_CASE("under nohup, a hangup does not stop the run") {
+  const TempFolder folder;
+  const auto earlier = std::signal(SIGHUP, SIG_IGN);
+  const auto hang_up = [](const auto&, const auto&) { std::raise(SIGHUP); };
+  CHECK_FALSE(fit({{.steps = 2, .save_to = folder.path(), .on_step = hang_up}}).result.stopped);
+  std::signal(SIGHUP, earlier);
+}
+
+TEST_CASE("a STOP file in the save folder stops one run") {
+  const TempFolder folder;
+  folder.write("STOP", "");
+  Fitting fitting{{.steps = 3, .save_to = folder.path()}, spread};
+  const zp::TrainingResult stopped = fit(fitting).result;
+  CHECK((stopped.stopped && stopped.signal == 0));
+  CHECK(stopped.checkpoint == folder.path() + "/000001-step-1");
+  fitting.options.resume_from = folder.path();
+  CHECK(fit(fitting).losses.size() == 2);
+}
+
+TEST_CASE("the first rank's clock makes all ranks save") {
+  using std::chrono::milliseconds;
+  CHECK(zp::TrainerOptions{}.save_interval == std::chrono::minutes(30));
+  const auto saves = [](milliseconds interval, milliseconds pause) {
+    const TempFolder folder;
+    Fitting fitting{{.steps = 3, .save_to = folder.path(), .save_interval = interval}, spread};
+    fitting.options.on_step = [=](const auto&, const auto&) { std::this_thread::sleep_for(pause); };
+    fit(fitting);
+    return std::distance(std::filesystem::directory_iterator(folder.path()), {});
+  };
+  CHECK(saves(milliseconds(2), milliseconds(3)) == 3);
+  CHECK(saves(std::chrono::hours(1), milliseconds(3)) == 1);
+  CHECK(saves(milliseconds(0), milliseconds(3)) == 1);
+}
+
+TEST_CASE("if the last save fails, on_finish still runs, and then the error is thrown") {
+  for (const bool background : {false, true}) {
+    const TempFolder folder;
+    const std::string saves = folder.path() + "/saves";
+    Fitting fitting{{.steps = 2, .save_to = saves, .saving = {.background = background}},
+                    {{.dp = 2}}};
+    std::atomic<int> finished = 0;
+    fitting.adjust = [&](zp::TrainerOptions& options, TowerEngine& engine) {
+      options.on_finish = [&] { finished += all_weights(engine).empty() ? 0 : 1; };
+      if (engine.rank().index() != 0) return;
+      options.on_step = [&](const zp::RunPosition& at, const auto&) {
+        if (at.step != 1) return;
+        std::filesystem::remove_all(saves);
+        folder.write("saves", "a file in its place");
+      };
+    };
+    check_mentions(error_of([&] { fit(fitting); }), {saves});
+    CHECK(finished == 2);
+  }
+}
+
+TEST_CASE("a resume whose total is behind its checkpoint is an error, and a finished one is not") {
+  const TempFolder folder;
+  fit({{.steps = 3, .save_to = folder.path()}});
+  const auto error_with = [&](Index steps, bool reset) {
+    return error_of(
+        [&] { fit({{.steps = steps, .resume_from = folder.path(), .reset_data = reset}}); });
+  };
+  check_mentions(error_with(2, false), {"already at step 3", "2 steps"});
+  check_mentions(error_with(3, true), {"already at step 3"});
+  CHECK(error_with(3, false).empty());
+  CHECK(error_with(0, false).empty());
+}
+
+TEST_CASE("a run whose every step was skipped has failed, however short it is") {
+  Fitting fitting{{.steps = 2, .on_finish = [] { FAIL_CHECK("it finished"); }}, {{.dp = 2}}};
+  for (Regression& sample : fitting.data) sample.x[0] = NAN;
+  check_mentions(error_of([&] { fit(fitting); }), {"not been finite since step 1"});
 }
 
 TEST_CASE("a resume says when the data has changed, and can reset it or take the weights alone") {

@@ -4,7 +4,7 @@
 // three numbers from here.
 
 #define ZEROPAR_VERSION_MAJOR 1
-#define ZEROPAR_VERSION_MINOR 0
+#define ZEROPAR_VERSION_MINOR 1
 #define ZEROPAR_VERSION_PATCH 0
 
 /// For `#if`: 1.2.3 is 10203.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdio>
 #include <functional>
 #include <optional>
@@ -31,7 +32,8 @@ struct TrainerOptions {
   Every validate_every{};
   std::optional<Index> validation_batches{};  // at most; the default is one epoch
 
-  /// A folder for checkpoints. The end of the run is always saved, and SIGTERM or SIGINT ends it.
+  /// A folder for checkpoints. The end of the run is always saved. A signal, or a file named STOP
+  /// in this folder, ends the run early.
   std::string save_to{};
   Every save_every{};
   SaveOptions saving{};
@@ -59,15 +61,23 @@ struct TrainerOptions {
   std::function<void(const std::string&)> on_warning = [](const std::string& text) {
     std::fprintf(stderr, "zeropar: warning: %s\n", text.c_str());
   };
+
+  /// With `save_to`, it also saves once this long has passed since the last save; 0 is never.
+  std::chrono::milliseconds save_interval = std::chrono::minutes(30);
+  /// After the last step and its save, unless the run was stopped: the place to export. It is
+  /// called even if that save failed, whose error is then thrown afterwards.
+  std::function<void()> on_finish{};
 };
 
 /// Where `Trainer::fit` ended.
 struct TrainingResult {
   RunPosition position;
-  /// A signal came, or `should_stop` ended the run before its last step.
+  /// A signal came, or `should_stop` or a STOP file ended the run before its last step.
   bool stopped = false;
   std::optional<Averages> validation{};  // the last
   std::string checkpoint{};              // the last that was saved
+  int signal =
+      0;  // that stopped it, whichever rank got it; a program should end with 128 plus this
 };
 
 }  // namespace zeropar

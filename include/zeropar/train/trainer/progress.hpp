@@ -23,7 +23,10 @@ class ProgressDisplay {
   ProgressDisplay(std::FILE* out, Range steps, std::optional<Index> steps_per_print)
       : out_(out), steps_(steps), steps_per_print_(steps_per_print) {
     const char* kind = std::getenv("TERM");  // NOLINT(concurrency-mt-unsafe): nothing sets it
-    terminal_ = out != nullptr && isatty(fileno(out)) != 0 &&
+    // Open MPI's mpirun gives its processes a terminal even when its own output goes to a file.
+    const bool under_mpirun =
+        std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+    terminal_ = out != nullptr && isatty(fileno(out)) != 0 && !under_mpirun &&
                 (kind == nullptr || std::string_view(kind) != "dumb");
   }
   ProgressDisplay(const ProgressDisplay&) = delete;

@@ -10,11 +10,11 @@
 #include <utility>
 
 #include "zeropar/train/data/sample_order.hpp"
+#include "zeropar/train/trainer/health.hpp"
 #include "zeropar/train/trainer/metrics.hpp"
 #include "zeropar/train/trainer/options.hpp"
 #include "zeropar/train/trainer/progress.hpp"
-#include "zeropar/train/trainer/signals.hpp"
-#include "zeropar/train/trainer/stop_vote.hpp"
+#include "zeropar/train/trainer/vote.hpp"
 
 namespace zeropar::detail {
 
@@ -47,6 +47,9 @@ class TrainingRun {
                                            : SampleOrder::endless;
     last_step_ =
         std::clamp(options.steps.value_or(SampleOrder::endless), at().step, at().step + by_epochs);
+    // Two epochs' steps hold a whole epoch, wherever they start.
+    health_.emplace(Range{at().step, last_step_}, task.order.steps_until(2), options.max_skipped,
+                    training.loss_scale().dynamic);
     progress_.emplace(leads() ? options.progress : nullptr, Range{at().step, last_step_},
                       options.steps_per_print);
     if (at().step > 0) progress_->print(concat("resumed at step ", at().step));
@@ -63,7 +66,7 @@ class TrainingRun {
     if (at().step == last_step_ && task_.validate) {
       progress_->print_validation(at().step, validate());
     }
-    clock_ = Clock::now();
+    saved_at_ = clock_ = Clock::now();
     while (at().step < last_step_ && !result_.stopped) advance();
     settle();
     if (saver_) {
@@ -71,13 +74,11 @@ class TrainingRun {
       finish_save();
       saver_->wait_for_copies();
       warn_of_failed_copies();
-      vote_.cast(StopSignals::received());  // the caller must hear of a late one too
-      result_.stopped = vote_.carried() || result_.stopped;
+      vote_.cast({.signal = StopSignals::received()});  // the caller must hear of a late one too
+      obey(vote_.outcome());
     }
-    if (result_.stopped) {
-      progress_->print(
-          concat("stopped at step ", at().step, saver_ ? ", saved as " + result_.checkpoint : ""));
-    }
+    signals.reset();
+    finish();
     return result_;
   }
 
@@ -107,6 +108,7 @@ class TrainingRun {
     state("save_every.steps", o.save_every.steps, 0);
     state("save_every.epochs", o.save_every.epochs, 0);
     state("steps_per_print", o.steps_per_print, 1);
+    state("save_interval", o.save_interval.count(), 0);
     all.state("the data ", task_.data);
     all.state("a global batch of ", task_.order.global_batch());
     all.state(task_.validate ? "the validation data " + task_.validation_data : "no validation");
@@ -130,6 +132,11 @@ class TrainingRun {
     if (options_.restore == Restore::weights) return;
     require(saved.step <= SampleOrder::endless && saved.samples <= SampleOrder::endless,
             options_.resume_from, " is at a step or sample that no run reaches");
+    // A run that is just at its total is finished, and a total of 0 asks for no step.
+    const Index total = options_.steps.value_or(0);
+    require(total == 0 || total > saved.step || (total == saved.step && !options_.reset_data),
+            options_.resume_from, " is already at step ", saved.step, ", so a run of ", total,
+            " steps in all would take none; the total includes the checkpoint's steps");
     if (options_.reset_data) {
       saved.samples = 0;
     } else if (saved.data != task_.data) {
@@ -175,7 +182,7 @@ class TrainingRun {
     if (options_.epoch_lr && std::exchange(rated_epoch_, epoch) != epoch)
       training_.rates().set(static_cast<float>(options_.epoch_lr(epoch)));
 
-    if (runs_ahead) vote_.cast(wants_stop());
+    if (runs_ahead) vote_.cast(wishes());
     const TakenStep taken = task_.step(samples.begin);
     settle();
     ++at().step;
@@ -203,14 +210,51 @@ class TrainingRun {
     if (saving_ && (!options_.saving.background || saver_->ready())) finish_save();
     if (pauses) clock_ = Clock::now();
 
-    if (!runs_ahead || pauses) vote_.cast(wants_stop());
-    result_.stopped = vote_.carried() && !last;
+    if (!runs_ahead || pauses) vote_.cast(wishes());
+    const Wishes wished = vote_.outcome();
+    if (last) return;
+    obey(wished);
+    if (!wished.save || wished.stop) return;
+    settle();
+    save();
+    if (!options_.saving.background) finish_save();
+    clock_ = Clock::now();
   }
 
-  /// A wish that comes between two votes is kept for the next.
-  bool wants_stop() {
+  /// A wish to stop that comes between two votes is kept for the next.
+  Wishes wishes() {
     wished_ = wished_ || (options_.should_stop && options_.should_stop());
-    return wished_ || (saver_ && StopSignals::received());
+    if (!saver_) return {.stop = wished_};
+    wished_ = wished_ || (leads() && path_exists(stop_file()));
+    const std::chrono::milliseconds interval = options_.save_interval;
+    const auto unsaved =
+        std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - saved_at_);
+    return {leads() && interval.count() > 0 && unsaved >= interval, wished_,
+            StopSignals::received()};
+  }
+
+  void obey(const Wishes& wished) {
+    result_.stopped = result_.stopped || wished.stop;
+    if (result_.signal == 0) result_.signal = wished.signal;
+  }
+
+  std::string stop_file() const { return options_.save_to + "/STOP"; }
+
+  void finish() {
+    // The file has been obeyed, and must not stop the next run too.
+    if (std::error_code absent; saver_ && leads()) std::filesystem::remove(stop_file(), absent);
+    if (result_.stopped && last_save_error_.empty()) {
+      return progress_->print(
+          concat("stopped at step ", at().step, saver_ ? ", saved as " + result_.checkpoint : ""));
+    }
+    try {
+      if (options_.on_finish) options_.on_finish();
+    } catch (const Error& error) {
+      if (last_save_error_.empty()) throw;
+      last_save_error_ += concat("; and then: ", error.what());
+    }
+    if (last_save_error_.empty()) return;
+    rank_.all_or_none("the last save", [&] { throw Error(last_save_error_); });
   }
 
   /// Waits for the step whose report is unread, if there is one, and logs it.
@@ -221,34 +265,40 @@ class TrainingRun {
     const Clock::time_point now = Clock::now();
     record.seconds = std::chrono::duration<double>(now - std::exchange(clock_, now)).count();
     if (!record.report.skipped()) epoch_ += averages;
-    // A skipped step leaves the weights as they are, so a run of them rarely ends by itself.
-    skipped_ = record.report.skipped() ? skipped_ + 1 : 0;
-    const bool hopeless = training_.loss_scale().dynamic ? record.report.scale_exhausted()
-                                                         : skipped_ >= options_.max_skipped;
-    if (then_validate && !hopeless) {
+    const std::string fault = health_->fault_after(record);
+    if (then_validate && fault.empty()) {
       if (saver_ && record.step == last_step_) save();  // a failed validation must not cost the run
       record.validation = validate();
     }
     progress_->add(record);
-    if (metrics_) metrics_->add(record);
-    if (events_) events_->add(record.step, tensorboard_scalars(record));
-    if (hopeless) give_up(record);
+    write_to(metrics_, [&] { metrics_->add(record); });
+    write_to(events_, [&] { events_->add(record.step, tensorboard_scalars(record)); });
+    if (!fault.empty()) give_up(fault);
   }
 
-  void give_up(const StepRecord& record) {
-    const bool dynamic_scale = training_.loss_scale().dynamic;
-    const double scale = record.report.loss_scale();
-    // Every rank gets here, and none may end the job before the first has logged the step.
-    rank_.all_or_none("the skipped steps", [&] {
-      fail("the gradients have not been finite since step ", record.step + 1 - skipped_,
-           dynamic_scale ? concat(", and the loss scale is at its minimum of ", scale) : "",
-           "; check the weights and the data, or lower the learning rate",
-           scale > 1.0 ? dynamic_scale ? " or that minimum" : " or the loss scale" : "");
-    });
+  /// Training is worth more than its logs, so one that cannot be written is closed.
+  template <class Log, class Write>
+  void write_to(std::optional<Log>& log, const Write& write) {
+    try {
+      if (log) write();
+    } catch (const Error& error) {
+      log.reset();
+      warn(concat(error.what(), "; training goes on without that log"));
+    }
+  }
+
+  /// Every rank gets here, and none may end the job before the first has logged the step.
+  void give_up(const std::string& cause) {
+    rank_.all_or_none("the run's failure", [&] { fail(cause); });
   }
 
   const Averages& validate() {
     const Averages& averages = result_.validation.emplace(task_.validate());
+    if (averages.weight() == 0.0 && averages.loss() == 0.0F) {
+      if (saver_) save();
+      finish_save();
+      give_up("nothing in the validation data counts towards the loss; check its mask and labels");
+    }
     if (options_.on_validation) options_.on_validation(at(), averages);
     return averages;
   }
@@ -258,15 +308,29 @@ class TrainingRun {
     finish_save();
     RunPosition position = at();
     position.notes[batch_note] = concat(task_.order.global_batch());
-    saver_->save(training_, position);
-    saving_ = true;
+    saving_ = attempt([&] { saver_->save(training_, position); });
+    saved_at_ = Clock::now();
   }
 
   void finish_save() {
     if (!std::exchange(saving_, false)) return;
-    result_.checkpoint = saver_->wait();
+    if (!attempt([&] { result_.checkpoint = saver_->wait(); })) return;
     warn_of_failed_copies();
     if (options_.on_checkpoint) options_.on_checkpoint(result_.checkpoint);
+  }
+
+  /// A save's error ends the run at once, except after the last step, where `on_finish` may still
+  /// keep the weights.
+  template <class Saving>
+  bool attempt(const Saving& saving) {
+    try {
+      saving();
+      return true;
+    } catch (const Error& error) {
+      if (at().step != last_step_) throw;
+      last_save_error_ = error.what();
+      return false;
+    }
   }
 
   void warn_of_failed_copies() {
@@ -282,9 +346,10 @@ class TrainingRun {
   Rank<B>& rank_;
   const TrainerOptions& options_;
   const TrainingTask& task_;
-  StopVote<B> vote_;
+  Vote<B> vote_;
   std::optional<CheckpointSaver<B>> saver_;
   std::optional<ProgressDisplay> progress_;
+  std::optional<RunHealth> health_;
   std::optional<MetricsFile> metrics_;
   std::optional<EventFile> events_;
 
@@ -293,7 +358,8 @@ class TrainingRun {
   std::optional<StepRecord> unread_;
   Clock::time_point clock_;  // when the step before `unread_` ended
   Averages epoch_;
-  Index skipped_ = 0;  // in a row
+  Clock::time_point saved_at_;
+  std::string last_save_error_;
   Index rated_epoch_ = -1, saved_step_ = -1;
   bool saving_ = false, wished_ = false;
 };
