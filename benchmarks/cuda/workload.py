@@ -81,6 +81,7 @@ class Workload:
     def train_command(self, train: Path, folder: Path) -> list[str]:
         """Writes the model's config and the data into the folder."""
         config = {
+            "model_type": "llama",
             "vocab_size": self.vocabulary,
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
