@@ -1,7 +1,6 @@
 #pragma once
 
-// Within one major version, programs keep compiling and checkpoints keep loading. CMake reads the
-// three numbers from here.
+// CHANGELOG.md says what each version has changed. CMake reads the three numbers from here.
 
 #define ZEROPAR_VERSION_MAJOR 1
 #define ZEROPAR_VERSION_MINOR 1
