@@ -11,9 +11,14 @@
 
 namespace train {
 
-inline void report_attention(zeropar::Rank<zeropar::Cpu>&, zeropar::AttentionKernels wanted) {
+inline void refuse_cudnn_on_cpu(zeropar::AttentionKernels wanted) {
   if (wanted == zeropar::AttentionKernels::cudnn)
     throw std::runtime_error("--attention cudnn needs --backend cuda, but this run is on the CPU");
+}
+
+inline void report_attention(zeropar::Rank<zeropar::Cpu>& /*rank*/,
+                             zeropar::AttentionKernels wanted) {
+  refuse_cudnn_on_cpu(wanted);
 }
 
 #ifdef __CUDACC__

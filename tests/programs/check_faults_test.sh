@@ -21,4 +21,12 @@ grep -qE '^Transport +NCCL 2\.[0-9.]+, groups' output || fail "$(<output)"
 
 # Ranks that share a GPU sum with this kernel.
 GPUSIM_BROKEN_KERNEL=add_many_kernel finds "tp: all-reduce; tp: reduce-scatter" --mesh tp=2 --share-device
+
+# The simulator stands in for a cuDNN that serves both passes, unless a defect is planted.
+"$train" --check --backend cuda --attention cudnn >output || fail "$(<output)"
+[[ $(grep -cE "^Attention's [a-z]+ pass +ok, on cuDNN" output) == 2 ]] || fail "$(<output)"
+both="Attention's forward pass; Attention's backward pass"
+GPUSIM_CUDNN_DEFECT=dk GPUSIM_CUDNN_DEFECTIVE_DEVICE=1 finds "$both" --mesh dp=2
+grep -q "FAILED on rank 1" output || fail "$(<output)"
+finds "$both" --attention cudnn --attention-dropout 0.1
 echo passed

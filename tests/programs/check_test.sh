@@ -12,7 +12,7 @@ fi
 has_row() { grep -qE "^$1  +$2" output || fail "no row for $1 in: $(<output)"; }
 
 "$train" "${job[@]}" >output || fail "$(<output)"
-[[ $(grep -cE '^Kernels: .* ok, [0-9]+% ' output) == 12 ]] || fail "$(<output)"
+[[ $(grep -cE '^Kernels: .* ok, [0-9]+% ' output) == 13 ]] || fail "$(<output)"
 has_row "Matrix products in bf16" '[0-9.e-]*[1-9][0-9.e-]* TFLOP/s'
 has_row Collectives "not tested on one rank"
 

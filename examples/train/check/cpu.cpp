@@ -1,8 +1,10 @@
+#include "../attention_report.hpp"
 #include "../backends.hpp"
 #include "machine_check.hpp"
 #include "zeropar/training.hpp"
 
 void train::check_cpu(const Job& job) {
+  refuse_cudnn_on_cpu(job.flags.attention);
   using Check = check::MachineCheck<zeropar::Cpu>;
   const auto versions = [](Check& check) {
 #ifdef ZEROPAR_WITH_ONEDNN

@@ -18,12 +18,24 @@ namespace train::check {
 
 namespace kernels = zp::detail::kernels;
 
+/// The kind of attention that the job would run, on a short sequence.
+struct JobsAttention {
+  zp::DType dtype;
+  Index head_size, length;
+  bool packed, drops;
+};
+
 /// Calls that make arrays stand in braces or in statements, where all compilers keep their order.
 template <class Stream, zp::Real T>
 class KernelTrials {
  public:
-  /// `head_size` is the model's.
-  static void run_all(Stream& stream, zp::MemoryPool& memory, Index head_size,
+  static Trial run_jobs_attention(Stream& stream, zp::MemoryPool& memory,
+                                  const JobsAttention& job) {
+    return KernelTrials(stream, memory, job)
+        .run("the job's attention", &KernelTrials::jobs_attention);
+  }
+
+  static void run_all(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job,
                       std::vector<Trial>& trials) {
     using Family = std::pair<const char*, void (KernelTrials::*)()>;
     for (const auto& [name, work] :
@@ -32,28 +44,30 @@ class KernelTrials {
                     Family{"element-wise operations", &KernelTrials::elementwise},
                     Family{"norms", &KernelTrials::norms},
                     Family{"rotary positions", &KernelTrials::rotary},
-                    Family{"attention", &KernelTrials::attention},
+                    Family{"builtin attention", &KernelTrials::attention},
                     Family{"dropout", &KernelTrials::dropout},
                     Family{"embeddings", &KernelTrials::embeddings},
                     Family{"losses", &KernelTrials::losses}, Family{"sums", &KernelTrials::sums},
                     Family{"routing to experts", &KernelTrials::routing},
                     Family{"optimizers", &KernelTrials::optimizers}}) {
-      Trial& trial = trials.emplace_back(Trial{name, zp::dtype_of<T>});
-      try {
-        KernelTrials one(stream, memory, head_size);
-        (one.*work)();
-        trial.outputs = one.bench_.read();
-      } catch (const std::exception& error) {
-        trial.error = error.what();
-      }
+      trials.push_back(KernelTrials(stream, memory, job).run(name, work));
     }
   }
 
  private:
   static constexpr Index rows = 24, columns = 264, size = rows * columns;
 
-  KernelTrials(Stream& stream, zp::MemoryPool& memory, Index head_size)
-      : bench_(stream, memory), head_size_(head_size) {}
+  KernelTrials(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job)
+      : bench_(stream, memory), job_(job) {}
+
+  Trial run(const char* family, void (KernelTrials::*work)()) {
+    try {
+      (this->*work)();
+      return {family, zp::dtype_of<T>, bench_.read()};
+    } catch (const std::exception& error) {
+      return {family, zp::dtype_of<T>, {}, error.what()};
+    }
+  }
 
   T* input(Index count = size) { return bench_.template random<T>(count); }
   T* output(const char* name, Index count = size) { return bench_.template output<T>(name, count); }
@@ -122,27 +136,36 @@ class KernelTrials {
                                   false});
   }
 
-  /// With grouped heads, over more than one tile, with and without packed documents.
+  /// cuDNN does not take this length unasked, so these are the builtin kernels.
   void attention() {
-    constexpr Index length = 136;
-    attend(length, {}, {});
-    auto* spans = bench_.template zeros<kernels::Span>(length);
-    bench_.run(kernels::FindDocuments{spans, bench_.ids(length, 30), 1, length, 0});
-    attend(length, {}, {{spans, length}});
+    attend(136, false, false);
+    attend(136, true, false);
+  }
+
+  void jobs_attention() { attend(job_.length, job_.packed, job_.drops); }
+
+  kernels::Noise noise() {
+    return {bench_.template zeros<kernels::StepState>(1), 1, 0, 16384, 4.0F / 3};
   }
 
   void dropout() {
-    const kernels::Noise noise{bench_.template zeros<kernels::StepState>(1), 1, 0, 16384, 4.0F / 3};
     bench_.run(kernels::Dropout<T>{
-        output("the kept elements"), input(), 2, rows / 2, columns, {}, {}, noise});
-    attend(40, {noise}, {});
+        output("the kept elements"), input(), 2, rows / 2, columns, {}, {}, noise()});
+    attend(40, false, true);
   }
 
-  void attend(Index length, const kernels::AttentionDropout& dropping,
-              const kernels::AttentionDocuments& documents) {
-    const float scale = 1.0F / std::sqrt(static_cast<float>(head_size_));
-    const kernels::AttentionShape shape{1, length, 2, 1, head_size_, scale, true};
-    const Index keys = length * head_size_;
+  /// Two query heads share one of keys and values.
+  void attend(Index length, bool packed, bool drops) {
+    const kernels::AttentionDropout dropping{drops ? noise() : kernels::Noise{}};
+    kernels::AttentionDocuments documents;
+    if (packed) {
+      auto* spans = bench_.template zeros<kernels::Span>(length);
+      bench_.run(kernels::FindDocuments{spans, bench_.ids(length, 30), 1, length, 0});
+      documents.table = {spans, length};
+    }
+    const float scale = 1.0F / std::sqrt(static_cast<float>(job_.head_size));
+    const kernels::AttentionShape shape{1, length, 2, 1, job_.head_size, scale, true};
+    const Index keys = length * job_.head_size;
     const kernels::AttentionForward<T> f{output("attention's output", 2 * keys),
                                          floats("attention's log-sum-exp", 2 * length),
                                          input(2 * keys),
@@ -250,20 +273,23 @@ class KernelTrials {
   }
 
   Bench<Stream> bench_;
-  Index head_size_;
+  JobsAttention job_;
 };
 
-/// Every family in every dtype.
+/// The job's attention first, and then every family in every dtype.
 template <class Stream>
-std::vector<Trial> try_kernels(Stream& stream, zp::MemoryPool& memory, Index head_size) {
+std::vector<Trial> try_kernels(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job) {
   std::vector<Trial> trials;
-  KernelTrials<Stream, float>::run_all(stream, memory, head_size, trials);
-  KernelTrials<Stream, zp::BFloat16>::run_all(stream, memory, head_size, trials);
-  KernelTrials<Stream, zp::Float16>::run_all(stream, memory, head_size, trials);
+  zp::detail::visit_dtype(job.dtype, [&]<class T>(T) {
+    trials.push_back(KernelTrials<Stream, T>::run_jobs_attention(stream, memory, job));
+  });
+  KernelTrials<Stream, float>::run_all(stream, memory, job, trials);
+  KernelTrials<Stream, zp::BFloat16>::run_all(stream, memory, job, trials);
+  KernelTrials<Stream, zp::Float16>::run_all(stream, memory, job, trials);
   return trials;
 }
 
 /// The same on one thread of the CPU, without its vector extensions and without oneDNN.
-std::vector<Trial> reference_trials(Index head_size);
+std::vector<Trial> reference_trials(const JobsAttention& job);
 
 }  // namespace train::check

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -32,10 +34,11 @@ class MachineCheck {
     table_.test(name, rank_.first_text(fault.empty() ? "" : placed, "a check's result"), value);
   }
 
-  void test_kernels(const std::vector<Trial>& reference, Index head_size) {
-    const std::vector<Trial> trials = try_kernels(rank_.stream(), rank_.memory(), head_size);
+  void test_kernels(const std::vector<Trial>& reference, const JobsAttention& attention) {
+    const std::vector<Trial> trials = try_kernels(rank_.stream(), rank_.memory(), attention);
+    std::set<std::string_view> shown;
     for (const Trial& first : trials) {
-      if (first.dtype != trials.front().dtype) break;
+      if (!shown.insert(first.family).second) continue;
       Verdict worst;
       for (std::size_t t = 0; t < trials.size() && worst.fault.empty(); ++t) {
         if (std::string_view(trials[t].family) != first.family) continue;
@@ -113,9 +116,21 @@ struct OwnRows {
   std::function<void(MachineCheck<B>&)> paths = [](MachineCheck<B>&) {};
 };
 
+inline JobsAttention attention_of(const Job& job) {
+  // Unless cuDNN is demanded, it matters whether the sequence ends within one of its tiles.
+  const Index partial =
+      job.flags.attention == zp::AttentionKernels::cudnn ? 0 : job.flags.seq % 128;
+  const auto of_model = [&](const auto& config) {
+    return JobsAttention{job.settings.products, job.model.head_size, 256 + partial,
+                         config.end_of_document.has_value(), config.attention_dropout > 0.0F};
+  };
+  return std::visit(of_model, job.model.config);
+}
+
 template <zp::Backend B>
 void check_machine(const Job& job, const OwnRows<B>& own) {
-  const std::vector<Trial> reference = reference_trials(job.model.head_size);
+  const JobsAttention attention = attention_of(job);
+  const std::vector<Trial> reference = reference_trials(attention);
   zp::LaunchOptions options = job.launch_options();
   // The trials include problems that cuDNN never takes, so a demand for it is judged afterwards.
   if (options.attention == zp::AttentionKernels::cudnn)
@@ -128,7 +143,7 @@ void check_machine(const Job& job, const OwnRows<B>& own) {
     own.versions(check);
     check.state("Mesh", concat(rank.mesh()));
     if (rank.mesh().size() > 1) check.state("Transport", rank.describe_transport());
-    check.test_kernels(reference, job.model.head_size);
+    check.test_kernels(reference, attention);
     own.paths(check);
     check.measure_products();
     check.test_links();

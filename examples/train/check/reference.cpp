@@ -31,13 +31,13 @@ class ReferenceStream {
 
 }  // namespace
 
-std::vector<Trial> reference_trials(Index head_size) {
+std::vector<Trial> reference_trials(const JobsAttention& job) {
   cpu::Device host({.threads = 1});
   zp::MemoryPool memory({[&](Index bytes) { return host.allocate(bytes); },
                          [&](void* data, Index bytes) { host.release(data, bytes); },
                          [&] { return host.describe(); }, host.capacity()});
   ReferenceStream stream;
-  return try_kernels(stream, memory, head_size);
+  return try_kernels(stream, memory, job);
 }
 
 }  // namespace train::check
