@@ -91,11 +91,11 @@ function(zeropar_add_cudnn)
     return()
   endif()
   set(missing "")
-  zeropar_find_nvidia(CUDNN cudnn.h cudnn 9 cudnn)
+  zeropar_find_nvidia(CUDNN cudnn.h cudnn 9.10.2 cudnn)
   if(ZEROPAR_CUDNN_LIBRARY)
     zeropar_find_frontend(missing)
   else()
-    string(CONCAT missing "cuDNN 9 was not found; set CUDNN_HOME, or run "
+    string(CONCAT missing "cuDNN 9.10.2 or newer was not found; set CUDNN_HOME, or run "
            "`pip install nvidia-cudnn-cu${CUDAToolkit_VERSION_MAJOR}`")
   endif()
   if(missing AND ZEROPAR_CUDNN STREQUAL "AUTO")

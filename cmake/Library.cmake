@@ -125,7 +125,7 @@ function(zeropar_add_cuda)
                    "put its nvcc on PATH, or set CUDA_HOME")
     return()
   endif()
-  zeropar_find_nvidia(NCCL nccl.h nccl 2 nccl)
+  zeropar_find_nvidia(NCCL nccl.h nccl 2.18 nccl)
   if(NOT ZEROPAR_NCCL_LIBRARY)
     message(STATUS "zeropar: found CUDA ${CUDAToolkit_VERSION} but no NCCL, so there is no CUDA back end; "
                    "run `pip install nvidia-nccl-cu${CUDAToolkit_VERSION_MAJOR}`, or set NCCL_HOME to the "

@@ -78,12 +78,32 @@ function(zeropar_wheel_folders result wheel)
   set(${result} ${folders} PARENT_SCOPE)
 endfunction()
 
-# Caches the header's folder and the library from the first of the prefixes that holds both.
-function(zeropar_find_together name header library)
+# Sets RESULT to the version that the header, or its companion <header>_version.h, defines in
+# <NAME>_MAJOR, <NAME>_MINOR and <NAME>_PATCH or <NAME>_PATCHLEVEL.
+function(zeropar_header_version result name header)
+  string(REGEX REPLACE "\\.h$" "_version.h" companion ${header})
+  if(EXISTS ${companion})
+    set(header ${companion})
+  endif()
+  file(STRINGS ${header} parts REGEX "^#define ${name}_(MAJOR|MINOR|PATCH|PATCHLEVEL) +[0-9]+")
+  list(TRANSFORM parts REPLACE "^#define [A-Z_]+ +([0-9]+).*" "\\1")
+  list(JOIN parts "." version)
+  set(${result} "${version}" PARENT_SCOPE)
+endfunction()
+
+# Caches the header's folder and the library from the first of the prefixes that holds both, in a
+# version that is not older than LEAST.
+function(zeropar_find_together name header library least)
   foreach(prefix IN LISTS ARGN)
     foreach(headers include include/${CMAKE_LIBRARY_ARCHITECTURE})
       foreach(libraries lib lib64 lib/${CMAKE_LIBRARY_ARCHITECTURE})
         if(EXISTS ${prefix}/${headers}/${header} AND EXISTS ${prefix}/${libraries}/${library})
+          zeropar_header_version(version ${name} ${prefix}/${headers}/${header})
+          if(version AND version VERSION_LESS least)
+            message(STATUS "zeropar: ignoring ${library} in ${prefix}, because it is version ${version} "
+                           "and zeropar needs ${least}")
+            break()
+          endif()
           set_property(CACHE ZEROPAR_${name}_HEADERS PROPERTY VALUE ${prefix}/${headers})
           set_property(CACHE ZEROPAR_${name}_LIBRARY PROPERTY VALUE ${prefix}/${libraries}/${library})
           return()
@@ -93,10 +113,12 @@ function(zeropar_find_together name header library)
   endforeach()
 endfunction()
 
-# zeropar_find_nvidia(NCCL nccl.h nccl 2 nccl) caches ZEROPAR_NCCL_HEADERS and ZEROPAR_NCCL_LIBRARY,
-# which are both false if no one place has nccl.h and libnccl.so.2. It looks in NCCL_HOME, beside the
-# toolkit's headers, in CUDA_HOME, under CMake's prefixes, and then in the wheel's folder nvidia/nccl.
-function(zeropar_find_nvidia name header library major wheel)
+# zeropar_find_nvidia(NCCL nccl.h nccl 2.18 nccl) caches ZEROPAR_NCCL_HEADERS and ZEROPAR_NCCL_LIBRARY,
+# which are both false if no one place has nccl.h and libnccl.so.2 of version 2.18 or newer. It looks in
+# NCCL_HOME, beside the toolkit's headers, in CUDA_HOME, under CMake's prefixes, and then in the wheel's
+# folder nvidia/nccl.
+function(zeropar_find_nvidia name header library least wheel)
+  string(REGEX MATCH "^[0-9]+" major ${least})
   set(ZEROPAR_${name}_HEADERS NOTFOUND CACHE PATH "The folder of ${header}")
   set(ZEROPAR_${name}_LIBRARY NOTFOUND CACHE FILEPATH "The path of lib${library}.so.${major}")
   if(EXISTS "${ZEROPAR_${name}_HEADERS}/${header}" AND EXISTS "${ZEROPAR_${name}_LIBRARY}")
@@ -115,9 +137,9 @@ function(zeropar_find_nvidia name header library major wheel)
   cmake_path(CONVERT "$ENV{CMAKE_PREFIX_PATH}" TO_CMAKE_PATH_LIST from_environment)
   list(APPEND prefixes $ENV{CUDA_HOME} ${CMAKE_PREFIX_PATH} ${from_environment} $ENV{CONDA_PREFIX}
        ${CMAKE_SYSTEM_PREFIX_PATH})
-  zeropar_find_together(${name} ${header} lib${library}.so.${major} ${prefixes})
+  zeropar_find_together(${name} ${header} lib${library}.so.${major} ${least} ${prefixes})
   if(NOT ZEROPAR_${name}_LIBRARY)
     zeropar_wheel_folders(wheels ${wheel})
-    zeropar_find_together(${name} ${header} lib${library}.so.${major} ${wheels})
+    zeropar_find_together(${name} ${header} lib${library}.so.${major} ${least} ${wheels})
   endif()
 endfunction()

@@ -19,7 +19,9 @@ look_for_gpus() {
   gpus=$(grep -cE '^([89]|[1-9][0-9])\.' <<<"$listed") ||
     obstacle="zeropar needs compute capability 8.0 or more, and it has ${listed%%$'\n'*}"
   if [[ -v CUDA_VISIBLE_DEVICES ]]; then # which nvidia-smi ignores
-    IFS=, read -ra visible <<<"${CUDA_VISIBLE_DEVICES%%-1*}"
+    local before_none=,$CUDA_VISIBLE_DEVICES, # CUDA stops reading at an entry of -1.
+    before_none=${before_none%%,-1,*}
+    IFS=, read -ra visible <<<"${before_none#,}"
     if ((${#visible[@]} < gpus)); then gpus=${#visible[@]}; fi
     ((${#visible[@]})) || obstacle="CUDA_VISIBLE_DEVICES hides it"
   fi

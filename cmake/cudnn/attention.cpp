@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <exception>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -75,14 +76,18 @@ void* open_library(const std::string& name, const char* path) {
   return library != nullptr ? library : dlopen(name.c_str(), RTLD_LAZY);
 }
 
-/// libcudnn finds its own parts beside itself. It opens NVRTC by name alone, which succeeds outside
-/// the search path only if that is loaded already.
+/// libcudnn finds its own parts beside itself. It opens NVRTC by name alone, as NVRTC opens its
+/// builtins, which succeeds outside the search path only if they are loaded already.
 void load() {
   static const std::string failure = [] {
     fe::cudnn_dlhandle = open_library(concat("libcudnn.so.", CUDNN_MAJOR), ZEROPAR_CUDNN_PATH);
     if (fe::cudnn_dlhandle == nullptr)
       return concat("cuDNN cannot be loaded (", dlerror(), "); add its folder to LD_LIBRARY_PATH");
     open_library(concat("libnvrtc.so.", CUDART_VERSION / 1000), ZEROPAR_NVRTC_PATH);
+    const std::string builtins =
+        concat("libnvrtc-builtins.so.", CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10);
+    open_library(builtins,
+                 std::filesystem::path(ZEROPAR_NVRTC_PATH).replace_filename(builtins).c_str());
     return std::string();
   }();
   if (!failure.empty()) throw Failure(failure);

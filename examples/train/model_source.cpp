@@ -89,6 +89,9 @@ std::shared_ptr<const zp::Safetensors> model_weights(const std::string& model, c
 Index head_size_of(const zp::LlamaConfig& config) { return config.head_size; }
 Index head_size_of(const zp::GptConfig& config) { return config.head_size(); }
 
+Index kv_heads_of(const zp::LlamaConfig& config) { return config.kv_heads; }
+Index kv_heads_of(const zp::GptConfig& config) { return config.heads; }
+
 ModelSource open_model(zp::ModelConfig config, const std::string& name, const Flags& flags,
                        const char* prefix) {
   const bool teaches = std::string_view(prefix) == "teacher.";
@@ -106,6 +109,7 @@ ModelSource open_model(zp::ModelConfig config, const std::string& name, const Fl
         c.vocabulary,
         c.hidden,
         c.heads,
+        kv_heads_of(c.resolved()),
         head_size_of(c.resolved()),
         c.layers};
   };

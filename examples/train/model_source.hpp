@@ -28,7 +28,7 @@ struct ModelSource {
   std::string folder;                                   // empty for a preset
   std::shared_ptr<const zeropar::Safetensors> weights;  // null if it has none
   std::string prefix;                                   // of its parameters' names
-  Index vocabulary, hidden, heads, head_size, layers;
+  Index vocabulary, hidden, heads, kv_heads, head_size, layers;
 };
 
 }  // namespace train

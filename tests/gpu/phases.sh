@@ -13,6 +13,7 @@ phase_seconds=470                             # with the build
 least_seconds=180                             # what a phase still has after a slow build
 step_seconds=${ZEROPAR_GPU_STEP_SECONDS:-150} # for one test or one run
 failures=()
+skipped=()
 export PYTHONUNBUFFERED=1
 
 say() { echo "$*" | tee -a "$log"; }
@@ -41,7 +42,7 @@ step() {
   # shellcheck disable=SC2094 # both append
   { limited "$limit" "${@:4}" 2>>"$log" | tee -a "$log" >&$console; } 3>/dev/null || status=$?
   if ((status == 0)); then
-    if grep -q '\*\*\*Skipped' < <(tail -n +"$lines" "$log"); then verdict=skipped; fi
+    if grep -q '\*\*\*Skipped' < <(tail -n +"$lines" "$log"); then verdict=skipped skipped+=("$name"); fi
   else
     verdict="FAILED with status $status"
     if ((status == 124 || SECONDS - start > limit)); then verdict="FAILED at its time limit"; fi
@@ -85,12 +86,16 @@ prepare() {
 
 # each_test CTEST_ARGUMENT...: makes a step of each GPU test that the arguments select.
 each_test() {
-  local tests test
+  local tests test skipped_before=${#skipped[@]}
   tests=$(ctest --test-dir "$build" --show-only --label-regex '^gpu$' "$@" | sed -n 's/^ *Test *#[0-9]*: //p')
   [[ -n $tests ]] || { say "$phase: FAILED, since ctest lists no test" && failures+=("$phase"); }
   for test in $tests; do
     step "$test" quiet "$step_seconds" ctest --test-dir "$build" --verbose --tests-regex "^$test\$"
   done
+  if [[ -n $tests ]] && ((${#skipped[@]} - skipped_before == $(wc -w <<<"$tests"))); then
+    say "$phase: FAILED, since every test was skipped; $log says why"
+    failures+=("$phase")
+  fi
 }
 
 run_speed() {
@@ -184,8 +189,9 @@ for phase; do
 done
 
 echo "The logs are in $logs"
+if ((${#skipped[@]})); then printf 'Skipped: %s\n' "${skipped[@]}"; fi
 if ((${#failures[@]})); then
   printf 'FAILED: %s\n' "${failures[@]}"
   exit 1
 fi
-echo "Everything passed"
+echo "Everything that ran has passed"

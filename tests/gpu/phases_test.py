@@ -176,6 +176,13 @@ class Phases(unittest.TestCase):
             (self.folder / "build/logs/tests.log").read_text(), r"cases: +1 \| +1 pass"
         )
 
+    def test_a_phase_that_skips_every_test_fails(self) -> None:
+        self.add_tests("gpu", {"gpu.one": "exit 77", "gpu.two": "exit 77"})
+        output = self.run_phases("tests", status=1)
+        self.assertTrue(
+            output.endswith("Skipped: gpu.one\nSkipped: gpu.two\nFAILED: tests\n"), output
+        )
+
     def test_a_hang_ends_at_the_limit_with_its_processes(self) -> None:
         self.add_tests(
             "gpu",

@@ -35,7 +35,12 @@ expect library "NOTFOUND NOTFOUND"
 touch -d "last week" site/nvidia_mock_cu12-9.1.dist-info
 expect library "site/nvidia/mock/include site/nvidia/mock/lib/libmock.so.9"
 
+# A version that is too old does not hide the wheel.
 create system/{include/some-linux-gnu/mock.h,lib/some-linux-gnu/libmock.so.9} && afresh
+printf '#define MOCK_%s\n' "MAJOR 9" "MINOR 9" "PATCHLEVEL 7" >system/include/some-linux-gnu/mock_version.h
+expect library "site/nvidia/mock/include site/nvidia/mock/lib/libmock.so.9"
+grep -q "version 9.9.7 and zeropar needs 9.10.2" log
+sed -i 's/MINOR 9/MINOR 10/' system/include/some-linux-gnu/mock_version.h && afresh
 expect library "system/include/some-linux-gnu system/lib/some-linux-gnu/libmock.so.9"
 create cuda_home/include/mock.h && afresh
 expect library "cuda_home/include cuda_home/lib64/libmock.so.9"

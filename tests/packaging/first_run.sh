@@ -55,6 +55,7 @@ says "compiled for sm_90$"
 gpus 9.0 9.0 9.0 9.0
 runs "--backend cuda --mesh dp=2,tp=2 --micro-batch 4 *"
 CUDA_VISIBLE_DEVICES=1,3 runs "--backend cuda --mesh dp=2 --micro-batch 4 *"
+CUDA_VISIBLE_DEVICES=GPU-1a-1b,GPU-2c,-1,3 runs "--backend cuda --mesh dp=2 --micro-batch 4 *"
 CUDA_VISIBLE_DEVICES=-1 runs "--backend cpu --steps 1" --steps 1
 says "CUDA_VISIBLE_DEVICES hides it"
 gpus 7.5

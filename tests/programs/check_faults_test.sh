@@ -29,4 +29,10 @@ both="Attention's forward pass; Attention's backward pass"
 GPUSIM_CUDNN_DEFECT=dk GPUSIM_CUDNN_DEFECTIVE_DEVICE=1 finds "$both" --mesh dp=2
 grep -q "FAILED on rank 1" output || fail "$(<output)"
 finds "$both" --attention cudnn --attention-dropout 0.1
+# The job's own size counts: one head of this length needs more workspace than a small GPU allows.
+mkdir narrow
+echo '{"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 256, "hidden_size": 32,
+  "num_attention_heads": 1, "intermediate_size": 32}' >narrow/config.json
+GPUSIM_MEMORY_MB=96 finds "Attention's backward pass" --attention cudnn --model narrow --seq 1280 --micro-batch 1
+grep -q "MiB of workspace" output || fail "$(<output)"
 echo passed

@@ -42,7 +42,8 @@ agree cpu builtin 0.02
 run auto "${job[@]}" --backend cuda 2>error
 [[ ! -s error ]] || fail "train said: $(<error)"
 agree cpu auto 0.02
-if [[ $3 == gpu ]] && grep '^attention: .*because' output; then
+# Only what this machine lacks excuses cuDNN. A plan that fails to build is a fault.
+if [[ $3 == gpu ]] && grep -E '^attention: .*(has no cuDNN|or newer, but|no deterministic backward)' output; then
   refuses "was to run on cuDNN" "${job[@]}" --backend cuda --attention cudnn
   exit 77
 fi

@@ -35,8 +35,25 @@ void state_versions(MachineCheck<zp::Cuda>& check) {
   check.state("cuDNN", zp::detail::cudnn::installation().describe());
 }
 
-/// The first two paths that a device has taken are the passes of the job's attention.
-void test_attention_paths(MachineCheck<zp::Cuda>& check, zp::AttentionKernels wanted) {
+/// Both passes at the size that one rank of the job has, since cuDNN's limits depend on it.
+template <zp::Real T>
+void run_full_attention(zp::Rank<zp::Cuda>& rank, const Job& job) {
+  const zp::Mesh& mesh = job.settings.mesh;
+  const bool ring = mesh.cp > 1 && job.settings.options.context == zp::ContextMode::ring;
+  const Index head_shares = mesh.tp * (ring ? 1 : mesh.cp);
+  const Index length = job.flags.seq / (ring ? 2 * mesh.cp : 1);
+  const Index kv_heads = std::max<Index>(job.model.kv_heads / head_shares, 1);
+  const Index heads = kv_heads * (job.model.heads / job.model.kv_heads);
+  KernelTrials<typename zp::Cuda::Stream, T>::run_unchecked(
+      rank.stream(), rank.memory(), attention_of(job),
+      {job.settings.micro_batch, length, heads, kv_heads, job.model.head_size, 1.0F, true});
+}
+
+/// The first two paths that the device takes are the passes of the job's attention.
+void test_attention_paths(MachineCheck<zp::Cuda>& check, const Job& job) {
+  zp::detail::visit_dtype(job.settings.products,
+                          [&]<class T>(T) { run_full_attention<T>(check.rank(), job); });
+  const zp::AttentionKernels wanted = job.flags.attention;
   const std::vector<cuda::AttentionPath>& paths = check.rank().device().attention_paths();
   for (const bool backward : {false, true}) {
     const auto found = std::ranges::find(paths, backward, &cuda::AttentionPath::backward);
@@ -54,8 +71,6 @@ void test_attention_paths(MachineCheck<zp::Cuda>& check, zp::AttentionKernels wa
 }  // namespace train::check
 
 void train::check_cuda(const Job& job) {
-  const auto paths = [&](auto& machine) {
-    check::test_attention_paths(machine, job.flags.attention);
-  };
+  const auto paths = [&](auto& machine) { check::test_attention_paths(machine, job); };
   check::check_machine<zeropar::Cuda>(job, {check::state_versions, paths});
 }

@@ -35,6 +35,15 @@ class KernelTrials {
         .run("the job's attention", &KernelTrials::jobs_attention);
   }
 
+  /// Runs attention of this shape on zeros, to learn which kernels serve it and that they run.
+  static void run_unchecked(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job,
+                            const kernels::AttentionShape& shape) {
+    KernelTrials trials(stream, memory, job);
+    const auto zeros = [&](Index count) { return trials.bench_.template zeros<T>(count); };
+    trials.attend(shape, job.packed, job.drops, zeros);
+    stream.synchronize();
+  }
+
   static void run_all(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job,
                       std::vector<Trial>& trials) {
     using Family = std::pair<const char*, void (KernelTrials::*)()>;
@@ -156,27 +165,35 @@ class KernelTrials {
 
   /// Two query heads share one of keys and values.
   void attend(Index length, bool packed, bool drops) {
+    const float scale = 1.0F / std::sqrt(static_cast<float>(job_.head_size));
+    attend({1, length, 2, 1, job_.head_size, scale, true}, packed, drops,
+           [&](Index count) { return input(count); });
+  }
+
+  template <class Input>
+  void attend(const kernels::AttentionShape& shape, bool packed, bool drops, const Input& given) {
     const kernels::AttentionDropout dropping{drops ? noise() : kernels::Noise{}};
+    const Index tokens = shape.batch * shape.sequence;
     kernels::AttentionDocuments documents;
     if (packed) {
-      auto* spans = bench_.template zeros<kernels::Span>(length);
-      bench_.run(kernels::FindDocuments{spans, bench_.ids(length, 30), 1, length, 0});
-      documents.table = {spans, length};
+      auto* spans = bench_.template zeros<kernels::Span>(tokens);
+      bench_.run(
+          kernels::FindDocuments{spans, bench_.ids(tokens, 30), shape.batch, shape.sequence, 0});
+      documents.table = {spans, shape.sequence};
     }
-    const float scale = 1.0F / std::sqrt(static_cast<float>(job_.head_size));
-    const kernels::AttentionShape shape{1, length, 2, 1, job_.head_size, scale, true};
-    const Index keys = length * job_.head_size;
-    const kernels::AttentionForward<T> f{output("attention's output", 2 * keys),
-                                         floats("attention's log-sum-exp", 2 * length),
-                                         input(2 * keys),
-                                         input(keys),
-                                         input(keys),
+    const Index queries = tokens * shape.heads * shape.head_size;
+    const Index keys = tokens * shape.kv_heads * shape.head_size;
+    const kernels::AttentionForward<T> f{output("attention's output", queries),
+                                         floats("attention's log-sum-exp", tokens * shape.heads),
+                                         given(queries),
+                                         given(keys),
+                                         given(keys),
                                          shape,
                                          dropping,
                                          documents};
     bench_.run(f);
-    bench_.run(kernels::AttentionBackward<T>{output("dq", 2 * keys), output("dk", keys),
-                                             output("dv", keys), input(2 * keys), f.q, f.k, f.v,
+    bench_.run(kernels::AttentionBackward<T>{output("dq", queries), output("dk", keys),
+                                             output("dv", keys), given(queries), f.q, f.k, f.v,
                                              f.out, f.log_sum_exp, shape, dropping, documents});
   }
 

@@ -112,7 +112,7 @@ class MachineCheck {
 template <zp::Backend B>
 struct OwnRows {
   std::function<void(MachineCheck<B>&)> versions;
-  /// After the kernels have run.
+  /// Before any other kernel has run.
   std::function<void(MachineCheck<B>&)> paths = [](MachineCheck<B>&) {};
 };
 
@@ -143,8 +143,8 @@ void check_machine(const Job& job, const OwnRows<B>& own) {
     own.versions(check);
     check.state("Mesh", concat(rank.mesh()));
     if (rank.mesh().size() > 1) check.state("Transport", rank.describe_transport());
-    check.test_kernels(reference, attention);
     own.paths(check);
+    check.test_kernels(reference, attention);
     check.measure_products();
     check.test_links();
     check.finish();

@@ -239,6 +239,16 @@ TEST_CASE("a backward pass that would exceed the workspace goes to cuDNN in part
   CHECK(counted.plans_built() == 0);
 }
 
+TEST_CASE("calls that take some of the heads are compared too") {
+  const Machine machine(80, 32);
+  const gpusim::ScopedCudnn library({.defect = gpusim::CudnnDefect::some_heads});
+  Queue queue(AttentionKernels::automatic);
+  compare(queue, {{1, 256, 6, 3, 32, 0.25F, true}});
+  const std::vector<AttentionPath>& paths = queue.gpu.attention_paths();
+  CHECK(paths.at(0).on_cudnn);
+  CHECK(paths.at(1).disagreement);
+}
+
 TEST_CASE("the GPU and the version decide which passes cuDNN serves") {
   const auto passes_on_cudnn = [](int capability, int version, bool packed, const char* cause) {
     const Machine machine(capability, 512);

@@ -13,9 +13,9 @@ namespace gpusim::cudnn {
 namespace {
 
 CudnnSettings settings_from_environment() {
-  constexpr std::array<std::string_view, 11> defects{
-      "none",        "out",       "log_sum_exp",  "dq",      "dk",     "dv",
-      "one_element", "unwritten", "unrepeatable", "refusal", "failure"};
+  constexpr std::array<std::string_view, 12> defects{
+      "none",        "out",       "log_sum_exp",  "dq",         "dk",      "dv",
+      "one_element", "unwritten", "unrepeatable", "some_heads", "refusal", "failure"};
   CudnnSettings result;
   if (const char* given = std::getenv("GPUSIM_CUDNN_VERSION")) result.version = std::stoi(given);
   if (const char* given = std::getenv("GPUSIM_CUDNN_DEFECTIVE_DEVICE"))
@@ -111,7 +111,11 @@ class Plan final : public api::Plan {
       if (!context) reject("its handle was destroyed");
       const StreamPtr stream = context->current_stream(machine);
       check_addresses(machine, arguments);
-      const CudnnDefect defect = state().defect_of(context->device);
+      CudnnDefect defect = state().defect_of(context->device);
+      if (defect == CudnnDefect::some_heads) {
+        const bool all_heads = problem_->query_stride == problem_->heads * problem_->head_size;
+        defect = all_heads ? CudnnDefect::none : CudnnDefect::dq;
+      }
       if (defect == CudnnDefect::failure) throw Refusal{1};
       Step step = [=, plan = std::weak_ptr(problem_), bytes = bytes_](Execution& execution) {
         const auto problem = plan.lock();

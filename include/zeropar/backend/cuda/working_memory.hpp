@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <limits>
 #include <memory>
 #include <vector>
 
@@ -20,9 +21,11 @@ class WorkingMemory {
 
   Index bytes() const { return bytes_; }
 
-  void* at_least(Index bytes) {
+  /// It grows by half at least, so that it seldom grows, but not beyond `enough`.
+  void* at_least(Index bytes, Index enough = std::numeric_limits<Index>::max()) {
     if (bytes > bytes_ || blocks_.empty()) {
-      const Index grown = std::max({bytes, bytes_ + (bytes_ / 2), Index{1} << 16});
+      const Index grown =
+          std::max({bytes, std::min(bytes_ + (bytes_ / 2), enough), Index{1} << 16});
       blocks_.push_back(allocate(grown));
       bytes_ = grown;
     }

@@ -16,6 +16,7 @@ enum class CudnnDefect : std::uint8_t {
   one_element,   ///< a single element of dv is far off
   unwritten,     ///< the last token's dk is left as it was
   unrepeatable,  ///< the last bit of an element of dq changes from call to call
+  some_heads,    ///< as `dq`, but only in a call that takes some of the heads
   refusal,       ///< no plan can be built
   failure,       ///< no plan can run
 };

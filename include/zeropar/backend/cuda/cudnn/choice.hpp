@@ -4,6 +4,7 @@
 
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "zeropar/backend/cuda/cudnn/trial.hpp"
 
@@ -20,11 +21,13 @@ Route tried_route(cuda::Queue& queue, const Request& request, const Builtin& bui
   require(!queue.capturing(), "a captured step cannot prepare cuDNN for new attention (", request,
           "); it must take the same path as its warm-up steps");
   const Route route = session.route_to(problem);
+  const bool by_heads = problem.heads != request.kind.heads;
+  const std::pair tried{request.kind, by_heads};
   if constexpr (!std::is_same_v<T, float>) {
-    if (!session.verdicts.contains(request.kind))
-      session.verdicts[request.kind] = Trial<T, Builtin>(queue, request.kind, builtin).verdict();
+    if (!session.verdicts.contains(tried))
+      session.verdicts[tried] = Trial<T, Builtin>(queue, request.kind, by_heads, builtin).verdict();
   }
-  Verdict& verdict = session.verdicts.at(request.kind);
+  Verdict& verdict = session.verdicts.at(tried);
   disagreement = verdict.disagreement;
   if (const std::string& why = verdict.obstacle(request.pass); !why.empty()) throw Failure(why);
   return route;

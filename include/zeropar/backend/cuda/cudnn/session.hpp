@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <tuple>
+#include <utility>
 
 #include "zeropar/backend/cuda/cudnn/rules.hpp"
 #include "zeropar/backend/cuda/working_memory.hpp"
@@ -78,13 +79,14 @@ class Session {
     const Index limit = platform_.workspace_limit();
     const bool jumps =
         plan.workspace_bytes() > workspace_.bytes() && workspace_.bytes() > limit / 8;
-    return workspace_.at_least(jumps ? limit : plan.workspace_bytes());
+    return workspace_.at_least(jumps ? limit : plan.workspace_bytes(), limit);
   }
   cuda::WorkingMemory& memory_for_documents() { return documents_; }
   cuda::WorkingMemory& memory_for_trials() { return trials_; }
 
   std::map<Request, Route> routes;
-  std::map<Kind, Verdict> verdicts;
+  /// The flag says whether a call takes only some of the heads, which gives cuDNN other strides.
+  std::map<std::pair<Kind, bool>, Verdict> verdicts;
 
  private:
   cuda::Device& device_;

@@ -48,11 +48,13 @@ inline std::string departure(const char* name, std::span<const float> theirs,
 template <Real T, class Builtin>
 class Trial {
  public:
-  Trial(cuda::Queue& queue, const Kind& kind, const Builtin& builtin)
-      : queue_(queue), builtin_(builtin) {
+  /// With `by_heads`, each call of the backward pass takes one key/value head of one sequence.
+  Trial(cuda::Queue& queue, const Kind& kind, bool by_heads, const Builtin& builtin)
+      : queue_(queue), builtin_(builtin), by_heads_(by_heads) {
+    const Index partial_tile = by_heads ? 28 : 27;  // Parts must start at aligned addresses.
     const Index kv_heads = std::min<Index>(kind.kv_heads, 2);
     shape_ = kernels::AttentionShape{2,
-                                     kind.whole_tiles ? 2 * tile : tile + 27,
+                                     kind.whole_tiles ? 2 * tile : tile + partial_tile,
                                      kv_heads * (kind.heads / kind.kv_heads),
                                      kv_heads,
                                      kind.head_size,
@@ -130,7 +132,12 @@ class Trial {
     std::vector<Result> theirs;
     bool repeats = true;
     try {
-      const Route route = session.route_to(session.problem_of(request_of(kernel)));
+      Problem problem = session.problem_of(request_of(kernel));
+      if (by_heads_ && pass_of<Kernel> == Pass::backward) {
+        problem.heads /= problem.kv_heads;
+        problem.batch = problem.kv_heads = 1;
+      }
+      const Route route = session.route_to(problem);
       theirs = on_cudnn(route, kernel);
       repeats = on_cudnn(route, kernel) == theirs;
     } catch (const Failure& failure) {
@@ -204,6 +211,7 @@ class Trial {
 
   cuda::Queue& queue_;
   const Builtin& builtin_;
+  bool by_heads_;
   kernels::AttentionShape shape_{};
   kernels::AttentionDocuments documents_{};
   std::byte* memory_ = nullptr;
