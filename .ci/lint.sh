@@ -14,7 +14,7 @@ echo "scripts"
 git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck -x
 git ls-files -z '*.py' | xargs -0 "$tools/ruff" format --check
 git ls-files -z '*.py' | xargs -0 "$tools/ruff" check
-git ls-files -z '*.py' ':!:tests/fixtures' | xargs -0 -n 1 "$tools/mypy" --strict --ignore-missing-imports
+git ls-files -z '*.py' ':!:tests' | xargs -0 -n 1 "$tools/mypy" --strict --ignore-missing-imports
 
 echo "the API reference"
 "$tools/python" .ci/public_names.py

@@ -16,7 +16,8 @@ test_packages=("${example_packages[@]}" doctest-dev libbenchmark-dev libopenmpi-
 # shellcheck disable=SC2034
 simulator_packages=(clang-22 libomp-22-dev)
 # shellcheck disable=SC2034
-bundled_headers=(doctest/doctest.h CLI/CLI.hpp boost/json/src.hpp boost/crc.hpp xxhash.h)
+bundled_headers=(doctest/doctest.h CLI/CLI.hpp boost/json/src.hpp boost/crc.hpp boost/describe.hpp
+  boost/mp11/algorithm.hpp xxhash.h)
 # For a build whose GPU code will not run, and whose benchmarks will not be timed.
 # shellcheck disable=SC2034
 unoptimised=(-DZEROPAR_UNTIMED_FLAGS=-O0 -DCMAKE_CUDA_ARCHITECTURES=80-virtual

@@ -16,7 +16,7 @@ execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${demo_sources} OUTPUT_FILE ${de
 
 # What train and plan share.
 zeropar_joined(command_line.cpp train/design.cpp train/flags.cpp train/keyed_flags.cpp
-               train/model_source.cpp train/settings.cpp)
+               train/model_source.cpp train/resumption.cpp train/run.cpp train/settings.cpp)
 add_library(command_line STATIC command_line.cpp)
 target_compile_options(command_line PRIVATE -O0)  # it runs once
 target_link_libraries(command_line PUBLIC zeropar::precompiled PRIVATE CLI11::CLI11 zeropar_warnings)

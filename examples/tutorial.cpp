@@ -64,7 +64,7 @@ void train(const zp::Mesh& mesh, zp::Index steps, const std::string& folder) {
 
     zp::TrainerOptions options{.steps = steps, .save_to = folder, .save_every = {.steps = 100}};
     if (zp::find_checkpoint(folder)) options.resume_from = folder;
-    zp::Trainer(options).fit(engine, data, loss);
+    if (zp::Trainer(options).fit(engine, data, loss).stopped) throw zp::Error("stopped early");
   });
 }
 

@@ -20,6 +20,7 @@ int main(int argc, char** argv) {
     auto engine = zp::parallelize<zp::Policy<zp::Zero<3>>, zp::Gpt<>>(rank, zp::AdamW{.lr = 0.01F},
                                                                       options, config);
     zp::load_model(engine, argv[1]);
+    zp::check_export_folder(engine, argv[2]);  // now, rather than after the training
     const auto mine = zp::own_rows(rank, counting);
     const float before = engine.evaluate(mine, loss).loss();
     for (int step = 0; step < 40; ++step) engine.step(mine, loss);

@@ -16,7 +16,8 @@ void calibrate(const train::Flags& flags) {
   int ranks = flags.mesh.size();
   for (const train::KeyFlag& key : flags.keys)
     ranks *= key.flag == "--mesh" ? std::stoi(key.value) : 1;  // its tp
-  const bool cuda = flags.backend.empty() ? plan::has_gpu() : flags.backend == "cuda";
+  const bool cuda =
+      flags.machine.backend.empty() ? plan::has_gpu() : flags.machine.backend == "cuda";
   const auto hardware =
       cuda ? plan::calibrate_on_cuda(flags, ranks) : plan::calibrate_on<zp::Cpu>(flags, ranks);
   if (!hardware) return;
@@ -25,8 +26,9 @@ void calibrate(const train::Flags& flags) {
 }
 
 void refuse_to_overwrite_inputs(const train::Flags& flags) {
-  for (const std::string& input : {flags.config, flags.plan->hardware, flags.model + "/config.json",
-                                   flags.teacher + "/config.json"}) {
+  for (const std::string& input :
+       {flags.config, flags.plan->hardware, flags.model.name + "/config.json",
+        flags.teacher.name + "/config.json"}) {
     for (const std::string& output : {flags.plan->report, flags.plan->calibrate}) {
       std::error_code absent;
       require(!std::filesystem::equivalent(input, output, absent),

@@ -28,13 +28,13 @@ zp::deepspeed::Settings settings_to_search_from(train::Flags flags, zp::deepspee
 }  // namespace
 
 Question::Question(const train::Flags& requested)
-    : Design(requested), on_cpu(flags.backend == "cpu") {
+    : Design(requested), on_cpu(flags.machine.backend == "cpu") {
   const train::PlanFlags& own = *flags.plan;
   if (!own.hardware.empty() || !on_cpu)
     hardware = zp::read_hardware(own.hardware.empty() ? "h100" : own.hardware);
   if (hardware) {
-    require(flags.backend.empty() || on_cpu == hardware->is_cpu, "--backend ", flags.backend,
-            " does not fit the hardware ", hardware->name);
+    require(flags.machine.backend.empty() || on_cpu == hardware->is_cpu, "--backend ",
+            flags.machine.backend, " does not fit the hardware ", hardware->name);
     on_cpu = hardware->is_cpu;
     hardware->memory = *memory();
   }
@@ -63,7 +63,7 @@ std::optional<double> Question::memory() const {
 }
 
 std::string Question::model_name() const {
-  return flags.model.empty() ? "llama-tiny" : flags.model;
+  return flags.model.name.empty() ? "llama-tiny" : flags.model.name;
 }
 
 bool Question::splits_sequence(const zp::LayoutChoice& choice) const {

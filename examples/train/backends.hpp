@@ -12,7 +12,7 @@ int train_on_cpu(const Job& job);
 void check_cpu(const Job& job);
 
 // From cuda.cu and check/cuda.cu, or from no_cuda.cpp in a build without the toolkit.
-bool has_gpu();
+int count_gpus();
 int train_on_cuda(const Job& job);
 void check_cuda(const Job& job);
 

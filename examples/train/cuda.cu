@@ -1,6 +1,6 @@
 #include "backends.hpp"
 #include "engines.hpp"
 
-bool train::has_gpu() { return zeropar::Cuda::device_count() > 0; }
+int train::count_gpus() { return zeropar::Cuda::device_count(); }
 
 int train::train_on_cuda(const Job& job) { return train_on<zeropar::Cuda>(job); }

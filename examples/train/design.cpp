@@ -8,6 +8,7 @@ namespace zp = zeropar;
 
 Design::Design(const Flags& requested)
     : flags(requested), model(ModelSource::student(flags)), teacher(ModelSource::teacher(flags)) {
+  require_companions(flags);
   // Layers are counted through the teacher, which runs first.
   const auto name_of = [&](Index layer) {
     const Index before = teacher ? teacher->layers : 0;
@@ -17,15 +18,22 @@ Design::Design(const Flags& requested)
   for (const int layer : flags.split_after) layout.pipeline.split_after.push_back(name_of(layer));
   for (const int layer : flags.exempt) layout.recompute.exempt.push_back(name_of(layer));
   if (!flags.adapter.empty()) layout.lora = zp::read_adapter_config(flags.adapter, model.prefix);
-  if (layout.lora && teacher && flags.distill.hidden > 0.0F)
+  if (layout.lora && teacher && flags.distill.hidden > 0.0F &&
+      std::ranges::count(layout.lora->trainable, "projection.*") == 0)
     layout.lora->trainable.emplace_back("projection.*");
 }
 
 zp::deepspeed::Caller Design::caller(zp::DType precision) const {
+  // A rate that suits random weights undoes trained ones within a few steps.
+  const bool trained =
+      !flags.from_scratch &&
+      (flags.weights_only || (!model.folder.empty() && zp::Safetensors::found_in(model.folder)));
   zp::deepspeed::Caller known{.mesh = flags.mesh,
                               .hidden_size = model.hidden,
                               .precision = precision,
-                              .lr = 1e-3,
+                              .lr = !trained            ? 1e-3
+                                    : flags.layout.lora ? 2e-4
+                                                        : 2e-5,
                               .options = flags.layout};
   known.options.seed = flags.seed;
   if (flags.decay_all) known.decay_filter = nullptr;

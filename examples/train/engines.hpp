@@ -24,10 +24,10 @@ int train_rank(const Job& job, zp::Rank<B>& rank) {
     job.print_summary(engine.parameters(), rank.device().describe(), rank.memory().live().total);
 
   zp::TrainerOptions options = job.training;
-  if (options.restore == zp::Restore::weights) options.resume_from.clear();  // they are loaded
-  options.on_finish = [&] { export_weights<B>(job, engine); };
+  options.on_start = [&] { check_outputs<B>(job, engine); };
+  if (job.exports()) options.on_finish = [&] { export_weights<B>(job, engine); };
   const zp::Trainer trainer(options);
-  zp::DataLoader data(rank, job.data.samples, job.loading);
+  zp::DataLoader data(rank, job.data, job.loading);
   std::optional<zp::Trace<B>> trace;
   if (!job.flags.trace.empty()) trace.emplace(rank, job.flags.trace);
   zp::TrainingResult result;
@@ -50,7 +50,7 @@ int train_on(const Job& job) {
                [&]<class Policy, class Model>() { run = &train_rank<Policy, Model, B>; });
   std::atomic<int> status = 0;  // all ranks give the same
   zp::launch<B>(job.settings.mesh, job.launch_options(), [&](zp::Rank<B>& rank) {
-    report_attention(rank, job.flags.attention);
+    report_attention(rank, job.flags.machine.attention);
     status = run(job, rank);
   });
   return status;

@@ -68,6 +68,7 @@ void parse_mesh(const std::string& text, Flags& flags) {
     throw std::runtime_error(concat("--mesh ", text, ": ", cause, "; write it as in dp=2,tp=2"));
   };
   zp::Mesh& mesh = flags.mesh;
+  mesh = {.order = mesh.order};
   std::set<std::string> seen;
   for (const std::string& item : CLI::detail::split(text, ',')) {
     const std::size_t equals = item.find('=');
@@ -113,9 +114,12 @@ using Plain = typename Unwrapped<T>::type;
 
 }  // namespace
 
-std::optional<Flags> parse_flags(int argc, const char* const* argv, Program program) {
+std::optional<Flags> parse_flags(int argc, const char* const* argv, Program program,
+                                 const Run& earlier) {
   Flags flags;
-  std::string mesh = "dp=1";
+  static_cast<Run&>(flags) = earlier;
+  Outputs& outputs = flags.outputs;
+  std::string mesh, model, teacher;
   std::vector<std::string> axis_order, offload;
   std::vector<std::string> tensors;
   zp::EngineOptions& layout = flags.layout;
@@ -180,7 +184,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   };
 
   app.option_defaults()->group("Model and data");
-  app.add_option("--model", flags.model,
+  app.add_option("--model", model,
                  "A Hugging Face folder (random weights if it has only config.json), or a preset: "
                  "llama-tiny (the default), llama-small, llama-1b, llama-70b, gpt-tiny, pangu-tiny")
       ->type_name("PATH|PRESET")
@@ -212,38 +216,46 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       ->take_all();
 
   app.option_defaults()->group("Experts, adapters and teachers");
-  const auto keyed = [&](const char* name, auto& value, auto parse, const char* help) {
-    const auto take = [&value, parse](const std::string& text) { value = parse(text); };
+  const auto keyed = [&](const char* name, const auto& apply, const char* help) {
+    const auto take = [&flags, name, apply](const std::string& text) {
+      for (const std::string& given : keys_in(name, text))
+        flags.named.insert(concat(name, " ", given));
+      apply(text);
+    };
     return app.add_option_function<std::string>(name, take, help)->type_name("KEY=VALUE,...");
   };
-  keyed("--experts", flags.experts, &parse_experts,
-        "In place of a GPT's MLPs: count, gate, top_k, capacity, eval_capacity, noise, balance");
-  auto* lora = keyed("--lora", layout.lora, &parse_lora,
-                     "Train adapters alone: r, alpha, dropout, targets, trainable, bias, rslora, "
-                     "plus, pissa, quick, mixer, mora");
+  keyed(
+      "--experts",
+      [&](const std::string& text) {
+        if (flags.experts.empty() || flags.experts.back() != text) flags.experts.push_back(text);
+      },
+      "In place of a GPT's MLPs: count, gate, top_k, capacity, eval_capacity, noise, balance");
+  auto* lora = keyed(
+      "--lora",
+      [&](const std::string& text) {
+        layout.lora = parse_lora(text, layout.lora.value_or(zp::LoraOptions{}));
+      },
+      "Train adapters alone: r, alpha, dropout, targets, trainable, bias, rslora, "
+      "plus, pissa, quick, mixer, mora");
   app.add_option("--adapter", flags.adapter, "Go on training the adapters of a PEFT folder")
       ->type_name("DIR")
       ->check(not_empty)
       ->excludes(lora);
-  auto* teacher =
-      app.add_option("--teacher", flags.teacher, "Like --model; a frozen one to learn from")
-          ->type_name("PATH|PRESET")
-          ->check(not_empty);
-  keyed("--distill", flags.distill, &parse_distill,
-        "labels, kl, hidden, attention, temperature, layers. Default: labels=1,kl=1")
-      ->needs(teacher);
+  app.add_option("--teacher", teacher, "Like --model; a frozen one to learn from")
+      ->type_name("PATH|PRESET")
+      ->check(not_empty);
+  keyed(
+      "--distill",
+      [&](const std::string& text) { flags.distill = parse_distill(text, flags.distill); },
+      "labels, kl, hidden, attention, temperature, layers. Default: labels=1,kl=1");
 
   app.option_defaults()->group("Validation");
-  auto* held_out =
-      app.add_option("--eval-data", flags.eval_data, "Like --data; its loss is taken at the end")
-          ->type_name("FILE")
-          ->take_all();
-  count("--eval-every", flags.eval_every, 1, Index{1} << 31, "And after every N steps")
-      ->needs(held_out);
-  count("--eval-every-epochs", flags.eval_every_epochs, 1, 1 << 20, "And after every N epochs")
-      ->needs(held_out);
-  count("--eval-batches", flags.eval_batches, 1, Index{1} << 31, "Only its first N batches")
-      ->needs(held_out);
+  app.add_option("--eval-data", flags.eval_data, "Like --data; its loss is taken at the end")
+      ->type_name("FILE")
+      ->take_all();
+  count("--eval-every", flags.eval_every, 0, Index{1} << 31, "And after every N steps");
+  count("--eval-every-epochs", flags.eval_every_epochs, 0, 1 << 20, "And after every N epochs");
+  count("--eval-batches", flags.eval_batches, 1, Index{1} << 31, "Only its first N batches");
 
   app.option_defaults()->group("DeepSpeed config");
   app.add_option("--config", flags.config, "A DeepSpeed JSON file. Flags override it")
@@ -261,7 +273,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
             "Micro-batches per step. Default: 1");
   choice_key("--optimizer", "optimizer.type", {"adamw", "lamb", "sgd"},
              "Default: adamw. Betas 0.9 and 0.999, epsilon 1e-8");
-  amount_key("--lr", "optimizer.params.lr", "The learning rate, or its peak. Default: 0.001");
+  amount_key(
+      "--lr", "optimizer.params.lr",
+      "The learning rate, or its peak. Default: 1e-3; for trained weights 2e-5, or 2e-4 with LoRA");
   amount_key("--momentum", "optimizer.params.momentum", "Of sgd. Default: 0");
   amount_key("--weight-decay", "optimizer.params.weight_decay",
              "Not applied to biases and norms. Default: 0");
@@ -321,12 +335,13 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   layers("--split-after", flags.split_after,
          "The last layer, from 0, of each chunk but the last. Default: an even split");
   one_of("--recompute", layout.recompute.region,
-         {{"full", zp::Region::full},
+         {{"none", zp::Region::none},
+          {"full", zp::Region::full},
           {"full_attn", zp::Region::full_attn},
           {"core_attn", zp::Region::core_attn}},
          "What backward computes again in each layer");
   layers("--recompute-exempt", flags.exempt, "Layers, from 0, that are not recomputed");
-  choice("--backend", flags.backend, {"cpu", "cuda"}, "Default: CUDA if there is a GPU");
+  choice("--backend", flags.machine.backend, {"cpu", "cuda"}, "Default: CUDA if there is a GPU");
   count("--threads", flags.threads, 1, 1024, "Per rank. Default: the cores, shared evenly");
 
   count("--deadline", flags.deadline, 1, 1 << 24, "Seconds that a rank waits for its peers")
@@ -335,9 +350,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
                "Test this machine and the ranks of --mesh, print a table, and stop");
 
   app.option_defaults()->group("CUDA");
-  app.add_flag("--share-device", flags.share_device, "Put all ranks on the first GPU");
-  app.add_flag("--capture", flags.capture, "Replay the step as a CUDA graph");
-  one_of("--attention", flags.attention,
+  app.add_flag("--share-device", flags.machine.share_device, "Put all ranks on the first GPU");
+  app.add_flag("--capture", flags.machine.capture, "Replay the step as a CUDA graph");
+  one_of("--attention", flags.machine.attention,
          {{"auto", zp::AttentionKernels::automatic},
           {"cudnn", zp::AttentionKernels::cudnn},
           {"builtin", zp::AttentionKernels::builtin}},
@@ -350,49 +365,52 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   const auto folder = [&](const char* name, std::string& value, const char* help) {
     return app.add_option(name, value, help)->type_name("DIR")->check(not_empty);
   };
-  auto* save = folder("--save", flags.save,
-                      "Save a checkpoint there at the end, every 30 minutes, and on a signal");
-  count("--save-every", flags.save_every, 1, Index{1} << 31,
-        "And after every N steps, in the background")
-      ->needs(save);
-  count("--save-every-epochs", flags.save_every_epochs, 1, 1 << 20, "And after every N epochs")
-      ->needs(save);
+  folder("--save", outputs.save, "Save a checkpoint there at the end, and when the run is stopped");
+  count("--save-every", flags.saves.steps, 0, Index{1} << 31,
+        "And after every N steps, in the background");
+  count("--save-every-epochs", flags.saves.epochs, 0, 1 << 20, "And after every N epochs");
   const auto duration = [&](const char* name, auto& value, const char* help) {
     const auto take = [name, &value](const std::string& text) {
       value = parse_duration(name, text);
     };
-    app.add_option_function<std::string>(name, take, help)->type_name("DURATION")->needs(save);
+    app.add_option_function<std::string>(name, take, help)->type_name("DURATION");
   };
-  duration("--save-interval", flags.save_interval,
-           "In place of the 30 minutes, as in 90s, 30m or 4h; 0 is never");
+  duration("--save-interval", flags.saves.interval,
+           "And this often, as in 90s, 30m or 4h; 0 is never. Default: an interim checkpoint, "
+           "which the next one replaces, every 30m");
   duration("--stop-after", flags.stop_after, "Save and stop once the program has run this long");
-  app.add_flag("--save-foreground", flags.save_foreground,
-               "Wait for those saves, which then need no copy in host memory")
-      ->needs(save);
-  folder("--copy-to", flags.copy_to, "Copy each one there, with retries; a failure only warns")
-      ->needs(save);
-  count("--keep", flags.keep, 1, 1 << 20, "How many stay. Default: all")->needs(save);
+  app.add_flag("--save-foreground", flags.saves.foreground,
+               "Wait for those saves, which then need no copy in host memory");
+  folder("--copy-to", outputs.copy_to, "Copy each one there, with retries; a failure only warns");
+  count("--keep", outputs.keep, 0, 1 << 20, "How many of this run's stay. Default: 0, for all");
   auto* resume =
       folder("--resume", flags.resume,
-             "Go on from that checkpoint, or the newest in that folder, under any layout");
+             "Continue the run of that checkpoint, or of the newest in that folder. Other flags "
+             "change only what they name");
   app.add_flag("--auto-resume", flags.auto_resume,
                "If --save has a checkpoint, go on from it, in place of any --resume")
-      ->needs(save);
+      ->needs("--save");
   app.add_flag("--weights-only", flags.weights_only, "Take its weights, and start a new run")
       ->needs(resume);
-  app.add_flag("--reset-data", flags.reset_data, "Go on, but from the first sample")->needs(resume);
+  auto* reset = app.add_flag("--reset-data", flags.reset_data, "Go on, but from the first sample")
+                    ->needs(resume);
+  count("--start-sample", flags.start_sample, 0, zp::SampleOrder::endless,
+        "Go on, but after skipping N samples of the data")
+      ->needs(resume)
+      ->excludes(reset);
 
   app.option_defaults()->group("Output");
-  auto* exported = folder("--export", flags.export_to,
-                          "Write a Hugging Face folder at the end; under LoRA, PEFT's");
-  app.add_flag("--export-merged", flags.export_merged, "Under LoRA, the whole model instead")
-      ->needs(exported);
-  one_of("--export-dtype", flags.export_dtype,
+  folder("--export", outputs.export_to,
+         "Write a Hugging Face folder at the end; under LoRA, PEFT's");
+  app.add_flag("--export-merged", outputs.export_merged, "Under LoRA, the whole model instead");
+  one_of("--export-dtype", outputs.export_dtype,
          {{"fp32", zp::DType::fp32}, {"bf16", zp::DType::bf16}, {"fp16", zp::DType::fp16}},
          "Default: that of the run's weights");
-  app.get_option("--export-dtype")->needs(exported);
-  app.add_option("--metrics", flags.metrics, "Write one line of JSON per step")->type_name("FILE");
-  folder("--tensorboard", flags.tensorboard, "Write event files for TensorBoard");
+  app.add_flag("--overwrite", flags.overwrite,
+               "Let --export replace a model that is not this run's");
+  app.add_option("--metrics", outputs.metrics, "Write one line of JSON per step")
+      ->type_name("FILE");
+  folder("--tensorboard", outputs.tensorboard, "Write event files for TensorBoard");
   app.add_option("--trace", flags.trace, "Write a Chrome trace of the first steps, for Perfetto")
       ->type_name("FILE")
       ->check(not_empty);
@@ -412,13 +430,35 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   } catch (const CLI::ParseError& error) {
     throw std::runtime_error(concat(error.what(), " (see --help)"));
   }
+  for (const CLI::Option* option : app.parse_order()) flags.named.insert(option->get_name());
   // A check promises its answer within a minute, also if a link is dead.
-  if (flags.check && app.count("--deadline") == 0) flags.deadline = 45;
-  parse_mesh(mesh, flags);
+  if (flags.check && !flags.names("--deadline")) flags.deadline = 45;
+  if (flags.names("--model")) flags.model = {model};
+  if (flags.names("--teacher")) flags.teacher = {teacher};
+  if (flags.names("--mesh")) parse_mesh(mesh, flags);
+  if (layout.recompute.region == zp::Region::none) layout.recompute.region.reset();
   parse_offload(offload, flags);
   parse_axis_order(axis_order, flags.mesh);
   for (const std::string& text : tensors) flags.tensors.push_back(parse_tensor(text));
   return flags;
+}
+
+void require_companions(const Flags& flags) {
+  const auto require = [&](const char* companion, bool present,
+                           std::initializer_list<const char*> dependents) {
+    for (const char* flag : dependents) {
+      if (flags.names(flag) && !present)
+        throw std::runtime_error(concat(flag, " requires ", companion, " (see --help)"));
+    }
+  };
+  require("--teacher", !flags.teacher.name.empty(), {"--distill"});
+  require("--eval-data", !flags.eval_data.empty(),
+          {"--eval-every", "--eval-every-epochs", "--eval-batches"});
+  require("--save", !flags.outputs.save.empty(),
+          {"--save-every", "--save-every-epochs", "--save-interval", "--stop-after",
+           "--save-foreground", "--copy-to", "--keep"});
+  require("--export", !flags.outputs.export_to.empty(),
+          {"--export-merged", "--export-dtype", "--overwrite"});
 }
 
 }  // namespace train

@@ -4,20 +4,15 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "zeropar/comm/mesh.hpp"
-#include "zeropar/core/host_tensor.hpp"
-#include "zeropar/models/distillation.hpp"
-#include "zeropar/train/data/sample_order.hpp"
-#include "zeropar/train/options.hpp"
+#include "run.hpp"
 
 namespace train {
-
-using zeropar::Index;
 
 /// A flag that stands for a key of a DeepSpeed config.
 struct KeyFlag {
@@ -34,68 +29,48 @@ struct PlanFlags {
   bool check = false, json = false;
 };
 
-/// The command line. An empty string or list means "choose for me".
-struct Flags {
+/// A run's description with the command line laid over it, and what holds for this one command.
+struct Flags : Run {
   bool has_key(std::string_view flag) const {
     return std::ranges::any_of(keys, [&](const KeyFlag& key) { return key.flag == flag; });
   }
+  bool names(const char* flag) const { return named.contains(flag); }
 
-  std::string model;
-  bool from_scratch = false;
-  std::vector<std::string> data;
-  Index seq = 128;
-  std::optional<Index> steps;
-  std::optional<Index> epochs;
-  std::uint64_t seed = 0;
-  bool no_shuffle = false;
-  std::optional<zeropar::LastBatch> last_batch;
-  std::optional<zeropar::Token> eod;
-  std::vector<std::string> eval_data;
-  Index eval_every = 0, eval_every_epochs = 0;
-  std::optional<Index> eval_batches;
-  Index max_skipped = 10;
+  /// The flags that were given. A key of --lora or --experts stands as in "--lora alpha".
+  std::set<std::string> named;
   std::string config;
+  std::vector<KeyFlag> keys;  // The tp of a --mesh is among them, and not in `mesh`.
   std::vector<std::string> overrides;
-  bool print_config = false;
-  bool check = false;
-  std::vector<KeyFlag> keys;
   std::optional<zeropar::DType> precision;
   std::optional<bool> autocast;
-  bool decay_all = false;
-  zeropar::Mesh mesh;  // its tp is among `keys`
-  bool sequence_parallel = false;
-  zeropar::EngineOptions layout;         // its pipeline, context, recompute and LoRA settings
-  std::vector<int> split_after, exempt;  // layers
-  std::optional<zeropar::ExpertOptions> experts;
-  std::string adapter, teacher;
-  zeropar::DistillationOptions distill;
+  bool print_config = false;
+  bool check = false;
+
+  std::string adapter;
   std::vector<std::pair<std::string, std::string>> tensors;  // names and files
-  bool export_merged = false;
-  std::optional<double> dropout, attention_dropout;
-  std::string backend;
-  int threads = 0;
-  int deadline = 600;
-  bool share_device = false;
-  bool capture = false;
-  zeropar::AttentionKernels attention = zeropar::AttentionKernels::automatic;
-  std::string rendezvous;
-  std::string metrics, tensorboard, trace;
-  std::string save, copy_to, resume, export_to;
-  Index save_every = 0, save_every_epochs = 0;
-  std::optional<std::chrono::milliseconds> save_interval, stop_after;
-  int keep = 0;
-  bool save_foreground = false;
+  std::string resume;
   bool auto_resume = false;
   bool weights_only = false;
   bool reset_data = false;
-  std::optional<zeropar::DType> export_dtype;
+  std::optional<Index> start_sample;
+  std::optional<std::chrono::milliseconds> stop_after;
+  bool overwrite = false;
+  std::string trace;
+
+  int threads = 0;
+  int deadline = 600;
+  std::string rendezvous;
   std::optional<PlanFlags> plan;  // if the program is `plan`
 };
 
 enum class Program : std::uint8_t { train, plan };
 
-/// Nothing if the command line only asked for help, which has then been printed.
+/// Lays the command line over `earlier`. Nothing if it only asked for help, which has then been
+/// printed.
 std::optional<Flags> parse_flags(int argc, const char* const* argv,
-                                 Program program = Program::train);
+                                 Program program = Program::train, const Run& earlier = {});
+
+/// Throws if a flag was given without the one that it depends on, which a checkpoint may supply.
+void require_companions(const Flags& flags);
 
 }  // namespace train

@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <stdexcept>
 
-#include "settings.hpp"
 #include "trainer_options.hpp"
 
 namespace train {
@@ -14,6 +13,8 @@ namespace {
 namespace fs = std::filesystem;
 namespace zp = zeropar;
 using zp::detail::concat;
+
+constexpr Index default_steps = 100;
 
 std::vector<std::string> data_files(const ModelSource& model,
                                     const std::vector<std::string>& given) {
@@ -31,15 +32,16 @@ std::vector<std::string> data_files(const ModelSource& model,
 
 void refuse_to_overwrite_inputs(const Job& job) {
   const Flags& flags = job.flags;
-  std::vector<std::string> inputs = job.data.files.paths();
+  std::vector<std::string> inputs;
+  if (job.data.corpus) inputs = job.data.corpus->files.paths();
   if (job.held_out) std::ranges::copy(job.held_out->files.paths(), std::back_inserter(inputs));
   if (!flags.config.empty()) inputs.push_back(flags.config);
   for (const auto& tensor : flags.tensors) inputs.push_back(tensor.second);
   for (const std::string& folder :
        {job.model.folder, job.teacher ? job.teacher->folder : "", flags.adapter}) {
-    if (folder.empty()) continue;
+    if (!fs::is_directory(folder)) continue;
     if (std::error_code absent;
-        folder != job.model.folder && fs::equivalent(folder, flags.export_to, absent))
+        folder != job.model.folder && fs::equivalent(folder, flags.outputs.export_to, absent))
       throw std::runtime_error(concat("--export would overwrite the input ", folder));
     for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
       const fs::path& path = entry.path();
@@ -48,66 +50,136 @@ void refuse_to_overwrite_inputs(const Job& job) {
   }
   for (const std::string& input : inputs) {
     for (const auto& [flag, output] :
-         {std::pair{"--metrics", &flags.metrics}, {"--trace", &flags.trace}}) {
+         {std::pair{"--metrics", &flags.outputs.metrics}, {"--trace", &flags.trace}}) {
       if (std::error_code absent; fs::equivalent(input, *output, absent))
         throw std::runtime_error(concat(flag, " would overwrite the input ", input));
     }
   }
 }
 
-zp::LastBatch last_batch(const Flags& flags) {
-  return flags.last_batch.value_or(flags.epochs ? zp::LastBatch::keep : zp::LastBatch::fill);
-}
-
 /// The steps that a checkpoint has behind it may have had another batch size.
 zp::RunPosition first_position(const zp::TrainerOptions& options) {
-  if (options.resume_from.empty() || options.restore == zp::Restore::weights) return {};
+  if (options.resume_from.empty()) return {};
   const zp::RunPosition saved = zp::find_position(options.resume_from).value_or(zp::RunPosition{});
+  const Index samples = options.start_sample.value_or(options.reset_data ? 0 : saved.samples);
   return {std::min(saved.step, zp::SampleOrder::endless),
-          options.reset_data ? 0 : std::min(saved.samples, zp::SampleOrder::endless)};
+          std::min(samples, zp::SampleOrder::endless)};
 }
 
-zp::deepspeed::Caller caller_of(const Job& job, zp::DType precision) {
-  const Flags& flags = job.flags;
-  zp::deepspeed::Caller caller = job.caller(precision);
-  caller.total_steps = job.training.steps;
-  if (flags.epochs) {
-    caller.steps_of_data = [&](Index batch) {
-      const zp::RunPosition start = first_position(job.training);
-      const zp::SampleOrder order(job.data.samples.size(), batch, last_batch(flags), std::nullopt);
-      return start.step + order.steps_until(*flags.epochs, start.samples);
-    };
-  }
-  return caller;
+/// The step at which the data's epochs end.
+Index steps_of_epochs(const Job& job, Index batch) {
+  if (!job.flags.epochs) return zp::SampleOrder::endless;
+  const zp::RunPosition start = first_position(job.training);
+  const zp::SampleOrder order(job.data.size(), batch, job.loading.last_batch, std::nullopt);
+  return start.step + order.steps_until(*job.flags.epochs, start.samples);
+}
+
+void make_absolute(std::string& path) {
+  if (!path.empty()) path = fs::absolute(path).lexically_normal();
 }
 
 }  // namespace
 
-Job::Job(const Flags& requested, zp::DType precision)
-    : Design(requested),
-      data(data_files(model, flags.data), model.vocabulary, flags.seq, zp::LastSample::drop),
-      training(trainer_options(flags)),
-      exporting{
-          .dtype = flags.export_dtype, .source_folder = model.folder, .prefix = model.prefix} {
-  if (!flags.eval_data.empty())
-    held_out.emplace(data_files(model, flags.eval_data), model.vocabulary, flags.seq,
-                     zp::LastSample::pad);
-  settings = resolve_settings(flags, caller_of(*this, precision));
+void Job::open_data() {
+  if (flags.steps != 0 || !flags.data.empty())
+    data.corpus.emplace(data_files(model, flags.data), model.vocabulary, flags.seq,
+                        zp::LastSample::drop);
+  if (flags.eval_data.empty()) return;
+  // Attention that is not causal would see the padding.
+  const auto* gpt = std::get_if<zp::GptConfig>(&model.config);
+  held_out.emplace(data_files(model, flags.eval_data), model.vocabulary, flags.seq,
+                   gpt == nullptr || gpt->causal ? zp::LastSample::pad : zp::LastSample::drop);
+}
+
+void Job::check_export() {
+  const Outputs& outputs = flags.outputs;
+  exporting = {.dtype = outputs.export_dtype,
+               .source_folder = model.folder,
+               .prefix = model.prefix,
+               .overwrite = flags.overwrite};
+  if (!exports()) return;
+  if (!model.folder.empty() && !fs::exists(fs::path(model.folder) / "config.json")) {
+    if (flags.model.has_tokenizer || exports_adapter()) {
+      throw std::runtime_error(concat("the export needs the folder that the run started from, but ",
+                                      model.folder, " is gone; name its new place with --model"));
+    }
+    exporting.source_folder.clear();
+  }
+  if (outputs.export_merged && !flags.layout.lora)
+    throw std::runtime_error("--export-merged needs --lora or --adapter");
+  if (exports_adapter() && flags.from_scratch) {
+    throw std::runtime_error(concat("an adapter of random weights does not fit ", model.folder,
+                                    "; export the whole model with --export-merged"));
+  }
+  zp::check_model_export(model.config, outputs.export_to, exporting);
+}
+
+/// What was left to a default is written out, since another machine or version may have another.
+void Job::describe(const std::optional<Run>& earlier) {
+  if (earlier && flags.steps == 0) {
+    training.saving.description = to_texts(*earlier);
+    return;
+  }
+  Run run = flags;
+  run.model = model.described(flags.model);
+  if (teacher) run.teacher = teacher->described(flags.teacher);
+  run.last_batch = loading.last_batch;
+  run.mesh = settings.mesh;
+  run.settings = settings.values;
+  run.decay_follows_length = settings.decay_follows_length;
+  std::erase_if(run.settings, [](const auto& entry) {
+    return entry.first.starts_with("tensorboard.") || entry.first == "tensor_parallel.autotp_size";
+  });
+  run.last_step = std::min(flags.steps.value_or(zp::SampleOrder::endless),
+                           steps_of_epochs(*this, settings.global_batch));
+  Outputs& outputs = run.outputs;
+  outputs.tensorboard = training.tensorboard;
+  for (std::string* path : {&outputs.save, &outputs.copy_to, &outputs.metrics, &outputs.tensorboard,
+                            &outputs.export_to})
+    make_absolute(*path);
+  for (std::string& path : run.data) make_absolute(path);
+  for (std::string& path : run.eval_data) make_absolute(path);
+  training.saving.description = to_texts(run);
+  if (earlier) notices = changes(*earlier, run);
+  if (!training.resume_from.empty() && !earlier) {
+    notices.push_back(
+        concat("the checkpoint does not describe its run, so all settings are this "
+               "command's; the rate is ",
+               run.settings.at("optimizer.params.lr")));
+  }
+  if (!training.resume_from.empty() && outputs.save.empty() && !exports() && flags.steps != 0)
+    notices.emplace_back("with neither --save nor --export, the new weights will not be kept");
+}
+
+Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.flags) {
+  if (!flags.epochs) flags.steps = flags.steps.value_or(default_steps);
+  training = trainer_options(flags);
+  open_data();
+  loading.last_batch =
+      flags.last_batch.value_or(flags.epochs ? zp::LastBatch::keep : zp::LastBatch::fill);
+  if (!flags.no_shuffle) loading.shuffle_seed = flags.seed;
+  zp::deepspeed::Caller known = caller(precision);
+  known.total_steps = flags.steps;
+  if (flags.epochs)
+    known.steps_of_data = [&](Index batch) { return steps_of_epochs(*this, batch); };
+  settings = resolve_settings(flags, known);
   for (const zp::deepspeed::Warning& warning : settings.warnings)
     warnings.push_back(warning.message);
-  loading = {settings.global_batch, flags.no_shuffle ? std::nullopt : std::optional(flags.seed),
-             last_batch(flags)};
+  loading.global_batch = settings.global_batch;
   training.steps_per_print = settings.steps_per_print;
-  if (training.tensorboard.empty()) training.tensorboard = settings.tensorboard;
+  if (!flags.names("--tensorboard") && !settings.tensorboard.empty())
+    training.tensorboard = settings.tensorboard;
 
   refuse_to_overwrite_inputs(*this);
-  if (!flags.export_to.empty()) zp::check_model_export(model.config, flags.export_to, exporting);
-  if (flags.export_merged && !flags.layout.lora)
-    throw std::runtime_error("--export-merged needs --lora or --adapter");
-  model.check_length(flags.seq, warnings);
-  if (teacher) teacher->check_length(flags.seq, warnings);
-  if (teacher && !teacher->weights && training.resume_from.empty())
-    warnings.push_back(concat("the teacher ", flags.teacher, " has no weights, so it is random"));
+  check_export();
+  describe(requested.earlier);
+  if (data.corpus || held_out) {
+    model.check_length(flags.seq, warnings);
+    if (teacher) teacher->check_length(flags.seq, warnings);
+  }
+  if (teacher && !teacher->weights && flags.resume.empty())
+    warnings.push_back(
+        concat("the teacher ", flags.teacher.name, " has no weights, so it is random"));
   zp::detail::SequenceSplit{settings.mesh, 0, flags.layout.context}.require_length(flags.seq);
   constexpr Index max_tokens_per_rank = Index{1} << 28;
   if (settings.global_batch / settings.mesh.dp > max_tokens_per_rank / flags.seq) {
@@ -121,9 +193,9 @@ Job::Job(const Flags& requested, zp::DType precision)
 zp::LaunchOptions Job::launch_options() const {
   return {.threads = flags.threads,
           .deadline = std::chrono::seconds(flags.deadline),
-          .share_device = flags.share_device,
+          .share_device = flags.machine.share_device,
           .rendezvous = flags.rendezvous,
-          .attention = flags.attention};
+          .attention = flags.machine.attention};
 }
 
 void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
@@ -135,19 +207,18 @@ void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
     count += record.name.starts_with(model.prefix) ? record.shape.elements() : 0;
     trained += record.trainable ? record.shape.elements() : 0;
   }
-  const char* origin = !training.resume_from.empty() ? "resumed"
-                       : model.weights               ? "loaded"
-                                                     : "random";
-  const std::string summary =
-      concat(model.family(), " of ", count, " parameters, ",
-             flags.layout.lora ? concat(trained, " of them trained, ") : "", origin,
-             teacher ? ", with a teacher" : "", ", in ", settings.products,
-             settings.products != settings.compute ? " over fp32 weights" : "", " on ", device,
-             "\nmesh ", settings.mesh, ", ZeRO-", *settings.options.zero_stage,
-             zero.offload_optimizer || zero.offload_parameters ? " with offload" : "", ", ",
-             state_bytes >> 20, " MiB of state per rank; ", data.files.size(), " tokens of data, ",
-             settings.global_batch, " x ", flags.seq, " per step\n");
+  const char* origin = !flags.resume.empty() ? "resumed" : model.weights ? "loaded" : "random";
+  const std::string summary = concat(
+      model.family(), " of ", count, " parameters, ",
+      flags.layout.lora ? concat(trained, " of them trained, ") : "", origin,
+      teacher ? ", with a teacher" : "", ", in ", settings.products,
+      settings.products != settings.compute ? " over fp32 weights" : "", " on ", device, "\nmesh ",
+      settings.mesh, ", ZeRO-", *settings.options.zero_stage,
+      zero.offload_optimizer || zero.offload_parameters ? " with offload" : "", ", ",
+      state_bytes >> 20, " MiB of state per rank; ", data.corpus ? data.corpus->files.size() : 0,
+      " tokens of data, ", settings.global_batch, " x ", flags.seq, " per step\n");
   std::fputs(summary.c_str(), stdout);
+  for (const std::string& notice : notices) std::puts(notice.c_str());
 }
 
 }  // namespace train

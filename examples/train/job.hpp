@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "design.hpp"
+#include "resumption.hpp"
+#include "settings.hpp"
 #include "zeropar/comm/launch.hpp"
 #include "zeropar/models/model_export.hpp"
 #include "zeropar/models/peft_import.hpp"
 #include "zeropar/train/data/loader.hpp"
 #include "zeropar/train/data/token_samples.hpp"
-#include "zeropar/train/deepspeed/settings.hpp"
 #include "zeropar/train/trainer/options.hpp"
 
 namespace train {
@@ -29,22 +30,41 @@ struct Corpus {
   zeropar::TokenSamples samples;
 };
 
+/// The training samples. A run that takes no step has none, but its loader needs a size.
+struct TrainingSamples {
+  std::optional<Corpus> corpus;
+
+  Index size() const { return corpus ? corpus->samples.size() : zeropar::Mesh::max_ranks; }
+  zeropar::TokenBatch operator[](Index i) const { return corpus.value().samples[i]; }
+  std::string identity() const { return corpus ? corpus->samples.identity() : "no data"; }
+};
+
 /// A run's model, data and settings, opened and checked before any rank starts.
 struct Job : Design {
   /// `precision` is the back end's favourite.
-  Job(const Flags& requested, zeropar::DType precision);
+  Job(const Resumption& requested, zeropar::DType precision);
 
+  bool exports() const { return !flags.outputs.export_to.empty(); }
+  bool exports_adapter() const {
+    return exports() && flags.layout.lora && !flags.outputs.export_merged;
+  }
   zeropar::LaunchOptions launch_options() const;
   void print_summary(const std::deque<zeropar::ParameterRecord>& parameters,
                      const std::string& device, Index state_bytes) const;
 
-  Corpus data;
+  TrainingSamples data;
   std::optional<Corpus> held_out;
-  zeropar::deepspeed::Settings settings;
+  ResolvedSettings settings;
   zeropar::LoaderOptions loading;
   zeropar::TrainerOptions training;
   zeropar::ExportOptions exporting;
   std::vector<std::string> warnings;
+  std::vector<std::string> notices;  // of what a resume changes
+
+ private:
+  void open_data();
+  void check_export();
+  void describe(const std::optional<Run>& earlier);
 };
 
 }  // namespace train

@@ -26,6 +26,15 @@ class Keys {
     }
   }
 
+  std::vector<std::string> unread() const {
+    std::vector<std::string> keys;
+    keys.reserve(values_.size());
+    for (const auto& entry : values_) keys.push_back(entry.first);
+    return keys;
+  }
+
+  bool has(const char* key) const { return values_.contains(key); }
+
   template <class Value>
   void read(const char* key, Value& value) {
     known_ += concat(known_.empty() ? "" : ", ", key);
@@ -71,6 +80,7 @@ class Keys {
     } else if constexpr (requires { value.has_value(); }) {
       parse(key, text, value.emplace());
     } else {
+      value.clear();
       for (const std::string& item : CLI::detail::split(text, '+'))
         parse(key, CLI::detail::trim_copy(item), value.emplace_back());
     }
@@ -82,9 +92,15 @@ class Keys {
 
 }  // namespace
 
-zp::LoraOptions parse_lora(const std::string& text) {
+std::vector<std::string> keys_in(const char* flag, const std::string& text) {
+  return Keys(flag, text).unread();
+}
+
+zp::LoraOptions parse_lora(const std::string& text, zp::LoraOptions options) {
   Keys keys("--lora", text);
-  zp::LoraOptions o;
+  zp::LoraOptions& o = options;
+  if (keys.has("targets")) o.targets.clear();
+  if (keys.has("trainable")) o.trainable.clear();
   std::vector<std::string> targets, trainable;
   keys.read("r", o.rank);
   keys.read("alpha", o.alpha);
@@ -112,9 +128,9 @@ zp::LoraOptions parse_lora(const std::string& text) {
   return o;
 }
 
-zp::DistillationOptions parse_distill(const std::string& text) {
+zp::DistillationOptions parse_distill(const std::string& text, zp::DistillationOptions options) {
   Keys keys("--distill", text);
-  zp::DistillationOptions o;
+  zp::DistillationOptions& o = options;
   keys.read("labels", o.labels);
   keys.read("kl", o.kl);
   keys.read("hidden", o.hidden);
@@ -125,15 +141,17 @@ zp::DistillationOptions parse_distill(const std::string& text) {
   return o;
 }
 
-zp::ExpertOptions parse_experts(const std::string& text) {
+zp::ExpertOptions parse_experts(const std::string& text, zp::ExpertOptions options) {
   const bool bare = !text.empty() && text[0] >= '0' && text[0] <= '9';
   Keys keys("--experts", (bare ? "count=" : "") + text);
-  zp::ExpertOptions o;
+  zp::ExpertOptions& o = options;
+  const zp::Gate earlier_gate = o.gate;
   keys.read("count", o.count);
   keys.read_one_of("gate", o.gate,
                    {{"naive", zp::Gate::naive},
                     {"switch", zp::Gate::switch_top1},
                     {"gshard", zp::Gate::gshard}});
+  if (o.gate != earlier_gate) o.top_k.reset();  // Each gate has its own.
   keys.read("top_k", o.top_k);
   keys.read("capacity", o.capacity);
   keys.read("eval_capacity", o.evaluation_capacity);

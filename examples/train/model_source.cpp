@@ -4,6 +4,8 @@
 #include <set>
 #include <stdexcept>
 
+#include "keyed_flags.hpp"
+
 namespace train {
 namespace {
 
@@ -45,7 +47,12 @@ std::optional<zp::ModelConfig> preset(const std::string& name) {
   return std::nullopt;
 }
 
-zp::ModelConfig model_config(const char* flag, const std::string& model) {
+zp::ModelConfig model_config(const char* flag, const ModelName& named) {
+  const std::string& model = named.name;
+  if (!named.config.empty()) {
+    const std::string origin = "the checkpoint's config of " + model;
+    return zp::detail::model_config_of(zp::detail::parse_json_object(named.config, origin), origin);
+  }
   if (const auto config = preset(model)) {
     if (!fs::exists(fs::path(model) / "config.json") || model.empty()) return *config;
     throw std::runtime_error(concat(flag, " ", model,
@@ -95,7 +102,8 @@ Index kv_heads_of(const zp::GptConfig& config) { return config.heads; }
 ModelSource open_model(zp::ModelConfig config, const std::string& name, const Flags& flags,
                        const char* prefix) {
   const bool teaches = std::string_view(prefix) == "teacher.";
-  const bool needs_no_weights = flags.plan || (flags.from_scratch && !teaches);
+  const bool needs_no_weights =
+      flags.plan || !flags.resume.empty() || (flags.from_scratch && !teaches);
   const auto complete = [&](auto& c) {
     if (flags.eod) c.end_of_document = flags.eod;
     return ModelSource{
@@ -135,18 +143,29 @@ ModelSource ModelSource::student(const Flags& flags) {
   std::visit(set_dropout, config);
   if (auto* gpt = std::get_if<zp::GptConfig>(&config)) {
     if (gpt->classes > 0)
-      throw std::runtime_error(concat(flags.model, " is a classifier, but train predicts tokens"));
+      throw std::runtime_error(
+          concat(flags.model.name, " is a classifier, but train predicts tokens"));
     gpt->embedding_dropout = static_cast<float>(flags.dropout.value_or(gpt->embedding_dropout));
-    gpt->experts = flags.experts.value_or(gpt->experts);
-  } else if (flags.experts) {
+    for (const std::string& text : flags.experts) gpt->experts = parse_experts(text, gpt->experts);
+  } else if (!flags.experts.empty()) {
     throw std::runtime_error("--experts needs a GPT or a PanGu, such as --model gpt-tiny");
   }
-  return open_model(config, flags.model, flags, flags.teacher.empty() ? "" : "student.");
+  return open_model(config, flags.model.name, flags, flags.teacher.name.empty() ? "" : "student.");
 }
 
 std::optional<ModelSource> ModelSource::teacher(const Flags& flags) {
-  if (flags.teacher.empty()) return std::nullopt;
-  return open_model(model_config("--teacher", flags.teacher), flags.teacher, flags, "teacher.");
+  if (flags.teacher.name.empty()) return std::nullopt;
+  return open_model(model_config("--teacher", flags.teacher), flags.teacher.name, flags,
+                    "teacher.");
+}
+
+ModelName ModelSource::described(const ModelName& named) const {
+  ModelName stored = named;
+  stored.config = boost::json::serialize(zp::detail::model_json(config, zp::DType::fp32, ""));
+  if (folder.empty() || !named.config.empty()) return stored;
+  stored.name = fs::weakly_canonical(fs::absolute(folder));
+  stored.has_tokenizer = tokenizer_in(folder) != nullptr;
+  return stored;
 }
 
 const char* ModelSource::family() const {

@@ -19,6 +19,8 @@ struct ModelSource {
   static ModelSource student(const Flags& flags);
   static std::optional<ModelSource> teacher(const Flags& flags);
 
+  /// `named`, completed for a checkpoint.
+  ModelName described(const ModelName& named) const;
   const char* family() const;
   std::string block_name(Index layer) const;
   /// Throws if the model cannot take so many tokens, and warns if it was not made for them.
@@ -26,7 +28,7 @@ struct ModelSource {
 
   zeropar::ModelConfig config;
   std::string folder;                                   // empty for a preset
-  std::shared_ptr<const zeropar::Safetensors> weights;  // null if it has none
+  std::shared_ptr<const zeropar::Safetensors> weights;  // null if none are to be loaded
   std::string prefix;                                   // of its parameters' names
   Index vocabulary, hidden, heads, kv_heads, head_size, layers;
 };

@@ -2,7 +2,7 @@
 
 #include "backends.hpp"
 
-bool train::has_gpu() { return false; }
+int train::count_gpus() { return 0; }
 
 int train::train_on_cuda(const Job& /*job*/) {
   throw std::runtime_error(

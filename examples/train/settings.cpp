@@ -1,6 +1,7 @@
 #include "settings.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <stdexcept>
 #include <string_view>
@@ -14,12 +15,39 @@ namespace ds = zeropar::deepspeed;
 using zeropar::DType;
 using zeropar::detail::concat;
 
+constexpr const char* checkpoint_origin = "the checkpoint";
+
+bool is_inherited(const ds::Config& config, std::string_view path) {
+  const auto entry = config.entries().find(path);
+  return entry != config.entries().end() && entry->second.origin == checkpoint_origin;
+}
+
+/// Nothing if the key is absent or "auto".
+std::optional<double> number_at(const ds::Config& config, std::string_view path) {
+  if (!config.has(path)) return std::nullopt;
+  return zeropar::detail::ds::as_number(config.entries().at(path).value);
+}
+
+bool is_on(const ds::Config& config, std::string_view path) {
+  return config.has(path) && zeropar::detail::ds::as_flag(config.entries().at(path).value) == true;
+}
+
+/// Whether the config's 16-bit dtype, if it has one, is fp16.
+bool asks_for_fp16(const ds::Config& config) {
+  if (is_on(config, "fp16.enabled") || is_on(config, "amp.enabled")) return true;
+  if (is_on(config, "bf16.enabled") || !is_on(config, "torch_autocast.enabled")) return false;
+  constexpr const char* dtype = "torch_autocast.dtype";
+  return !config.has(dtype) ||
+         zeropar::detail::ds::as_dtype(config.entries().at(dtype).value) != DType::bf16;
+}
+
 void set_precision(ds::Config& config, DType dtype, bool autocast) {
   const auto enable = [&](const char* block, bool on) {
     config.set(concat(block, ".enabled"), on ? "true" : "false", "--precision");
   };
   config.erase("amp");
   config.erase("torch_autocast");
+  config.erase("data_types.param_dtype");
   enable("fp16", !autocast && dtype == DType::fp16);
   enable("bf16", !autocast && dtype == DType::bf16);
   if (!autocast) return;
@@ -27,7 +55,7 @@ void set_precision(ds::Config& config, DType dtype, bool autocast) {
   config.set("torch_autocast.dtype", to_string(dtype), "--amp");
 }
 
-/// Takes out of the file what would undo a flag.
+/// Takes out of the file and the checkpoint what would undo a flag.
 void make_way(ds::Config& config, const Flags& flags) {
   if (flags.has_key("--micro-batch") && flags.has_key("--accum")) config.erase("train_batch_size");
   if (flags.has_key("--lr")) config.set("scheduler.params.warmup_max_lr", "auto");
@@ -41,37 +69,99 @@ void make_way(ds::Config& config, const Flags& flags) {
     config.set("scheduler.type", "LinearWarmup");
 }
 
-ds::Config layered(ds::Config config, const Flags& flags, std::optional<DType> precision) {
+void apply_precision_flags(ds::Config& config, const Flags& flags) {
+  if (flags.autocast && flags.precision == DType::fp32)
+    throw std::runtime_error("--amp needs --precision bf16 or fp16, not fp32");
+  if (!flags.autocast && !flags.precision) return;
+  ds::Config overridden = config;
+  for (const std::string& assignment : flags.overrides) overridden.assign(assignment);
+  const DType dtype =
+      flags.precision.value_or(asks_for_fp16(overridden) ? DType::fp16 : DType::bf16);
+  constexpr const char* autocast = "torch_autocast.enabled";
+  const bool ran_with_autocast = is_inherited(config, autocast) && is_on(config, autocast);
+  set_precision(config, dtype, flags.autocast.value_or(ran_with_autocast && dtype != DType::fp32));
+}
+
+/// A resumed run keeps its global batch under any mesh and micro-batch that can, by changing the
+/// number of micro-batches. Naming that number, or the global batch itself, changes it.
+void fit_batch(ds::Config& config, Index dp) {
+  constexpr const char* total_key = "train_batch_size";
+  constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
+  constexpr const char* count_key = "gradient_accumulation_steps";
+  const bool count_named = !is_inherited(config, count_key);
+  const bool micro_named = !is_inherited(config, micro_key);
+  const bool total_named = !is_inherited(config, total_key);
+  if (count_named) {
+    if (!total_named) config.erase(total_key);
+    if (total_named && !micro_named && config.has(total_key)) config.erase(micro_key);
+    return;
+  }
+  const auto whole = [&](const char* key) {
+    return static_cast<Index>(std::clamp(number_at(config, key).value_or(1.0), 1.0, 0x1p53));
+  };
+  const Index total = whole(total_key);
+  Index micro = whole(micro_key);
+  if (!micro_named && total % dp == 0) {
+    micro = std::gcd(micro, total / dp);
+    config.set(micro_key, concat(micro), checkpoint_origin);
+  }
+  if (total_named || (total % dp == 0 && total / dp % micro == 0)) return config.erase(count_key);
+  if (micro_named) return config.erase(total_key);
+  throw std::runtime_error(concat("the run's global batch of ", total, " cannot be shared by dp=",
+                                  dp, "; name another with --micro-batch and --accum"));
+}
+
+/// Takes out of the checkpoint's settings what would undo one that has been named since.
+void let_named_win(ds::Config& config, const Flags& flags) {
+  fit_batch(config, flags.mesh.dp);
+  const auto precisions = {"fp16.enabled", "bf16.enabled", "torch_autocast.enabled", "amp.enabled"};
+  const bool chosen = std::ranges::any_of(precisions, [&](const char* key) {
+    return is_on(config, key) && !is_inherited(config, key);
+  });
+  for (const char* key : precisions) {
+    if (chosen && is_inherited(config, key)) config.erase(key);
+  }
+  constexpr const char* peak = "scheduler.params.warmup_max_lr";
+  constexpr const char* lr = "optimizer.params.lr";
+  const auto earlier = flags.settings.find(lr);
+  if (is_inherited(config, peak) && earlier != flags.settings.end() &&
+      concat(number_at(config, lr).value_or(0.0)) != earlier->second)
+    config.set(peak, "auto");
+}
+
+ds::Config layered(const Flags& flags) {
+  ds::Config config;
+  for (const auto& [path, value] : flags.settings) config.set(path, value, checkpoint_origin);
+  if (!flags.config.empty()) config.overlay(ds::Config::read(flags.config));
   make_way(config, flags);
   for (const KeyFlag& key : flags.keys) config.set(key.path, key.value, key.flag);
-  if (precision) set_precision(config, *precision, flags.autocast.value_or(false));
+  apply_precision_flags(config, flags);
   for (const std::string& assignment : flags.overrides) config.assign(assignment);
+  if (!flags.settings.empty()) let_named_win(config, flags);
+  // DeepSpeed's own default knows nothing of the weights.
+  if (!config.has("optimizer.params.lr")) config.set("optimizer.params.lr", "auto");
   return config;
 }
 
-/// A file serves many runs, so an idle key is only a warning. A flag was typed for this run.
-void refuse_idle_flags(const ds::Config& config, const Flags& flags, const ds::Settings& settings) {
+/// A file serves many runs, so an idle key is only a warning. A flag was typed for this run. What a
+/// checkpoint's run needed and this one does not is simply gone.
+void review_idle_keys(const ds::Config& config, const Flags& flags, ds::Settings& settings) {
   for (const ds::Warning& warning : settings.warnings) {
     const auto entry = config.entries().find(warning.path);
     if (entry != config.entries().end() && flags.has_key(entry->second.origin))
       throw std::runtime_error(warning.message);
   }
+  std::erase_if(settings.warnings,
+                [&](const ds::Warning& warning) { return is_inherited(config, warning.path); });
 }
 
 }  // namespace
 
-ds::Settings resolve_settings(const Flags& flags, const ds::Caller& caller) {
-  const ds::Config file = flags.config.empty() ? ds::Config() : ds::Config::read(flags.config);
-  std::optional<DType> precision = flags.precision;
-  if (flags.autocast && precision == DType::fp32)
-    throw std::runtime_error("--amp needs --precision bf16 or fp16, not fp32");
-  if (flags.autocast && !precision) {
-    const DType files = resolve(layered(file, flags, std::nullopt), caller).products;
-    precision = files == DType::fp16 ? DType::fp16 : DType::bf16;
-  }
-  const ds::Config config = layered(file, flags, precision);
-  ds::Settings settings = resolve(config, caller);
-  refuse_idle_flags(config, flags, settings);
+ResolvedSettings resolve_settings(const Flags& flags, const ds::Caller& caller) {
+  const ds::Config config = layered(flags);
+  ResolvedSettings settings{resolve(config, caller),
+                            !number_at(config, "scheduler.params.total_num_steps")};
+  review_idle_keys(config, flags, settings);
   return settings;
 }
 

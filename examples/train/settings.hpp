@@ -5,8 +5,12 @@
 
 namespace train {
 
-/// Lays the config file, the flags and the overrides over the caller's defaults, in that order.
-zeropar::deepspeed::Settings resolve_settings(const Flags& flags,
-                                              const zeropar::deepspeed::Caller& caller);
+struct ResolvedSettings : zeropar::deepspeed::Settings {
+  bool decay_follows_length;
+};
+
+/// Lays a resumed run's settings, the config file, the flags and the overrides over the caller's
+/// defaults, in that order.
+ResolvedSettings resolve_settings(const Flags& flags, const zeropar::deepspeed::Caller& caller);
 
 }  // namespace train

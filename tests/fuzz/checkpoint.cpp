@@ -65,7 +65,8 @@ void list_shards(Manifest& manifest, const Shards& shards) {
     if (file.empty()) continue;
     const std::size_t json = std::min(shards[to_size(rank)].find('\f'), file.size());
     const auto header = static_cast<Index>(std::min(8 + json, file.size()));
-    manifest.shards[rank] = {std::ssize(file), header, checksum(file.data(), header)};
+    manifest.frozen_shards[rank] =
+        manifest.shards[rank] = {std::ssize(file), header, checksum(file.data(), header)};
   }
 }
 
@@ -105,9 +106,14 @@ void read_input(std::string_view input) {
   }
   if (manifest.shards.empty()) list_shards(manifest, shards);
   text = manifest_text(manifest);
+  const Manifest again = ManifestParser::parse(text, "the manifest");
+  expect(again.description == manifest.description && again.settings == manifest.settings &&
+             again.history.legs == manifest.history.legs && again.parameters == manifest.parameters,
+         "a manifest to read as it was written");
   put(std::string(manifest_name).substr(1), text);
   for (Index rank = 0; rank < ranks; ++rank) {
-    put(shard_name(rank), with_header_length(shards[to_size(rank)]));
+    for (const bool frozen : {false, true})
+      put(shard_name(rank, frozen), with_header_length(shards[to_size(rank)]));
   }
 
   CheckpointReader reader(folder().path());
@@ -118,13 +124,16 @@ void read_input(std::string_view input) {
 }
 
 std::vector<std::string> seeds() {
-  const SavedParameter whole{{3}, {}, 1, {{0, {0, 1}, {0, 3}}}};
+  const SavedParameter whole{{3}, {}, 1, {{0, {0, 1}, {0, 3}}}, 1, true};
   const SavedParameter sharded{{2, 3}, {}, 3, {{0, {0, 1}, {0, 4}}, {1, {0, 1}, {4, 6}}}};
   const SavedParameter split{
       {2, 3, 2}, 1, 2, {{0, {0, 2}, {0, 5}}, {1, {0, 2}, {5, 8}}, {2, {2, 3}, {0, 4}}}};
   std::vector<std::string> all;
   for (const SavedParameter& parameter : {whole, sharded, split}) {
     Manifest manifest{{2, 8, "data", {{"a", "b"}}}, {1, 2, 7}, "AdamW", "dp=2", {{"w", parameter}}};
+    manifest.history = {{{"first", 2}, {"second", 1}}, {{"", "the weights 0"}}, "frozen"};
+    manifest.settings = {{"heads", "2"}};
+    manifest.description = {{"data.0", "/caf\xE9"}};
     if (parameter.arrays == 1) manifest.counters.loss_scale = 1024.0F;
     const Shards shards = make_shards(manifest);
     all.push_back(without_ending(manifest));
@@ -136,7 +145,8 @@ std::vector<std::string> seeds() {
 }
 
 std::vector<std::string> words() {
-  return with_json_words({"F16", "I64", "1048576", "1048577", "0123456789abcdef", "nan", "inf"});
+  return with_json_words({"F16", "I64", "1048576", "1048577", "0123456789abcdef", "nan", "inf",
+                          "\"format\":1", "\"segments\":2,"});
 }
 
 }  // namespace fuzz

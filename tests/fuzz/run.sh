@@ -5,7 +5,7 @@ set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../cmake/setup.sh"
 
-known=(safetensors checkpoint token_files configs)
+known=(safetensors checkpoint token_files configs npy)
 seconds=${1:-60}
 targets=("${@:2}")
 ((${#targets[@]})) || targets=("${known[@]}")

@@ -83,7 +83,63 @@ TEST_CASE("a caller's buffers on a GPU get plain AdamW, also offloaded") {
   }
 }
 
+TEST_CASE("writes to a caller's weights on a GPU are kept, also with the master copy on the host") {
+  zp::launch<zp::Cuda>({}, [](Rank& rank) {
+    check_writes_are_kept(rank, zp::DType::bf16);
+    for (const zp::DType dtype : {zp::DType::bf16, zp::DType::fp32})
+      check_writes_are_kept(rank, dtype, {.offload_optimizer = true});
+  });
+}
+
+TEST_CASE("a replayed step reports the numbers of its own call, and refuses new coefficients") {
+  zp::launch<zp::Cuda>({}, [](Rank& rank) {
+    auto engine = zp::parallelize<AnyLayout<>, zp::Linear>(rank, zp::AdamW{},
+                                                           Layout{{}, 0, 2}.engine_options(), 4, 4);
+    const Regression batch = regression_batches({2, 4}, {2, 4})[0];
+    std::optional<double> number;
+    float coefficient = 1.0F;
+    auto step = engine.capture([&](auto& model, auto& micro) {
+      return (coefficient * zp::mse(model(micro.x), micro.y)).with("number", number);
+    });
+    for (const int value : {1, 2, 0, 4, 0, 6}) {
+      number = value > 0 ? std::optional<double>(value) : std::nullopt;
+      auto statistics = step(batch).averages().statistics();
+      CHECK(statistics.contains("number") == (value > 0));
+      CHECK(statistics["number"] == static_cast<float>(value));
+    }
+    coefficient = 2.0F;
+    check_mentions(error_of([&] { step(batch); }), {"coefficients"});
+  });
+}
+
+TEST_CASE("a GPU's engine that stays stuck throws, though its host never waits for a step") {
+  zp::launch<zp::Cuda>({}, [](Rank& rank) {
+    auto engine = zp::parallelize<AnyLayout<>, zp::Linear>(rank, zp::AdamW{},
+                                                           Layout{}.engine_options(), 4, 4);
+    Regression batch = regression_batches({2, 4}, {2, 4})[0];
+    batch.x[0] = NAN;
+    const auto run = [&] {
+      for (int step = 0; step < 50; ++step) engine.step(batch, regression_loss);
+    };
+    check_mentions(error_of(run), {"not been finite"});
+  });
+}
+
 TEST_SUITE_BEGIN("nccl");
+
+TEST_CASE(
+    "an attached rank keeps its collectives on the caller's stream unless it is told to overlap") {
+  on_hosts(2, [](Host& host, int /*index*/) {
+    const auto rank = zp::attach(host.communicator, {host.stream});
+    bool beside = false;
+    rank->observe_collectives(
+        [&](const auto&, auto, auto& stream) { beside = beside || &stream != &rank->stream(); });
+    ForeignTrainer(*rank, {2}).train();
+    CHECK_FALSE(beside);
+    ForeignTrainer(*rank, {.stage = 2, .options = {.zero = {.overlap = true}}}).train();
+    CHECK(beside);
+  });
+}
 
 TEST_CASE("an attached rank uses what it borrows, and leaves it as it was") {
   on_hosts(4, [](Host& host, int index) {

@@ -1,5 +1,5 @@
-// fixtures/checkpoint_format_1 must open in every release, so neither it nor these values may
-// change. For a new format, ZEROPAR_NEW_FIXTURE names a folder that gets today's files.
+// Each fixtures/checkpoint_format_N must open in every release, so neither they nor these values
+// may change. For a new format, ZEROPAR_NEW_FIXTURE names a folder that gets today's files.
 
 #include <cstdlib>
 
@@ -11,7 +11,7 @@ TEST_SUITE_BEGIN("format");
 
 namespace {
 
-const std::string fixture = ZEROPAR_FIXTURES "/checkpoint_format_1";
+const std::string fixture = ZEROPAR_FIXTURES "/checkpoint_format_";
 const zp::RunPosition position{7, 84, "tokens 1234", {{"epoch", "2"}}};
 constexpr std::uint64_t seed = 0xFEDC'BA98'7654'3211;
 
@@ -21,6 +21,7 @@ struct Model {
     s.parameter("columns", {4, 5}, {}, zp::Shard<1>{});
     s.parameter("scalar", {}, {});
     s.parameter("frozen", {3}, {});
+    s.compare_across_ranks("heads", 2);
   }
 };
 
@@ -36,12 +37,15 @@ Layout layout_of(const zp::Mesh& mesh, int stage) {
 
 }  // namespace
 
-TEST_CASE("a checkpoint of format 1 loads to its known values") {
+TEST_CASE("a checkpoint of each format loads to its known values") {
+  std::string path;
+  SUBCASE("format 1") { path = fixture + "1"; }
+  SUBCASE("format 2") { path = fixture + "2"; }
   for (const Layout& layout : {layout_of({}, 0), layout_of({.dp = 2, .tp = 3}, 3)}) {
     State loaded;
     State expected{.applied_updates = 5, .attempted_steps = 7};
     with_engine<Model, zp::Fp16>(layout, {}, [&](Rank& rank, auto& engine) {
-      CHECK(zp::load_checkpoint(engine, fixture) == position);
+      CHECK(zp::load_checkpoint(engine, path) == position);
       loaded.add(training_of(engine));
       const zp::detail::kernels::StepState step = training_of(engine).read_step_state();
       CHECK(step.next_loss_scale == 1024.0F);
@@ -86,11 +90,17 @@ TEST_CASE("those values are still saved as the same bytes") {
     step.clean_steps = 3;
     step.overflows_tolerated = 1;
     training.resume(step, seed);
-    Saver(rank, folder.path()).save(engine, position);
+    // The ids of a real run are random.
+    training.lineage() = {{{{"0123456789abcdef", 2}, {"fedcba9876543210", 4}},
+                           {{"", "the weights 00000000000000ff"}},
+                           "00000000000000aa" + zp::detail::frozen_signature(training.model())},
+                          "an engine",
+                          true};
+    Saver(rank, folder.path(), {.description = {{"seq", "128"}}}).save(engine, position);
   });
   const std::string saved = *zp::find_checkpoint(folder.path());
   if (const char* to = std::getenv("ZEROPAR_NEW_FIXTURE")) std::filesystem::copy(saved, to);
-  CHECK(files_in(saved) == files_in(fixture));
+  CHECK(files_in(saved) == files_in(fixture + "2"));
 }
 
 }  // namespace test::checkpoint_format_test

@@ -69,7 +69,8 @@ void write_sparse(const std::string& draft, Index rank, Range piece) {
     }
   }
   const detail::Manifest own{.parameters = {{"w", {shape, {}, 3, {saved}}}},
-                             .shards = {{rank, detail::describe_shard(tensors)}}};
+                             .shards = {{rank, detail::describe_shard(tensors)}},
+                             .history = {{{"a run", 1}}}};
   overwrite(detail::own_manifest_path(draft, rank), detail::manifest_text(own));
 }
 

@@ -97,6 +97,31 @@ TEST_CASE("in training, switch jitters its logits and gshard drops its second ch
   CHECK(second / 0.15 == doctest::Approx(0.3).scale(0).epsilon(0.08));
 }
 
+TEST_CASE("the share of choices that found their expert full is reported, in every layout") {
+  // Each expert takes 2 of a row's 4 tokens. The rows send it 4, 3, 2 and 2, so 3 of 16 are
+  // dropped.
+  Regression batch{Floats({4, 4, 2}), Floats({4, 4, 2})};
+  const std::string choices =
+      "0000"
+      "1101"
+      "0101"
+      "1100";
+  for (Index token = 0; token < 16; ++token)
+    batch.x[(2 * token) + choices[zp::detail::to_size(token)] - '0'] = 9.0F;
+  const auto body = [&](auto& rank, auto& engine) {
+    make_transparent(engine, 2);
+    const zp::StepReport report = engine.step(my_share(batch, rank), [](auto& model, auto& micro) {
+      const auto y = model(micro.x);
+      return zp::with_balance(zp::mse(y, micro.y), y);
+    });
+    CHECK(report.averages().statistics().at("dropped") == 3.0F / 16);
+  };
+  for (const Layout& layout : {Layout{}, Layout{{.dp = 2, .cp = 2, .ep = 2}, 2, 2}}) {
+    with_engine<Mixture>(layout, {}, body, Index{2}, zp::ExpertOptions{2, zp::Gate::naive, 1, 1.0F},
+                         Index{2}, Index{2}, zp::LinearOptions{.bias = true});
+  }
+}
+
 TEST_CASE("a rank holds only its own experts, and LAMB still takes norms of whole tensors") {
   GptJob job = fixture_job("experts");
   job.batches.push_back(job.batches[0]);

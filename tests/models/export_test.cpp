@@ -32,7 +32,10 @@ Files files_in(const std::string& folder) {
 
 std::string listing(const std::string& folder) {
   std::string names;
-  for (const auto& file : files_in(folder)) names += (names.empty() ? "" : " ") + file.first;
+  for (const auto& file : files_in(folder)) {
+    if (file.first != zp::detail::export_record_name)
+      names += (names.empty() ? "" : " ") + file.first;
+  }
   return names;
 }
 
@@ -43,9 +46,11 @@ boost::json::object config_in(const std::string& folder) {
 const zp::LlamaConfig small{
     .vocabulary = 9, .hidden = 8, .intermediate = 4, .layers = 1, .heads = 2};
 
-/// Exports from two ranks, and returns the error that both got, if any.
-std::string export_error(const std::string& folder, const zp::ExportOptions& options,
+/// Exports a new run from two ranks over whatever is there, and returns the error that both got, if
+/// any.
+std::string export_error(const std::string& folder, zp::ExportOptions options,
                          const zp::LlamaConfig& config = small, float final_gain = 1.0F) {
+  options.overwrite = true;
   std::array<std::string, 2> errors;
   const auto body = [&](auto& rank, auto& engine) {
     Floats gains({config.hidden});
@@ -118,7 +123,11 @@ TEST_CASE("a model with no optimizer exports what it imported, with the source's
     });
     boost::json::object expected = config_in(fixture(name));
     expected["torch_dtype"] = boost::json::value(expected.at("dtype"));
-    if (expected.contains("use_global_layer")) expected["architectures"].at(0) = "LlamaForCausalLM";
+    if (expected.contains("use_global_layer")) {
+      expected["model_type"] = "zeropar_llama";
+      expected["extends_model_type"] = "llama";
+      expected.erase("architectures");
+    }
     CHECK(config_in(folder.path()) == expected);
   }
 }
@@ -171,15 +180,38 @@ TEST_CASE("an export replaces the earlier weights and tokenizer, and keeps other
   export_to(folder.path(), {.max_file_bytes = 1500});
   CHECK(listing(folder.path()) ==
         "config.json model-00001-of-00002.safetensors model-00002-of-00002.safetensors "
-        "model.safetensors.index.json notes.txt tokenizer.model");
+        "model.safetensors.index.json notes.txt");
   const boost::json::value index =
       zp::detail::read_json_object(folder.path() + "/model.safetensors.index.json");
   CHECK(index.at("metadata").at("total_size") == 4 * ((2 * 72) + (4 * 64) + (3 * 32) + (3 * 8)));
   CHECK(index.at("weight_map").at("lm_head.weight") == "model-00002-of-00002.safetensors");
   export_to(folder.path(), {.source_folder = source.path()});
   CHECK(listing(folder.path()) ==
-        "config.json generation_config.json merges.txt model.safetensors notes.txt tokenizer.json");
+        "blob config.json generation_config.json merges.txt model.safetensors notes.txt "
+        "tokenizer.json");
   CHECK(files_in(folder.path()).at("tokenizer.json") == "words");
+}
+
+TEST_CASE("an engine replaces its own export unasked, and writes beside any other") {
+  const TempFolder folder;
+  const auto export_twice = [&](auto&, auto& engine) {
+    zp::check_export_folder(engine, folder.path());
+    zp::export_model(engine, folder.path(), {.max_file_bytes = 1500});
+    zp::export_model(engine, folder.path());
+  };
+  with_engine<SplitLlama>({{.dp = 2}, 3}, {}, export_twice, small);
+  CHECK(listing(folder.path()) == "config.json model.safetensors");
+  Files expected = files_in(folder.path());
+  const auto intrude = [&](auto&, auto& engine) {
+    check_mentions(error_of([&] { zp::check_export_folder(engine, folder.path()); }),
+                   {"another run"});
+    check_mentions(error_of([&] { zp::export_model(engine, folder.path()); }),
+                   {"overwrite", "rescued.1"});
+    check_holds(folder.path() + "/rescued.1", all_weights(engine), zp::DType::fp32);
+  };
+  with_engine<SplitLlama>({{.dp = 2}, 3, 1, {.seed = 1}}, {}, intrude, small);
+  expected["rescued.1"];
+  CHECK((files_in(folder.path()) == expected));
 }
 
 TEST_CASE("a failed export tells every rank why, and leaves the folder as it was") {
@@ -209,7 +241,8 @@ TEST_CASE("a failed export tells every rank why, and leaves the folder as it was
   }
   SUBCASE("another export in progress") {
     const zp::detail::FolderUpdate other(folder.path(), "config.json");
-    check_mentions(export_error(folder.path(), {}), {"another export"});
+    check_mentions(export_error(folder.path(), {}), {"another export", "rescued.1"});
+    CHECK(fs::remove_all(folder.path() + "/rescued.1") == 4);
   }
   SUBCASE("the source under another name") {
     const TempFolder links;

@@ -230,20 +230,25 @@ TEST_CASE("a tied head may be stored under either name or both, but both must be
   CHECK(same_bits(load(), stored[head]));
 }
 
-TEST_CASE("a classifier whose loss in transformers is no cross-entropy is refused") {
+TEST_CASE("a classifier whose loss in transformers is no cross-entropy opens, but has no loss") {
   const auto refusal = [](const char* extra) {
     const TempFolder folder;
     folder.write(
         "config.json",
         concat(R"({"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"], )",
-               extra, "}"));
-    return error_of([&] { zp::read_gpt_config(folder.path()); });
+               R"("vocab_size": 4, "n_embd": 4, "n_head": 1, "n_layer": 1, )", extra, "}"));
+    const auto body = [](auto&, auto& engine) {
+      engine.evaluate(zp::TokenBatch{Tokens({1, 2}), Tokens({1})},
+                      [](auto& model, auto& micro) { return model.loss(micro.x, micro.y); });
+    };
+    const zp::GptConfig config = zp::read_gpt_config(folder.path());
+    return error_of([&] { with_engine<zp::GptClassifier<>>({}, {}, body, config); });
   };
   CHECK(refusal(R"("problem_type": "single_label_classification")").empty());
   check_mentions(refusal(R"("problem_type": "regression")"), {"problem_type", "regression"});
   check_mentions(refusal(R"("problem_type": "multi_label_classification")"), {"problem_type"});
-  check_mentions(refusal(R"("num_labels": 1)"), {"num_labels", "from 2"});
-  check_mentions(refusal(R"("id2label": {"0": "score"})"), {"id2label", "regression"});
+  check_mentions(refusal(R"("num_labels": 1)"), {"one label"});
+  check_mentions(refusal(R"("id2label": {"0": "score"})"), {"one label"});
 }
 
 TEST_CASE("a config.json that is wrong, or of a model that would be misread, is refused by key") {

@@ -40,7 +40,7 @@ run unbroken "${four[@]}" --precision fp32 --steps 5
 run broken "${job[@]}" --precision fp32 --steps 3 --mesh dp=2,tp=2 --accum 2 --zero 2 --save first \
   --eval-data other.bin --export exported
 validation=$(grep eval_loss broken | field eval_loss /dev/stdin)
-run broken "${four[@]}" --precision fp32 --steps 5 --mesh pp=2 --resume first --backend cpu
+run broken "${four[@]}" --precision fp32 --steps 5 --mesh pp=2 --resume first --backend cpu --zero 0
 agree unbroken broken 1e-4
 for source in "--resume first --weights-only" "--model exported"; do
   # shellcheck disable=SC2086 # two or three words
@@ -50,14 +50,12 @@ for source in "--resume first --weights-only" "--model exported"; do
   [[ $(field step anew) == 1 ]] || fail "$source did not start a new run"
 done
 
-run changed "${model[@]}" --micro-batch 4 --steps 4 --resume first --data other.bin 2>error
-[[ $(<error) == "train: warning: the data has changed from 10 samples"*"to 5 samples"* ]] ||
-  fail "changed data: $(<error)"
-run reset "${model[@]}" --micro-batch 4 --steps 4 --resume first --data other.bin --reset-data 2>error
+refuses "of other data: 10 samples" "${model[@]}" --steps 4 --resume first --data other.bin
+run reset "${model[@]}" --steps 4 --resume first --data other.bin --reset-data 2>error
 [[ ! -s error && $(field step reset) == 4 && $(field epoch reset) == 1 ]] || fail "--reset-data"
 
 # Three steps took 12 samples. The other 8 of two epochs take four steps of 2, so the decay has 7.
-run halved "${job[@]}" --micro-batch 2 --epochs 2 --decay linear --lr 0.7 --resume first --save halves \
+run halved "${job[@]}" --micro-batch 1 --accum 1 --epochs 2 --decay linear --lr 0.7 --resume first --save halves \
   --save-every 4 --save-foreground 2>error
 rates=$(field lr halved | xargs printf '%.2f ')
 [[ $rates == "0.40 0.30 0.20 0.10 " ]] || fail "the rates after a change of batch were $rates"
@@ -99,7 +97,7 @@ run board "${four[@]}" --steps 1 -o 'tensorboard={enabled: true, output_path: "l
 
 mkdir empty
 refuses "empty has no complete checkpoint" "${job[@]}" --resume empty
-refuses "another model's checkpoint" --backend "$3" --resume first
+refuses "another model's checkpoint" --backend "$3" --resume first --model llama-tiny
 refuses "already at step 3" "${job[@]}" --resume first --reset-data --steps 2 --export never
 refuses "ids.bin" "${job[@]}" --save ids.bin
 refuses "the same folder" "${job[@]}" --save a --copy-to ./a/

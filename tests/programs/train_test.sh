@@ -50,7 +50,7 @@ run text "${loaded[@]}" --data ids.txt --epochs 1 --micro-batch 4
 run ids "${loaded[@]}" --data ids.bin --epochs 1 --mesh dp=4,tp=2 --zero 3 --seed 5
 agree text ids 1e-4
 [[ $(field tokens ids | xargs) == "16 16 8" ]] || fail "an epoch has other steps"
-run none "${loaded[@]}" --data ids.bin --steps 0
+run none "${loaded[@]}" --steps 0
 [[ ! -s none ]] || fail "--steps 0 trained"
 
 # With no label, there is no loss to report and no model to export.
@@ -59,8 +59,9 @@ head -c 41 /dev/zero >masked.mask
 refuses "nothing counted towards the loss" "${loaded[@]}" --data masked.bin --steps 3 --export unmade
 refuses "in steps 1 to 20;" "${loaded[@]}" --data masked.bin --steps 100000000
 refuses "nothing in the validation data" "${loaded[@]}" --data ids.bin --eval-data masked.bin --steps 3 \
-  --eval-every 1 --save rescued
-[[ ! -e unmade && -d rescued/000001-step-1 ]] || fail "a failed run exported, or did not save"
+  --save rescued --export rescued/model
+[[ ! -e unmade && -d rescued/000001-step-3 && -e rescued/model/config.json ]] ||
+  fail "a failed run exported, or empty validation data cost a run its weights"
 
 # Validation scores every label. Of 12, it takes 8 as one sample and 4 as another, as steps would.
 head -c 26 ids.bin >all.bin

@@ -107,6 +107,7 @@ Names names_in(const std::string& folder) {
   Names names;
   for (const auto& entry : std::filesystem::directory_iterator(folder))
     names.insert(entry.path().filename());
+  names.erase(".zeropar-lock");
   return names;
 }
 

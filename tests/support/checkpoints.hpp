@@ -67,6 +67,7 @@ void overwrite(const std::string& path, const std::string& contents);
 std::map<std::string, std::string> files_in(const std::string& folder);
 
 using Names = std::set<std::string>;
+/// But for the lock of a live or killed job.
 Names names_in(const std::string& folder);
 
 }  // namespace test

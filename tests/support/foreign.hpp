@@ -170,6 +170,28 @@ class Owned {
   std::byte* data_;
 };
 
+/// Each step subtracts 2^-10, which only a master copy can add up. Between two of them the caller
+/// writes to every second weight.
+template <class B>
+void check_writes_are_kept(zp::Rank<B>& rank, zp::DType dtype, const zp::ZeroOptions& zero = {}) {
+  constexpr Index count = 6;
+  Owned<B> weights(rank, std::vector<float>(count, 1.0F), dtype);
+  const Owned<B> gradient(rank, std::vector<float>(count, 1.0F), dtype);
+  auto optimizer = zp::shard_optimizer<AnyLayout<>>(
+      rank, zp::Sgd{.lr = 0x1p-10F},
+      {{"w", weights.template at<void>(), dtype, {count}, gradient.template at<void>()}},
+      Layout{{}, 1, 1, {.zero = zero}}.engine_options());
+  for (const float written : {3.0F, 5.0F}) {
+    std::vector<float> values = weights.read();
+    for (std::size_t i = 0; i < values.size(); i += 2) values[i] = written;
+    weights.write(values);
+    optimizer.add_gradients();
+    optimizer.step();
+  }
+  const Floats masters = optimizer.weights("w");
+  for (Index i = 0; i < count; ++i) CHECK(masters[i] == (i % 2 == 0 ? 5 - 0x1p-10F : 1 - 0x1p-9F));
+}
+
 template <class B>
 class ForeignTrainer {
  public:

@@ -162,11 +162,28 @@ TEST_CASE("what cannot be honoured is refused by name, but only where it would a
                  {"cpu_checkpointing", "not supported"});
 }
 
+TEST_CASE("a key on which DeepSpeed fails is an error, and one error lists all with their cures") {
+  const std::string file =
+      "optimizer: {type: 'Adam', params: {learning_rate: 0.1, momentum: 0.9, max_grad_norm: 1}}, "
+      "bf16: {enabled: true, loss_scale: 8}, data_types: {param_dtype: 'fp32'}, "
+      "gradient_allreduce_op: 'sum', gradient_clipping: 'high', "
+      "zero_optimization: {stage: 3, overlap_com: true, offload_param: {device: 'nvme'}}";
+  check_mentions(
+      refusal(file),
+      {"9 keys are refused",
+       "learning_rate; remove it, or use the nearest valid key, optimizer.params.lr",
+       "momentum = 0.9 (ds.json) needs the optimizer SGD", "belongs in gradient_clipping",
+       "key, fp16.loss_scale", "param_dtype = \"fp32\"", "gradient_allreduce_op = \"sum\"",
+       "gradient_clipping must be", "key, zero_optimization.overlap_comm", "NVMe"});
+  clean("gradient_allreduce_op: 'mean', bf16: {enabled: true}, data_types: {param_dtype: 'bf16'}");
+  clean("bf16: {loss_scale: 8}, fp16: {unknown: 'auto'}", {}, {"bf16.loss_scale=null"});
+  const char* with_momentum = "optimizer: {type: 'SGD', params: {momentum: 0.9}}";
+  CHECK(resolved(with_momentum, {}, {"optimizer.type=Adam"}).warnings.size() == 1);
+}
+
 TEST_CASE("unknown, misplaced and idle keys get one warning each, and change nothing") {
-  check_mentions(warning("", "zero_optimization.overlap_com=true"),
-                 {"zero_optimization.overlap_com ", "key is zero_optimization.overlap_comm"});
+  check_mentions(warning("", "max_grad_norm=1"), {"key is gradient_clipping"});
   check_mentions(warning("", "stage=3"), {"key is zero_optimization.stage"});
-  check_mentions(warning("", "bf16.loss_scale=8"), {"bf16.loss_scale", "key is fp16.loss_scale"});
   check_mentions(warning("", "zero_optimisation={stage: 3}"), {"key is zero_optimization"});
   const std::string second = "zero_optimization: {stage: 2}";
   check_mentions(warning(second, "zero_optimization.offload_param.device=cpu"),

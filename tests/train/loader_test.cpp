@@ -170,10 +170,10 @@ TEST_CASE("a collate function pads samples of any type, by the global batch if a
   zp::launch<zp::Cpu>({.dp = 4}, {.threads = 1}, [&](auto& rank) {
     const Index rows = rank.index() < 3 ? 1 : 0;
     const Index own_length = rank.index() < 3 ? 1 << rank.index() : 1;
-    const zp::TokenBatch own = zp::DataLoader(rank, words, {.global_batch = 4}, pad).next();
+    const zp::TokenBatch own =
+        zp::DataLoader(rank, words, {.global_batch = 4, .collates_all = false}, pad).next();
     CHECK(own.x.shape() == zp::Shape{rows, own_length});
-    const zp::TokenBatch cut =
-        zp::DataLoader(rank, words, {.global_batch = 4, .collates_all = true}, pad).next();
+    const zp::TokenBatch cut = zp::DataLoader(rank, words, {.global_batch = 4}, pad).next();
     CHECK(cut.x == zp::own_rows(rank, pad(words)).x);
     CHECK(cut.x.shape() == zp::Shape{rows, 4});
     CHECK(cut.y == own.y);

@@ -34,6 +34,24 @@ const Regression& small_batch() {
 
 }  // namespace
 
+TEST_CASE("an engine whose gradients stay infinite throws on every rank, and can go on") {
+  // The second scale falls to its minimum in three steps, which do not count.
+  for (const auto& [scale, limit] : {std::pair{zp::fixed_loss_scale(1.0F), 10},
+                                     {zp::LossScale{.initial = 8.0F, .hysteresis = 1}, 13}}) {
+    const auto body = [&, limit = limit](auto& rank, auto& engine) {
+      const auto step = [&](bool spoil) {
+        return engine.step(my_share(small_batch(), rank), loss_that(spoil && rank.index() == 1));
+      };
+      for (int skipped = 1; skipped < limit; ++skipped) CHECK(step(true).skipped());
+      check_mentions(error_of([&] { step(true); }), {"not been finite for 10 steps"});
+      CHECK_FALSE(step(false).skipped());
+      CHECK(step(true).skipped());
+    };
+    with_engine<Tower>({{.dp = 2}, 0, 1, {.loss_scale = scale}}, {}, body, Index{2}, Index{4},
+                       true);
+  }
+}
+
 TEST_CASE_TEMPLATE("one infinite element on one rank skips the step on all", Precision, zp::Fp16,
                    zp::Bf16, zp::Fp32) {
   constexpr bool scaled = std::is_same_v<Precision, zp::Fp16>;

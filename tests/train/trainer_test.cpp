@@ -85,6 +85,7 @@ TEST_CASE("callbacks, validation, saves and rates follow steps and epochs") {
 
   // Neither validation nor saving, in the background or not, leaves a trace in the weights.
   events.clear();
+  std::filesystem::remove_all(folder.path());
   fitting.options.saving.background = true;
   CHECK(same_bits(fit(fitting).weights, fitted.weights));
   std::erase_if(events, [](const std::string& event) { return !event.starts_with("step-"); });
@@ -150,7 +151,6 @@ TEST_CASE("a STOP file in the save folder stops one run") {
 
 TEST_CASE("the first rank's clock makes all ranks save") {
   using std::chrono::milliseconds;
-  CHECK(zp::TrainerOptions{}.save_interval == std::chrono::minutes(30));
   const auto saves = [](milliseconds interval, milliseconds pause) {
     const TempFolder folder;
     Fitting fitting{{.steps = 3, .save_to = folder.path(), .save_interval = interval}, spread};
@@ -161,6 +161,44 @@ TEST_CASE("the first rank's clock makes all ranks save") {
   CHECK(saves(milliseconds(2), milliseconds(3)) == 3);
   CHECK(saves(std::chrono::hours(1), milliseconds(3)) == 1);
   CHECK(saves(milliseconds(0), milliseconds(3)) == 1);
+}
+
+TEST_CASE("an interim checkpoint lasts until the next, pushes out no other, and may fail") {
+  CHECK(zp::TrainerOptions{}.interim_interval == std::chrono::minutes(30));
+  const TempFolder folder;
+  const std::string saves = folder.path() + "/saves";
+  Events found, copied, warnings;
+  Fitting fitting{
+      {.steps = 6,
+       .save_to = saves,
+       .save_every = {.steps = 3},
+       .saving = {.keep = 2, .copy = [&](const std::string& path) { copied.push_back(path); }},
+       .on_warning = [&](const std::string& text) { warnings.push_back(text); },
+       .interim_interval = std::chrono::milliseconds(1)}};
+  const auto steps_saved = [&] {
+    std::string steps;
+    for (const std::string& path : zp::detail::CheckpointFolder(saves).checkpoints())
+      steps += path.back();
+    return steps;
+  };
+  fitting.options.on_step = [&](const auto&, const auto&) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    found.push_back(steps_saved());
+  };
+  fit(fitting);
+  CHECK(found == Events{"", "1", "12", "23", "34", "345"});
+  CHECK(steps_saved() == "36");
+  CHECK(copied.size() == 2);
+
+  std::filesystem::remove_all(saves);
+  fitting.options.on_step = [&](const zp::RunPosition& at, const auto&) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    if (at.step <= 2) std::filesystem::remove_all(saves);
+    if (at.step == 1) folder.write("saves", "a file in its place");
+  };
+  CHECK(fit(fitting).losses.size() == 6);
+  REQUIRE(warnings.size() == 1);
+  check_mentions(warnings[0], {saves, "without that interim checkpoint"});
 }
 
 TEST_CASE("if the last save fails, on_finish still runs, and then the error is thrown") {
@@ -203,7 +241,7 @@ TEST_CASE("a run whose every step was skipped has failed, however short it is") 
   check_mentions(error_of([&] { fit(fitting); }), {"not been finite since step 1"});
 }
 
-TEST_CASE("a resume says when the data has changed, and can reset it or take the weights alone") {
+TEST_CASE("a resume on other data must say where to start, or take the weights alone") {
   const TempFolder folder;
   const Fitted first = fit({{.steps = 2, .save_to = folder.path()}});
   Events warnings;
@@ -215,17 +253,18 @@ TEST_CASE("a resume says when the data has changed, and can reset it or take the
   CHECK(warnings.empty());
 
   fitting.loading.shuffle_seed = 2;
-  fit(fitting);
-  REQUIRE(warnings.size() == 1);
-  check_mentions(warnings[0], {"data has changed", "seed 1", "seed 2", "sample 8"});
+  check_mentions(error_of([&] { fit(fitting); }), {"8 samples of other data", "seed 1", "seed 2"});
+  fitting.options.start_sample = 2;
+  CHECK(fit(fitting).result.position.samples == 6);
 
+  fitting.options.start_sample.reset();
   fitting.options.reset_data = true;
   CHECK(fit(fitting).result.position == zp::RunPosition{3, 4, "10 samples shuffled by seed 2"});
   fitting.options.restore = zp::Restore::weights;
   CHECK(fit(fitting).losses.size() == 3);
   fitting.options.steps = 0;
   CHECK(same_bits(fit(fitting).weights, first.weights));
-  CHECK(warnings.size() == 1);
+  CHECK(warnings.empty());
 }
 
 TEST_CASE("a copy that fails is a warning, and training goes on") {
@@ -252,7 +291,9 @@ TEST_CASE("too many steps in a row that are not finite end the run, before it sa
   fitting.data[7].x[0] = NAN;
   fitting.options.save_to = folder.path();
   fitting.options.save_every.steps = 4;
-  check_mentions(error_of([&] { fit(fitting); }), {"not been finite since step 6"});
+  check_mentions(error_of([&] { fit(fitting); }),
+                 {"not been finite since step 6",
+                  "The last good checkpoint is " + folder.path() + "/000001-step-4"});
   CHECK(zp::find_checkpoint(folder.path()) == folder.path() + "/000001-step-4");
 }
 
@@ -330,7 +371,7 @@ TEST_CASE("neither a finished run nor a new one pushes out the checkpoints that 
                    .on_warning = [&](const std::string& text) { warnings.push_back(text); }},
                   {{.dp = 2}}};
   fit(fitting);
-  check_mentions(error_of([&] { fit(fitting); }), {"an earlier run", "would delete"});
+  check_mentions(error_of([&] { fit(fitting); }), {"checkpoints of another run"});
   fitting.options.resume_from = folder.path() + "/.";
   CHECK(fit(fitting).result.checkpoint == folder.path() + "/000002-step-2");
   CHECK(std::filesystem::exists(folder.path() + "/000001-step-1"));
@@ -338,12 +379,8 @@ TEST_CASE("neither a finished run nor a new one pushes out the checkpoints that 
 
   fitting.loading.global_batch = 2;
   fit(fitting);
-  fitting.options.resume_from.clear();
-  fitting.options.saving.keep = 0;
-  fit(fitting);
-  REQUIRE(warnings.size() == 2);
+  REQUIRE(warnings.size() == 1);
   check_mentions(warnings[0], {"global batch has changed from 4 to 2"});
-  check_mentions(warnings[1], {"an earlier run", "starts anew"});
 }
 
 }  // namespace test::trainer_test

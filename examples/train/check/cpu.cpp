@@ -4,7 +4,7 @@
 #include "zeropar/training.hpp"
 
 void train::check_cpu(const Job& job) {
-  refuse_cudnn_on_cpu(job.flags.attention);
+  refuse_cudnn_on_cpu(job.flags.machine.attention);
   using Check = check::MachineCheck<zeropar::Cpu>;
   const auto versions = [](Check& check) {
 #ifdef ZEROPAR_WITH_ONEDNN

@@ -53,7 +53,7 @@ void run_full_attention(zp::Rank<zp::Cuda>& rank, const Job& job) {
 void test_attention_paths(MachineCheck<zp::Cuda>& check, const Job& job) {
   zp::detail::visit_dtype(job.settings.products,
                           [&]<class T>(T) { run_full_attention<T>(check.rank(), job); });
-  const zp::AttentionKernels wanted = job.flags.attention;
+  const zp::AttentionKernels wanted = job.flags.machine.attention;
   const std::vector<cuda::AttentionPath>& paths = check.rank().device().attention_paths();
   for (const bool backward : {false, true}) {
     const auto found = std::ranges::find(paths, backward, &cuda::AttentionPath::backward);

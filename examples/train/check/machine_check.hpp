@@ -119,7 +119,7 @@ struct OwnRows {
 inline JobsAttention attention_of(const Job& job) {
   // Unless cuDNN is demanded, it matters whether the sequence ends within one of its tiles.
   const Index partial =
-      job.flags.attention == zp::AttentionKernels::cudnn ? 0 : job.flags.seq % 128;
+      job.flags.machine.attention == zp::AttentionKernels::cudnn ? 0 : job.flags.seq % 128;
   const auto of_model = [&](const auto& config) {
     return JobsAttention{job.settings.products, job.model.head_size, 256 + partial,
                          config.end_of_document.has_value(), config.attention_dropout > 0.0F};

@@ -53,6 +53,7 @@ struct StepState {
   float inverse_bias2;  // 1 / sqrt(1 - beta2^t)
   int skipped;
   int scale_exhausted;  // it overflowed at the least scale that is allowed
+  Index steps_stuck;    // skipped in a row, not counting those that a lower scale may cure
 
   // For the next one.
   float next_loss_scale;
@@ -131,16 +132,25 @@ struct WeighPass : Serial {
   }
 };
 
+/// A statistic's factor, or its value.
+struct HostNumber {
+  float value;
+  int present;
+};
+
 /// tally += (factor * sum, weight). With no `sum`, `factor` is the mean itself.
 struct AddToTally : Serial {
   Tally* tally;
   const float* sum;
   const float* weight;
-  float factor;
+  HostNumber factor;
+  const HostNumber* refreshed = nullptr;  // in its place, in a step that is replayed
 
   ZEROPAR_HOST_DEVICE void operator()() const {
+    const HostNumber number = refreshed != nullptr ? *refreshed : factor;
+    if (number.present == 0) return;
     if (sum == nullptr && *weight == 0.0F) return;  // the mean of nothing may be NaN
-    tally->sum += factor * (sum != nullptr ? *sum : *weight);
+    tally->sum += number.value * (sum != nullptr ? *sum : *weight);
     tally->weight += *weight;
   }
 };
@@ -238,6 +248,8 @@ struct PlanUpdate : Serial {
         rates->rates[rates->count > 1 ? state->applied_updates - rates->first : 0];
     state->skipped = state->gradient_norm <= 3.4e38F ? 0 : 1;
     ++state->attempted_steps;
+    const bool curable = scale.dynamic && state->loss_scale > scale.minimum;
+    state->steps_stuck = state->skipped != 0 && !curable ? state->steps_stuck + 1 : 0;
     advance_scale(scale, *state);
     if (state->skipped != 0) return;
     const auto t = static_cast<double>(++state->applied_updates);

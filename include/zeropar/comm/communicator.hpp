@@ -119,6 +119,9 @@ class Communicator {
   /// so that they cannot deadlock when they are on different streams.
   virtual bool orders_launches() const { return false; }
 
+  /// Whether it is the caller's, who may run collectives of other communicators on the same GPU.
+  virtual bool is_borrowed() const { return false; }
+
   /// The transport's name, for a rank whose groups do or do not overlap.
   virtual std::string describe(bool /*groups_overlap*/) const { return "an unnamed transport"; }
 };

@@ -81,6 +81,9 @@ void run_rank_threads(ThreadJob& job, const Mesh& mesh, const std::vector<Device
     job.fail(std::current_exception());
     all_idle.count_down(count - started);
   }
+  if (!job.await_returns(started))
+    end_failed_process(job,
+                       "the process ends, because a rank has not returned from the failed job");
   threads.clear();
   job.rethrow();
 }

@@ -49,7 +49,9 @@ class Nccl final : public Communicator<Cuda> {
         size_(size),
         threads_(nullptr),
         team_(nullptr),
-        obstacle_(why_not_capturable) {}
+        obstacle_(why_not_capturable) {
+    borrowed_ = true;
+  }
 
   /// A subgroup of the job's communicator.
   Nccl(Nccl& parent, std::span<const int> members)
@@ -120,6 +122,8 @@ class Nccl final : public Communicator<Cuda> {
   }
 
   bool orders_launches() const override { return orders_launches_; }
+
+  bool is_borrowed() const override { return borrowed_; }
 
   std::string describe(bool groups_overlap) const override {
     return version_.name() + (groups_overlap ? ", groups overlap" : ", groups take turns");
@@ -225,7 +229,7 @@ class Nccl final : public Communicator<Cuda> {
   int rank_, size_;
   detail::ThreadJob* threads_;
   detail::Team* team_;  // if the ranks are processes
-  bool orders_launches_ = false;
+  bool orders_launches_ = false, borrowed_ = false;
   const char* obstacle_ = nullptr;  // to capturing
   detail::ThreadJob::Barrier* barrier_ = nullptr;
   int generation_ = 0;  // tells apart groups that have the same first member

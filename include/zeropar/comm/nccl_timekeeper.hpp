@@ -101,23 +101,10 @@ class NcclTimekeeper {
     }
   }
 
-  /// No exception can reach the caller of `launch`, and exit handlers would hang in the driver.
   [[noreturn]] void end_process(const std::string& symptom, const std::string& cure = {}) const {
-    static std::mutex first;
-    const std::lock_guard lock(first);  // only one of the process's ranks speaks
-    std::string cause = "an exception that is no std::exception";
-    try {
-      watched_.job.rethrow();
-    } catch (const std::exception& error) {
-      cause = error.what();
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the text above stands for it
-    }
-    const std::string message =
-        concat(cause, "\nzeropar: rank ", rank_, " ends its process, because ", symptom, " within ",
-               grace_.count(), " ms", cure.empty() ? "" : "; ", cure, "\n");
-    std::fputs(message.c_str(), stderr);
-    if (ftrylockfile(stdout) == 0) std::fflush(stdout);
-    std::_Exit(EXIT_FAILURE);
+    end_failed_process(watched_.job,
+                       concat("rank ", rank_, " ends its process, because ", symptom, " within ",
+                              grace_.count(), " ms", cure.empty() ? "" : "; ", cure));
   }
 
   Watched watched_;

@@ -59,6 +59,9 @@ class Rank {
   /// Whether the collectives of different groups may run at the same time. All ranks answer alike.
   bool groups_overlap() const { return groups_overlap_; }
 
+  /// Whether it works on the caller's NCCL communicator.
+  bool is_attached() const { return world_->is_borrowed(); }
+
   /// What connects the ranks, such as "threads", "MPI" or "NCCL 2.28.9, groups overlap".
   std::string describe_transport() const { return world_->describe(groups_overlap_); }
 

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <map>
 #include <memory>
@@ -110,6 +112,21 @@ class ThreadJob {
     wake_all();
   }
 
+  /// Waits until the first `ranks` have returned. After a failure it gives them one more deadline,
+  /// and returns false if that passes.
+  bool await_returns(int ranks) {
+    Lock lock(mutex_);
+    const auto late = [&] {
+      return std::ranges::find(seats_, false, &Seat::returned) - seats_.begin();
+    };
+    changed_.wait(lock, [&] { return error_ || late() >= ranks; });
+    for (Deadline limit(deadline_ + grace); late() < ranks;
+         changed_.wait_for(lock, Deadline::tick)) {
+      if (limit.expired()) return false;
+    }
+    return true;
+  }
+
   /// Throws the first error of any rank, if there was one.
   void rethrow() {
     const std::lock_guard lock(mutex_);
@@ -118,6 +135,9 @@ class ThreadJob {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
+
+  /// For a rank to unwind, and for NCCL's timekeeper to speak first.
+  static constexpr std::chrono::seconds grace{15};
 
   struct Transfer {
     int peer;                   // in the job
@@ -295,11 +315,13 @@ class ThreadJob {
   void wake_all() {
     for (Barrier* barrier : barriers_) barrier->opened.notify_all();
     for (Seat& each : seats_) each.settled.notify_all();
+    changed_.notify_all();
   }
 
   std::chrono::milliseconds deadline_;
   bool polls_;
   std::mutex mutex_;
+  std::condition_variable changed_;  // a rank has returned or failed
   std::vector<Seat> seats_;
   std::uint64_t clock_ = 0;  // counts the meetings that ranks have come to
   WaitGraph waits_;
@@ -307,5 +329,22 @@ class ThreadJob {
   std::vector<Barrier*> barriers_;
   std::exception_ptr error_;
 };
+
+/// For a failed job with a thread that cannot be joined. No exception can then reach the caller of
+/// `launch`, and exit handlers could hang too.
+[[noreturn]] inline void end_failed_process(ThreadJob& job, const std::string& why) {
+  static std::mutex first;
+  const std::lock_guard lock(first);  // Only one of the process's threads speaks.
+  std::string cause = "an exception that is no std::exception";
+  try {
+    job.rethrow();
+  } catch (const std::exception& error) {
+    cause = error.what();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the text above stands for it
+  }
+  std::fputs(concat(cause, "\nzeropar: ", why, "\n").c_str(), stderr);
+  if (ftrylockfile(stdout) == 0) std::fflush(stdout);
+  std::_Exit(EXIT_FAILURE);
+}
 
 }  // namespace zeropar::detail

@@ -89,7 +89,8 @@ class File {
  private:
   [[noreturn]] void fail_with_errno() const {
     const int cause = errno;
-    fail("cannot read ", path_, ": ", std::generic_category().message(cause));
+    fail("cannot read ", path_, ": ", std::generic_category().message(cause),
+         cause == EMFILE ? "; raise the hard limit with `ulimit -Hn`, or use fewer files" : "");
   }
 
   std::string path_;

@@ -139,4 +139,14 @@ class JsonView {
   std::string origin_;
 };
 
+/// `config.resolved()`, with the file's name in any error.
+template <class Config>
+Config resolved_in(const std::string& path, const Config& config) {
+  try {
+    return config.resolved();
+  } catch (const Error& error) {
+    throw Error(concat(error.what(), " (in ", path, ")"));
+  }
+}
+
 }  // namespace zeropar::detail

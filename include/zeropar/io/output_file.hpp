@@ -79,6 +79,25 @@ inline void rename_path(const std::string& from, const std::string& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) fail_to("rename", concat(from, " to ", to));
 }
 
+/// `path`.1, or the first name like it that is free.
+inline std::string numbered_name(const std::string& path) {
+  int number = 1;
+  while (path_exists(concat(path, ".", number))) ++number;
+  return concat(path, ".", number);
+}
+
+/// Makes room for a new log by renaming the file at `path`, if there is one with any contents.
+/// Returns its new name, or nothing.
+inline std::string set_aside(const std::string& path) {
+  namespace fs = std::filesystem;
+  std::error_code absent;
+  if (!fs::is_regular_file(path, absent) || fs::file_size(path, absent) == 0) return {};
+  const std::string file = fs::canonical(path);
+  std::string name = numbered_name(file);
+  rename_path(file, name);
+  return name;
+}
+
 /// By content, and on the disk when it returns.
 inline void copy_file(const std::string& from, const std::string& to) {
   constexpr Index piece = Index{1} << 20;

@@ -46,7 +46,7 @@ inline TokenLayout text_layout(const File& file) {
   constexpr Index piece = Index{1} << 20;
   constexpr const char* cure =
       "; save text as UTF-8, unpack a compressed file, and name binary token ids *.bin";
-  const std::shared_ptr<void> decoder(::iconv_open("UTF-32LE", "UTF-8"), ::iconv_close);
+  const std::shared_ptr<void> decoder(::iconv_open("WCHAR_T", "UTF-8"), ::iconv_close);
   std::string decoded(to_size(4 * std::min(piece, file.size())), '\0');
   const Index mark = byte_order_mark(file);
   Index zeros = 0;
@@ -69,7 +69,7 @@ inline TokenLayout text_layout(const File& file) {
 /// Whether it reads as 32-bit or 64-bit ids below 2^20. As u16 ids, every second one would then be
 /// below 16 while the others are not, or be 0 while the others are not.
 inline bool could_hold_wide_ids(const File& file) {
-  if (file.size() % 4 != 0) return false;
+  if (file.size() % 4 != 0 && file.size() < 256) return false;  // A long one may be truncated.
   std::uint32_t all_bits = 0;
   for (const std::uint32_t id :
        read_array<std::uint32_t>(file, 0, std::min<Index>(file.size() / 4, 1 << 16)))

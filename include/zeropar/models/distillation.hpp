@@ -57,7 +57,7 @@ class Distillation {
         detail::concat(options.labels, " ", options.kl, " ", options.hidden, " ", options.attention,
                        " at ", options.temperature, ", layers");
     for (const Index layer : options_.teacher_layers) settings += detail::concat(" ", layer);
-    s.compare_across_ranks("distillation", settings);
+    s.compare_across_ranks("distillation", settings, Setting::training);
   }
 
   const Frozen<Teacher>& teacher() const { return teacher_; }

@@ -13,6 +13,9 @@
 
 namespace zeropar::detail {
 
+/// The one folder within a model's that is part of it.
+inline constexpr const char* chat_templates_folder = "additional_chat_templates";
+
 /// Sorted.
 inline std::vector<std::string> names_in(const std::string& folder) {
   std::vector<std::string> names;
@@ -26,12 +29,19 @@ inline std::vector<std::string> names_in(const std::string& folder) {
   return names;
 }
 
+/// The folder is another's.
+struct FolderTaken : Error {
+  using Error::Error;
+};
+
 /// Replaces some files of a folder as a set, and leaves the others alone.
 ///
 /// Several names cannot change at once, so the `key` file, without which the folder does not load,
 /// leaves first and arrives last. Old files wait in a subfolder until the new set is on the disk.
 class FolderUpdate {
  public:
+  static constexpr const char* set_aside = "zeropar-replaced-";
+
   FolderUpdate(std::string folder, std::string key)
       : folder_(std::move(folder)), key_(std::move(key)), lock_(lock(folder_)) {
     remove(drafts);  // of an update that was killed
@@ -67,15 +77,14 @@ class FolderUpdate {
 
  private:
   static constexpr const char* drafts = "zeropar-unfinished";
-  static constexpr const char* set_aside = "zeropar-replaced-";
 
   static Descriptor lock(const std::string& folder) {
     make_folder(folder);
     Descriptor opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     if (opened.value < 0) fail_to("open", folder);
     // Any other failure is a file system without locks.
-    require(::flock(opened.value, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
-            "another export is writing to ", folder);
+    if (::flock(opened.value, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+      throw FolderTaken("zeropar: another export is writing to " + folder);
     return opened;
   }
 
@@ -89,9 +98,12 @@ class FolderUpdate {
   void exchange(const std::string& aside, const std::function<bool(const std::string&)>& stale) {
     const auto retire = [&](const std::string& name) {
       const std::string path = in_folder(name);
-      if (path_exists(path) && !is_folder(path)) move(path, concat(aside, "/", name));
+      if (path_exists(path) && (!is_folder(path) || name == chat_templates_folder))
+        move(path, concat(aside, "/", name));
     };
     retire(key_);
+    // An export of the other kind has the other key.
+    for (const char* key : {"config.json", "adapter_config.json"}) retire(key);
     flush_folder(folder_);
     for (const std::string& name : names_in(folder_)) {
       if (path_exists(draft(name)) || stale(name)) retire(name);

@@ -7,14 +7,15 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "zeropar/comm/rank.hpp"
-#include "zeropar/core/glob.hpp"
 #include "zeropar/core/host_tensor.hpp"
+#include "zeropar/io/checkpoint/lineage.hpp"
 #include "zeropar/io/json_text.hpp"
 #include "zeropar/io/safetensors_writer.hpp"
-#include "zeropar/models/folder_update.hpp"
+#include "zeropar/models/export_owner.hpp"
+#include "zeropar/train/sharded_model.hpp"
 
 namespace zeropar {
 
@@ -27,9 +28,26 @@ struct ExportOptions {
   Index max_file_bytes = 5'000'000'000;
   /// Only the parameters whose names start with this, such as "student.", and without it.
   std::string prefix{};
+  /// Replace whatever model the folder holds, and not only an earlier export of this run.
+  bool overwrite = false;
 };
 
 namespace detail {
+
+template <Backend B>
+Exporter exporter_of(ShardedModel<B>& model) {
+  TrainingState<B>& training = StateAccess::of(model);
+  return {identified(training.lineage()), training.read_step_state().applied_updates};
+}
+
+inline void require_free(const ExportTarget& target, const ExportOptions& options,
+                         const Exporter* exporter) {
+  const std::string obstacle = options.overwrite ? "" : target.obstacle(exporter);
+  if (obstacle.empty()) return;
+  throw FolderTaken(concat("zeropar: ", obstacle,
+                           "; export to another folder, or replace it with --overwrite "
+                           "(ExportOptions::overwrite)"));
+}
 
 /// It leaves nothing behind.
 inline void require_exportable(const std::string& folder, const ExportOptions& options) {
@@ -52,20 +70,6 @@ inline void require_exportable(const std::string& folder, const ExportOptions& o
   ::rmdir(probe.c_str());
 }
 
-inline bool is_weight_file(const std::string& stem, const std::string& name) {
-  return matches_any(
-      {stem + ".safetensors", stem + ".safetensors.index.json", stem + "-*-of-*.safetensors"},
-      name);
-}
-
-inline bool is_tokenizer_file(const std::string& name) {
-  return matches_any(
-      {"tokenizer.json", "tokenizer.model", "tokenizer.model.v*", "tokenizer_config.json",
-       "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
-       "tekken.json", "chat_template.jinja", "chat_template.json"},
-      name);
-}
-
 struct FolderContents {
   std::string config_name;
   boost::json::object config;
@@ -77,8 +81,13 @@ struct FolderContents {
 class FolderWriter {
  public:
   FolderWriter(const FolderContents& contents, const std::string& folder,
-               const ExportOptions& options)
-      : update_(folder, contents.config_name), stem_(contents.stem) {
+               const ExportOptions& options, Exporter exporter)
+      : update_(folder, contents.config_name),
+        folder_(folder),
+        options_(options),
+        exporter_(std::move(exporter)),
+        stem_(contents.stem) {
+    require_free({folder, options.source_folder}, options, &exporter_);
     Index filled = 0;
     for (const TensorHeading& tensor : contents.tensors) {
       if (files_.empty() || tensor.bytes() > options.max_file_bytes - filled) {
@@ -90,7 +99,7 @@ class FolderWriter {
     }
     write_json(contents.config_name, contents.config);
     if (files_.size() > 1) write_index();
-    if (!options.source_folder.empty()) carry_from(options.source_folder);
+    for (const std::string& name : files_to_carry(options.source_folder)) carry(name);
   }
 
   void add(const HostTensor<float>& values) {
@@ -105,10 +114,9 @@ class FolderWriter {
   }
 
   void commit() {
-    // The files of two tokenizers would load as one.
-    update_.commit([&](const std::string& name) {
-      return is_weight_file(stem_, name) || (has_tokenizer_ && is_tokenizer_file(name));
-    });
+    const ExportTarget target(folder_, options_.source_folder);
+    write_json(export_record_name, export_record(exporter_, update_.draft("")));
+    update_.commit([&](const std::string& name) { return target.is_stale(name, exporter_); });
   }
 
  private:
@@ -141,12 +149,13 @@ class FolderWriter {
   }
 
   /// By content, because a folder in the Hugging Face cache holds relative links.
-  void carry_from(const std::string& source) {
-    for (const std::string& name : names_in(source)) {
-      if (!is_tokenizer_file(name) && name != "generation_config.json") continue;
-      has_tokenizer_ = has_tokenizer_ || is_tokenizer_file(name);
-      copy_file(concat(source, "/", name), update_.draft(name));
-    }
+  void carry(const std::string& name) const {
+    const std::string from = concat(options_.source_folder, "/", name);
+    if (!is_folder(from)) return copy_file(from, update_.draft(name));
+    make_folder(update_.draft(name));
+    for (const std::string& inner : names_in(from))
+      copy_file(concat(from, "/", inner), update_.draft(concat(name, "/", inner)));
+    flush_folder(update_.draft(name));
   }
 
   template <class T>
@@ -168,22 +177,28 @@ class FolderWriter {
   static constexpr Index piece = Index{1} << 20;
 
   FolderUpdate update_;
+  std::string folder_;
+  const ExportOptions& options_;
+  Exporter exporter_;
   std::string stem_;
   std::vector<std::vector<TensorHeading>> files_;
   std::optional<SafetensorsWriter> writer_;
   std::size_t file_ = 0;    // being written
   std::size_t tensor_ = 0;  // the next of that file
-  bool has_tokenizer_ = false;
 };
 
 /// Collective. `describe()` runs on rank 0, which alone touches the folder, and `gather(i)` gives
 /// each of its `count` tensors in turn on all. If anything fails, every rank throws that error and
-/// the folder's files are as they were.
+/// the folder's files are as they were. If the folder is another's, the export is first written to
+/// a new folder within it, so that neither model is lost.
 template <Backend B>
-void write_folder(Rank<B>& rank, const std::string& folder, const ExportOptions& options,
+void write_folder(ShardedModel<B>& model, const std::string& folder, const ExportOptions& options,
                   const std::function<FolderContents()>& describe, std::size_t count,
                   const std::function<HostTensor<float>(std::size_t)>& gather) {
+  Rank<B>& rank = model.rank();
+  const Exporter exporter = exporter_of(model);
   std::optional<FolderWriter> writer;
+  std::string refusal;
   const auto on_first_rank = [&](const auto& work) {
     rank.all_or_none("the export", [&] {
       if (rank.index() == 0) work();
@@ -191,7 +206,13 @@ void write_folder(Rank<B>& rank, const std::string& folder, const ExportOptions&
   };
   on_first_rank([&] {
     require_exportable(folder, options);
-    writer.emplace(describe(), folder, options);
+    try {
+      writer.emplace(describe(), folder, options, exporter);
+    } catch (const FolderTaken& taken) {
+      const std::string spare = numbered_name(folder + "/rescued");
+      refusal = concat(taken.what(), ". This export has been written to ", spare, " instead");
+      writer.emplace(describe(), spare, options, exporter);
+    }
   });
   for (std::size_t i = 0; i < count; ++i) {
     const HostTensor<float> values = gather(i);
@@ -200,9 +221,23 @@ void write_folder(Rank<B>& rank, const std::string& folder, const ExportOptions&
   on_first_rank([&] {
     writer->commit();
     writer.reset();  // so that the folder is tidy and unlocked when any rank returns
+    if (!refusal.empty()) throw Error(refusal);
   });
 }
 
 }  // namespace detail
+
+/// Throws if exporting this model to `folder` would replace something that is not an earlier export
+/// of its own run. Call it before training, once any checkpoint is loaded. Collective.
+template <Backend B>
+void check_export_folder(ShardedModel<B>& model, const std::string& folder,
+                         const ExportOptions& options = {}) {
+  const detail::Exporter exporter = detail::exporter_of(model);
+  model.rank().all_or_none("checking the export's folder", [&] {
+    if (model.rank().index() != 0) return;
+    detail::require_exportable(folder, options);
+    detail::require_free({folder, options.source_folder}, options, &exporter);
+  });
+}
 
 }  // namespace zeropar

@@ -143,13 +143,16 @@ struct GptBody {
     }
     s.compare_across_ranks("heads", c.heads);
     s.compare_across_ranks("norm_epsilon", c.norm_epsilon);
-    s.compare_across_ranks("dropout", detail::concat(c.embedding_dropout, ", ", c.attention_dropout,
-                                                     ", ", c.residual_dropout));
-    s.compare_across_ranks("score_scale", c.score_scale(1));
+    s.compare_across_ranks(
+        "dropout",
+        detail::concat(c.embedding_dropout, ", ", c.attention_dropout, ", ", c.residual_dropout),
+        Setting::training);
+    s.compare_across_ranks("scales_by_head_size", c.scales_by_head_size ? "true" : "false");
+    s.compare_across_ranks("scales_by_layer", c.scales_by_layer ? "true" : "false");
     s.compare_across_ranks("attention", c.causal ? "causal" : "not causal");
     s.compare_across_ranks("residual", c.normed_residual ? "normed" : "plain");
-    s.compare_across_ranks("end_of_document", c.end_of_document.value_or(-1));
-    s.compare_across_ranks("unscored_id", c.unscored_id.value_or(-1));
+    s.compare_across_ranks("end_of_document", c.end_of_document.value_or(-1), Setting::training);
+    s.compare_across_ranks("unscored_id", c.unscored_id.value_or(-1), Setting::training);
   }
 
   auto operator()(const auto& tokens) const {
@@ -242,6 +245,10 @@ struct GptClassifier {
 
   /// `classes` is [batch].
   Loss loss(const auto& tokens, const auto& classes, const Documents& packed = {}) const {
+    detail::require(config.classes > 1 && config.single_label,
+                    "GptClassifier: the loss is the cross-entropy, but transformers takes another "
+                    "for a model with one label, or with a problem_type of regression or several "
+                    "labels; take that loss from the scores yourself");
     const auto scores = (*this)(tokens, packed);
     return with_balance(
         cross_entropy(scores, label_last_tokens(classes, tokens, config.padding_id)), tokens);

@@ -37,6 +37,7 @@ struct GptConfig {
   // Of a `GptClassifier`.
   Index classes = 0;
   std::optional<Token> padding_id{};
+  bool single_label = true;  // its `problem_type` is not a regression or one of several labels
 
   /// With the defaults filled in. Throws if the sizes contradict each other.
   GptConfig resolved() const {

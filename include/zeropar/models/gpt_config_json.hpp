@@ -47,14 +47,8 @@ inline ExpertOptions read_experts(const JsonView& json) {
 inline Index read_classes(const JsonView& json) {
   const boost::json::value* kinds = json.find("architectures");
   if (kinds == nullptr || *kinds != boost::json::array{"GPT2ForSequenceClassification"}) return 0;
-  // With one label, transformers does a regression. The other problem types have other losses too.
-  const char* only = "single_label_classification";
-  if (json.text("problem_type", only) != only)
-    json.refuse("problem_type", concat('"', only, "\", whose loss is the cross-entropy"));
-  if (json.find("id2label") == nullptr) return json.integer("num_labels", {2, Index{1} << 24}, 2);
-  const Index classes = std::ssize(json.child("id2label").members());
-  if (classes < 2) json.refuse("id2label", "of two labels or more, since one means a regression");
-  return classes;
+  if (json.find("id2label") == nullptr) return json.integer("num_labels", {1, Index{1} << 24}, 2);
+  return std::ssize(json.child("id2label").members());
 }
 
 inline GptConfig read_gpt_settings(const JsonView& json) {
@@ -102,6 +96,8 @@ inline GptConfig read_gpt_settings(const JsonView& json) {
   c.end_of_document = token_at(json, "eod_token_id", c.vocabulary);
   c.unscored_id = token_at(json, "loss_mask_token_id", c.vocabulary);
   if (c.classes > 0) c.padding_id = token_at(json, "pad_token_id", c.vocabulary);
+  const char* usual = "single_label_classification";
+  c.single_label = c.classes == 0 || json.text("problem_type", usual) == usual;
   return c;
 }
 
@@ -166,13 +162,8 @@ inline boost::json::object gpt_json(const GptConfig& c, const std::string& sourc
 /// defaults. Throws, naming the file, on one that `Gpt` cannot honour.
 inline GptConfig read_gpt_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
-  const boost::json::object object = detail::read_json_object(path);
-  const GptConfig config = detail::read_gpt_settings({object, path});
-  try {
-    return config.resolved();
-  } catch (const Error& error) {
-    throw Error(detail::concat(error.what(), " (in ", path, ")"));
-  }
+  return detail::resolved_in(path,
+                             detail::read_gpt_settings({detail::read_json_object(path), path}));
 }
 
 }  // namespace zeropar

@@ -88,6 +88,13 @@ using LlamaSequenceParallel =
 
 namespace detail {
 
+inline std::string scaling_text(const RotaryScaling& s) {
+  if (s.kind == RotaryScaling::Kind::none) return "none";
+  if (s.kind == RotaryScaling::Kind::linear) return concat("linear by ", s.factor);
+  return concat("llama3 by ", s.factor, ", from ", s.low_frequency_factor, " to ",
+                s.high_frequency_factor, " turns in ", s.original_context, " positions");
+}
+
 template <class ThePlan>
 struct LlamaAttention {
   Planned<ThePlan, "self_attn.q_proj", Linear> q;
@@ -196,15 +203,11 @@ struct Llama {
     s.compare_across_ranks("heads", config.heads);
     s.compare_across_ranks("norm_epsilon", config.norm_epsilon);
     s.compare_across_ranks("rope_theta", config.rope_theta);
-    const RotaryScaling& scaling = config.rope_scaling;
-    s.compare_across_ranks(
-        "rope_scaling",
-        detail::concat("kind ", static_cast<int>(scaling.kind), " with ", scaling.factor, ", ",
-                       scaling.low_frequency_factor, ", ", scaling.high_frequency_factor, ", ",
-                       scaling.original_context));
-    s.compare_across_ranks("attention_dropout", config.attention_dropout);
-    s.compare_across_ranks("residual_dropout", config.residual_dropout);
-    s.compare_across_ranks("end_of_document", config.end_of_document.value_or(-1));
+    s.compare_across_ranks("rope_scaling", detail::scaling_text(config.rope_scaling));
+    s.compare_across_ranks("attention_dropout", config.attention_dropout, Setting::training);
+    s.compare_across_ranks("residual_dropout", config.residual_dropout, Setting::training);
+    s.compare_across_ranks("end_of_document", config.end_of_document.value_or(-1),
+                           Setting::training);
   }
 
   auto operator()(const auto& tokens) const {

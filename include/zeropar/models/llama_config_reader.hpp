@@ -49,9 +49,19 @@ inline void read_rotary(const JsonView& json, LlamaConfig& config) {
   }
 }
 
+/// The `model_type` of a Llama with parts that transformers would leave out in silence. Its config
+/// names the type that it extends in another key.
+inline constexpr const char* extended_llama = "zeropar_llama";
+inline constexpr const char* extended_type_key = "extends_model_type";
+
+inline std::string llama_type(const JsonView& json) {
+  const std::string type = json.text("model_type", "");
+  return type == extended_llama ? json.text(extended_type_key, "llama") : type;
+}
+
 /// Settings that would change the results if they were passed over.
 inline void refuse_other_models(const JsonView& json) {
-  const std::string type = json.text("model_type", "");
+  const std::string type = llama_type(json);
   if (type != "llama" && type != "qwen2" && type != "mistral") {
     json.refuse("model_type", R"("llama", "qwen2" or "mistral")");
   }
@@ -97,15 +107,8 @@ inline void read_relative(const JsonView& json, bool qwen2, LlamaConfig& config)
   }
 }
 
-}  // namespace detail
-
-/// The settings in `folder`/config.json of a Llama, Qwen2 or Mistral, with transformers' defaults
-/// for the optional ones. Throws, naming the file, on one that `Llama` cannot honour.
-inline LlamaConfig read_llama_config(const std::string& folder) {
-  const std::string path = folder + "/config.json";
-  const boost::json::object object = detail::read_json_object(path);
-  const detail::JsonView json(object, path);
-  detail::refuse_other_models(json);
+inline LlamaConfig read_llama_settings(const JsonView& json) {
+  refuse_other_models(json);
 
   constexpr Range sizes{1, (Index{1} << 24) + 1};
   LlamaConfig config{
@@ -127,19 +130,25 @@ inline LlamaConfig read_llama_config(const std::string& folder) {
       .residual_dropout = static_cast<float>(json.fraction("residual_dropout")),
       .learned_positions = json.flag("use_position_embedding"),
       .global_layer = json.flag("use_global_layer")};
-  if (const std::string type = json.text("model_type"); type != "llama") {
-    detail::read_relative(json, type == "qwen2", config);
+  if (const std::string type = llama_type(json); type != "llama") {
+    read_relative(json, type == "qwen2", config);
   }
   if (json.find("pad_token_id") != nullptr) {  // a negative one counts from the end
     const Index id = json.integer("pad_token_id", {-config.vocabulary, config.vocabulary});
     config.padding_id = static_cast<Token>(id < 0 ? id + config.vocabulary : id);
   }
-  detail::read_rotary(json, config);
-  try {
-    return config.resolved();
-  } catch (const Error& error) {
-    throw Error(detail::concat(error.what(), " (in ", path, ")"));
-  }
+  read_rotary(json, config);
+  return config;
+}
+
+}  // namespace detail
+
+/// The settings in `folder`/config.json of a Llama, Qwen2 or Mistral, with transformers' defaults
+/// for the optional ones. Throws, naming the file, on one that `Llama` cannot honour.
+inline LlamaConfig read_llama_config(const std::string& folder) {
+  const std::string path = folder + "/config.json";
+  return detail::resolved_in(path,
+                             detail::read_llama_settings({detail::read_json_object(path), path}));
 }
 
 }  // namespace zeropar

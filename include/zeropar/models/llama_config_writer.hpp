@@ -109,7 +109,7 @@ inline boost::json::object llama_json(const LlamaConfig& config, const std::stri
   } else {
     const std::string path = source_folder + "/config.json";
     json = read_json_object(path);
-    source_type = JsonView(json, path).text("model_type");
+    source_type = llama_type(JsonView(json, path));
   }
   const std::string type = model_type_of(config, source_type);
   boost::json::object before;
@@ -119,6 +119,13 @@ inline boost::json::object llama_json(const LlamaConfig& config, const std::stri
     before.clear();
   }
   update_settings(json, before, settings_json(config, type));
+  if (config.learned_positions || config.global_layer) {
+    json["model_type"] = extended_llama;
+    json[extended_type_key] = type;
+    json.erase("architectures");
+    return json;
+  }
+  json.erase(extended_type_key);
   json["model_type"] = type;
   json["architectures"].emplace_array().emplace_back(type == "llama"   ? "LlamaForCausalLM"
                                                      : type == "qwen2" ? "Qwen2ForCausalLM"

@@ -11,19 +11,18 @@ namespace zeropar {
 /// Of any model that has a folder format.
 using ModelConfig = std::variant<LlamaConfig, GptConfig>;
 
-/// By the `model_type` in `folder`/config.json. Throws, with those it knows, on any other.
-inline ModelConfig read_model_config(const std::string& folder) {
-  const std::string path = folder + "/config.json";
-  const boost::json::object object = detail::read_json_object(path);
-  const detail::JsonView json(object, path);
-  const std::string type = json.text("model_type", "");
-  if (type == "gpt2" || type == "gpt" || type == "pangu") return read_gpt_config(folder);
+namespace detail {
+
+/// `origin` names the text in errors.
+inline ModelConfig model_config_of(const boost::json::object& object, const std::string& origin) {
+  const JsonView json(object, origin);
+  const std::string type = llama_type(json);
+  if (type == "gpt2" || type == "gpt" || type == "pangu")
+    return resolved_in(origin, read_gpt_settings(json));
   if (type != "llama" && type != "qwen2" && type != "mistral")
     json.refuse("model_type", R"("llama", "qwen2", "mistral", "gpt2", "gpt" or "pangu")");
-  return read_llama_config(folder);
+  return resolved_in(origin, read_llama_settings(json));
 }
-
-namespace detail {
 
 /// The config.json of `source_folder` brought up to date, or a new one if that is empty.
 inline boost::json::object model_json(const ModelConfig& config, DType dtype,
@@ -40,4 +39,11 @@ inline boost::json::object model_json(const ModelConfig& config, DType dtype,
 }
 
 }  // namespace detail
+
+/// By the `model_type` in `folder`/config.json. Throws, with those it knows, on any other.
+inline ModelConfig read_model_config(const std::string& folder) {
+  const std::string path = folder + "/config.json";
+  return detail::model_config_of(detail::read_json_object(path), path);
+}
+
 }  // namespace zeropar

@@ -29,12 +29,14 @@ HostTensor<float> gather_stored(ShardedModel<B>& model, const StoredTensor& tens
 
 }  // namespace detail
 
-/// Throws what `export_model` can be seen to throw before training: the folder cannot be written or
-/// is the source, or transformers has no such Llama. Not collective, and leaves nothing behind.
+/// Throws what `export_model` can be seen to throw before training: the folder cannot be written,
+/// is the source or holds a model that is no export, or transformers has no such Llama. Not
+/// collective, and leaves nothing behind.
 inline void check_model_export(const ModelConfig& config, const std::string& folder,
                                const ExportOptions& options = {}) {
   detail::model_json(config, DType::fp32, options.source_folder);
   detail::require_exportable(folder, options);
+  detail::require_free({folder, options.source_folder}, options, nullptr);
 }
 
 /// Writes the `Llama` or `Gpt` of `config` as a Hugging Face folder, with any adapters merged in.
@@ -54,7 +56,7 @@ void export_model(ShardedModel<B>& model, const ModelConfig& config, const std::
       contents.tensors.push_back({tensor.name, tensor.shape(), dtype});
     return contents;
   };
-  detail::write_folder(model.rank(), folder, options, describe, tensors.size(),
+  detail::write_folder(model, folder, options, describe, tensors.size(),
                        [&](std::size_t i) { return detail::gather_stored(model, tensors[i]); });
 }
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "zeropar/models/folder_writer.hpp"
+#include "zeropar/models/adapter_base.hpp"
 #include "zeropar/models/peft_import.hpp"
 #include "zeropar/train/adapters.hpp"
 
@@ -158,13 +158,14 @@ void check_adapter_export(ShardedModel<B>& model, const ExportOptions& options =
 }
 
 /// Writes the adapters, and whatever else was trained, as a PEFT folder. It is collective, and
-/// fails, as `export_model` does.
+/// fails, as `export_model` does. It also throws what `check_adapter_base` does.
 template <Backend B>
 void export_adapter(ShardedModel<B>& model, const std::string& folder, ExportOptions options = {}) {
   options.max_file_bytes = std::numeric_limits<Index>::max();  // PEFT reads one file
   const detail::peft::Contents<B> contents(model, options);
+  check_adapter_base(model, options);
   detail::write_folder(
-      model.rank(), folder, options, [&] { return contents.describe(); }, contents.count(),
+      model, folder, options, [&] { return contents.describe(); }, contents.count(),
       [&](std::size_t i) { return contents.gather(i); });
 }
 

@@ -34,7 +34,7 @@ class EmbeddingParameters {
     require(padding_id_.value_or(0) >= 0 && padding_id_.value_or(0) < vocabulary, scope.path(),
             ": the padding id ", padding_id_.value_or(0), " is outside the vocabulary of ",
             vocabulary);
-    scope.compare_across_ranks("padding_id", padding_id_.value_or(-1));
+    scope.compare_across_ranks("padding_id", padding_id_.value_or(-1), Setting::training);
     weight_ = scope.parameter("weight", {vocabulary, hidden}, options.init, placement);
   }
 

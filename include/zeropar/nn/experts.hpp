@@ -31,10 +31,13 @@ class Experts {
     for (Index e = 0; e < options.count; ++e)
       experts_.emplace_back((scope / "experts").expert(e, options.count), arguments...);
     const ExpertOptions& o = options_;
+    scope.compare_across_ranks("gate", o.gate);
+    scope.compare_across_ranks("top_k", *o.top_k);
     scope.compare_across_ranks(
-        "gate", detail::concat(o.gate, o.noisy ? " with" : " without", " noise, top ", *o.top_k,
-                               ", capacity ", *o.capacity, " and ", *o.evaluation_capacity,
-                               ", balance ", o.balance_weight));
+        "routing",
+        detail::concat(o.noisy ? "with" : "without", " noise, capacity ", *o.capacity, " and ",
+                       *o.evaluation_capacity, ", balance ", o.balance_weight),
+        Setting::training);
     if (o.capacity == 0.0F || (scope.is_frozen() && o.evaluation_capacity == 0.0F)) {
       scope.forbid_capture(
           "experts that drop no token read their loads on the host; give them a capacity");

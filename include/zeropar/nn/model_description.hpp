@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <deque>
 #include <map>
 #include <optional>
@@ -15,7 +16,22 @@
 #include "zeropar/tensor/region.hpp"
 #include "zeropar/tensor/sequence_split.hpp"
 
+namespace zeropar {
+
+/// What a setting of a model decides.
+enum class Setting : std::uint8_t {
+  function,  // what the weights compute, so a checkpoint loads only if it is the same
+  training,  // only how they are trained, as a dropout rate does
+};
+
+}  // namespace zeropar
+
 namespace zeropar::detail {
+
+struct SettingRecord {
+  std::string name, value;
+  Setting kind;
+};
 
 struct RuleInfo {
   std::string_view pattern;
@@ -61,8 +77,8 @@ class ModelDescription {
   const char*& why_not_capturable() { return why_not_capturable_; }
   const char* why_not_capturable() const { return why_not_capturable_; }
   const std::vector<ParameterUse>& uses() const { return uses_; }
-  std::vector<std::string>& settings() { return settings_; }
-  const std::vector<std::string>& settings() const { return settings_; }
+  std::vector<SettingRecord>& settings() { return settings_; }
+  const std::vector<SettingRecord>& settings() const { return settings_; }
 
   ParameterRecord& declare(const std::string& name, const std::string& unit, const Shape& shape,
                            Init init, Placement placement, Index segments) {
@@ -183,7 +199,7 @@ class ModelDescription {
   std::deque<ParameterRecord> parameters_;
   std::deque<BlockRecord> blocks_;
   std::vector<ParameterUse> uses_;
-  std::vector<std::string> settings_;
+  std::vector<SettingRecord> settings_;
   Index time_ = 0, elements_ = 0;
   bool in_block_ = false;
   std::map<std::string, int, std::less<>> indices_;

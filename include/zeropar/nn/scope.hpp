@@ -57,10 +57,12 @@ class Scope {
     return parameter;
   }
 
-  /// Has the ranks compare a setting that no parameter shows, such as a dropout rate.
+  /// Has the ranks compare a setting that no parameter shows, such as a number of heads. Unless
+  /// it is only for training, checkpoints store it, and load only into a model that has the same.
   template <class Value>
-  void compare_across_ranks(std::string_view name, const Value& value) const {
-    model_->settings().push_back(detail::concat(name_of(name), " = ", value));
+  void compare_across_ranks(std::string_view name, const Value& value,
+                            Setting kind = Setting::function) const {
+    model_->settings().push_back({name_of(name), detail::concat(value), kind});
   }
 
   /// Makes everything declared below one ZeRO unit. Elsewhere each scope is a unit of its own.

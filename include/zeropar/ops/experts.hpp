@@ -161,6 +161,25 @@ class Dispatch {
   bool trains_ = false;
 };
 
+/// Removes the taps of one kind, and gives their mean and their common `factor`.
+template <Backend B>
+std::optional<Loss> take_mean(Context<B>& context, Tap::Kind kind, float& factor) {
+  std::optional<Scalar<B>> total;
+  Index count = 0;
+  for (const Tap& tap : context.taps()) {
+    if (tap.kind != kind) continue;
+    require(!total || tap.factor == factor, "with_balance: one layer's balance_weight is ", factor,
+            " and another's ", tap.factor);
+    const Scalar<B> own(context, {}, tap.value, tap.node);
+    total = total ? *total + own : own;
+    count += tap.count;
+    factor = tap.factor;
+  }
+  if (!total) return std::nullopt;
+  std::erase_if(context.taps(), [&](const Tap& tap) { return tap.kind == kind; });
+  return sum_loss(*total, static_cast<float>(count));
+}
+
 }  // namespace detail
 
 /// Each token of x[batch, seq, hidden] as the weighted sum of its experts' outputs, by the gate's
@@ -183,6 +202,10 @@ Tensor<B, T, Replicate> mixture(const Tensor<B, T, Replicate>& x,
     tap.factor = options.balance_weight;
     tap.count = x.shape()[0];
   }
+  if (router.slots() > 0 && context.watch().balances) {
+    detail::tap(router.dropped(), detail::Tap::Kind::dropped, 0).count =
+        x.shape().before(feature) * router.routing().top_k;
+  }
   detail::Dispatch<B, T> dispatch(x, router);
   const bool outside = std::exchange(context.noise().cursor().in_expert, true);
   for (Index e = dispatch.own_experts().begin; e < dispatch.own_experts().end; ++e) {
@@ -194,32 +217,19 @@ Tensor<B, T, Replicate> mixture(const Tensor<B, T, Replicate>& x,
 }
 
 /// `loss`, plus the balance loss of all mixtures that have run so far: its mean over them and their
-/// sequences, times their `balance_weight`. It is also reported, as "balance". With no such mixture
-/// this is `loss`. `x` is any tensor or ids of the micro-batch. Throws if their weights differ.
+/// sequences, times their `balance_weight`. It is also reported, as "balance", and the share of the
+/// tokens' choices that found their expert full as "dropped". With no such mixture this is `loss`.
+/// `x` is any tensor or ids of the micro-batch. Throws if their weights differ.
 template <class X>
 Loss with_balance(const Loss& loss, const X& x) {
-  return [&]<Backend B>(Context<B>& context) {
-    const auto is_balance = [](const detail::Tap& tap) {
-      return tap.kind == detail::Tap::Kind::balance;
-    };
-    std::optional<Scalar<B>> total;
-    Index sequences = 0;
-    float weight = 0.0F;
-    for (const detail::Tap& tap : context.taps()) {
-      if (!is_balance(tap)) continue;
-      detail::require(!total || tap.factor == weight,
-                      "with_balance: one layer's balance_weight is ", weight, " and another's ",
-                      tap.factor);
-      const Scalar<B> own(context, {}, tap.value, tap.node);
-      total = total ? *total + own : own;
-      sequences += tap.count;
-      weight = tap.factor;
-    }
-    if (!total) return loss;
-    std::erase_if(context.taps(), is_balance);
-    const Loss balance = sum_loss(*total, static_cast<float>(sequences));
-    return (loss + (weight * balance)).with("balance", balance);
-  }(x.context());
+  using Kind = detail::Tap::Kind;
+  Loss result = loss;
+  float weight = 0.0F;
+  if (const std::optional<Loss> balance = detail::take_mean(x.context(), Kind::balance, weight))
+    result = (result + (weight * *balance)).with("balance", *balance);
+  if (const std::optional<Loss> dropped = detail::take_mean(x.context(), Kind::dropped, weight))
+    result = result.with("dropped", *dropped);
+  return result;
 }
 
 }  // namespace zeropar

@@ -27,8 +27,11 @@ struct StatisticTerm {
 
   std::array<char, max_name + 1> name{};  // in place, so that a step allocates nothing
   int part = 0;                           // among the terms of this name
-  Buffer sum, weight;                     // both empty if it is absent, or another chunk's
+  Buffer sum, weight;                     // both empty if it is another chunk's
   float factor = 1.0F;                    // of the sum; with a weight alone, the value itself
+  bool absent = false;                    // the host had no value this time
+
+  kernels::HostNumber number() const { return {factor, absent ? 0 : 1}; }
 };
 
 }  // namespace detail
@@ -63,8 +66,8 @@ class Loss {
   /// rank must name the same statistics in the same order; one that has no value passes `nullopt`.
   Loss with(std::string_view name, std::optional<double> value) const {
     Loss result = *this;
-    result.add({spelled(name), 0, Buffer(), value && terms_[0].sum ? terms_[0].weight : Buffer(),
-                static_cast<float>(value.value_or(0.0))});
+    result.add({spelled(name), 0, Buffer(), terms_[0].sum ? terms_[0].weight : Buffer(),
+                static_cast<float>(value.value_or(0.0)), !value});
     return result;
   }
 

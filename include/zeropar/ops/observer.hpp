@@ -40,7 +40,7 @@ class Observer {
     context_.watch() = {&list_, 0, 0, outside.balances};
     auto result = forward();
     context_.watch() = outside;
-    const auto is_ours = [](const detail::Tap& tap) { return tap.kind != Kind::balance; };
+    const auto is_ours = [](const detail::Tap& tap) { return tap.kind < Kind::balance; };
     std::copy_if(all.begin() + earlier, all.end(), std::back_inserter(taps_), is_ours);
     all.erase(std::remove_if(all.begin() + earlier, all.end(), is_ours), all.end());
     return result;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <variant>
 
@@ -126,11 +127,30 @@ UpdateRule<B> update_rule(const Sgd& o) {
   return rule;
 }
 
+/// All that checkpoints of format 1 say of a rule that has no name.
+inline constexpr std::string_view unnamed_rule = "CustomOptimizer";
+
+/// Such a rule goes by its type, which g++ and clang spell alike but for anonymous namespaces.
+template <class Rule>
+const char* name_by_type() {
+  const std::string_view signature = __PRETTY_FUNCTION__;
+  static const std::string name = [&] {
+    const std::size_t start = signature.find("Rule = ") + 7;
+    std::string type(signature.substr(start, signature.rfind(']') - start));
+    for (const std::string_view scope : {"{anonymous}::", "(anonymous namespace)::"}) {
+      for (std::size_t at = 0; (at = type.find(scope)) != std::string::npos;)
+        type.erase(at, scope.size());
+    }
+    return concat(unnamed_rule, "<", type, ">");
+  }();
+  return name.c_str();
+}
+
 template <Backend B, class Rule>
 UpdateRule<B> update_rule(const CustomOptimizer<Rule>& o) {
   static_assert(std::is_trivially_copyable_v<Rule>,
                 "zeropar: an update rule is copied to the device, so it must be a plain struct");
-  const char* name = "CustomOptimizer";
+  const char* name = name_by_type<Rule>();
   if constexpr (requires { Rule::name; }) name = Rule::name;
   return erase_rule<B>(name, o, rules::Lanewise<Rule>{o.rule});
 }

@@ -22,7 +22,7 @@ namespace detail {
 
 /// A tensor, with its type as values.
 struct Tap {
-  enum class Kind : std::uint8_t { state, queries, keys, balance };
+  enum class Kind : std::uint8_t { state, queries, keys, balance, dropped };
 
   Kind kind;
   Index ordinal;
@@ -34,7 +34,7 @@ struct Tap {
   NodeRef node;
 
   float factor = 1.0F;  // of an attention's scores, or of a balance loss
-  Index count = 0;      // the head size, or the samples of a balance loss
+  Index count = 0;      // the head size, a balance loss's samples, or the choices that were made
   bool causal = false;
   Buffer spans{};  // of an attention's documents
 };

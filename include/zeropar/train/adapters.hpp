@@ -115,6 +115,8 @@ void start_pissa(ShardedModel<B>& model) {
   for (const detail::AdaptedLayer& layer : model.adapted_layers())
     detail::require_own_weight(layer, "start");
   Rank<B>& rank = model.rank();
+  // The model still computes what the weights that it started from do.
+  const auto start = detail::StateAccess::of(model).lineage().start;
   for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
     const detail::Adapter& adapter = layer.adapter;
     HostTensor<float> weight = model.weights(layer.weight->name);
@@ -138,6 +140,7 @@ void start_pissa(ShardedModel<B>& model) {
     for (const Parameter up : std::array{adapter.up, layer.first_up})
       model.assign(up->name, top.up);
   }
+  detail::StateAccess::of(model).lineage().start = start;
   awaited = false;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <filesystem>
 // From a DeepSpeed config to an engine's settings. docs/deepspeed.md is the manual.
 
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -58,24 +58,16 @@ inline void resolve_batch(Worksheet& sheet, const deepspeed::Caller& caller,
           " data-parallel ranks is ", micro * count * dp);
 }
 
-}  // namespace detail::ds
-
-namespace deepspeed {
-
-/// Throws on a value of the wrong type, a contradiction, or a setting that cannot be honoured and
-/// would change the results or the memory needed. It needs no rank, so call it before `launch`.
-inline Settings resolve(const Config& config, const Caller& caller = {}) {
-  namespace ds = detail::ds;
-  ds::Worksheet sheet(config);
-  Settings settings;
+inline deepspeed::Settings resolve_sheet(Worksheet& sheet, const deepspeed::Caller& caller) {
+  deepspeed::Settings settings;
   EngineOptions& options = settings.options;
   options = caller.options;
-  settings.mesh = ds::resolve_mesh(sheet, caller.mesh);
-  options.zero_stage = ds::ZeroBlock(sheet, options.zero).resolve(caller);
-  ds::resolve_precision(sheet, caller, settings);
-  ds::resolve_batch(sheet, caller, settings);
-  settings.optimizer = ds::OptimizerBlock(sheet, caller).resolve();
-  options.lr_schedule = ds::SchedulerBlock(sheet, caller, settings.global_batch).resolve();
+  settings.mesh = resolve_mesh(sheet, caller.mesh);
+  options.zero_stage = ZeroBlock(sheet, options.zero).resolve(caller);
+  resolve_precision(sheet, caller, settings);
+  resolve_batch(sheet, caller, settings);
+  settings.optimizer = OptimizerBlock(sheet, caller).resolve();
+  options.lr_schedule = SchedulerBlock(sheet, caller, settings.global_batch).resolve();
   options.clip = static_cast<float>(sheet.decide("gradient_clipping", 1.0, caller.clip));
   settings.steps_per_print = sheet.given<Index>("steps_per_print");
   if (sheet.given<bool>("tensorboard.enabled").value_or(false)) {
@@ -84,11 +76,32 @@ inline Settings resolve(const Config& config, const Caller& caller = {}) {
     settings.tensorboard = std::filesystem::path(folder.empty() ? "runs" : folder) / job;
   }
 
-  const bool recomputes = sheet.provide(ds::need::recompute, options.recompute.region.has_value());
-  sheet.provide(ds::need::recompute_on_tp, recomputes && settings.mesh.tp > 1);
-  sheet.provide(ds::need::pipeline, settings.mesh.pp > 1);
+  const bool recomputes = sheet.provide(need::recompute, options.recompute.region.has_value());
+  sheet.provide(need::recompute_on_tp, recomputes && settings.mesh.tp > 1);
+  sheet.provide(need::pipeline, settings.mesh.pp > 1);
   settings.warnings = sheet.review();
   settings.json = sheet.json();
+  settings.values = sheet.values();
+  return settings;
+}
+
+}  // namespace detail::ds
+
+namespace deepspeed {
+
+/// Throws on a value of the wrong type, a key that DeepSpeed would refuse, a contradiction, or a
+/// setting that cannot be honoured and would change the results or the memory needed. It needs no
+/// rank, so call it before `launch`.
+inline Settings resolve(const Config& config, const Caller& caller = {}) {
+  detail::ds::Worksheet sheet(config);
+  Settings settings;
+  try {
+    settings = detail::ds::resolve_sheet(sheet, caller);
+  } catch (const Error&) {
+    sheet.throw_refusals();  // A refused value may be the cause.
+    throw;
+  }
+  sheet.throw_refusals();
   return settings;
 }
 

@@ -3,6 +3,7 @@
 // An engine's state as a checkpoint sees it: whole tensors by name, of which a rank has pieces.
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -20,6 +21,23 @@ inline Range saved_elements(const OwnedPiece& owned) {
   return counted.empty() ? Range{} : Range{first, first + counted.size()};
 }
 
+/// What decides the model's function, beside its weights.
+inline std::map<std::string, std::string> defining_settings(const ModelDescription& model) {
+  std::map<std::string, std::string> all;
+  for (const SettingRecord& setting : model.settings()) {
+    if (setting.kind != Setting::function) continue;
+    std::string& value = all[setting.name];
+    value += concat(value.empty() ? "" : ", ", setting.value);
+  }
+  if (const std::optional<LoraOptions>& lora = model.lora()) {
+    all["LoRA rank"] = concat(lora->rank);
+    if (lora->mora) return all;  // It has no scale.
+    all["LoRA alpha"] = concat(lora->alpha);
+    all["LoRA rslora"] = lora->rank_stabilized ? "true" : "false";
+  }
+  return all;
+}
+
 template <Backend B>
 class EngineArrays {
  public:
@@ -31,19 +49,23 @@ class EngineArrays {
 
   /// This rank's part of a checkpoint. Each element is written by one rank, however it is
   /// replicated. The arrays read the engine's memory, and the streams must be idle.
-  Manifest describe(const RunPosition& position, std::vector<ShardArray>& arrays) const {
+  Manifest describe(const RunPosition& position, bool with_frozen,
+                    std::vector<ShardArray>& arrays) const {
     Manifest own{position, counters(), plan_ != nullptr ? plan_->rule().name : "",
                  concat(rank_.mesh(), ",shards=", state_.setup().sharding.shards.size())};
+    own.history = training_.lineage();
+    own.settings = defining_settings(training_.model());
     const auto staging = std::make_shared<std::vector<float>>();
     for (const ParameterRecord& record : training_.model().parameters()) {
       if (!record.held || record.stages.front() != rank_.index(Axis::pp)) continue;
+      if (!record.trainable && !with_frozen) continue;
       const OwnedPiece owned = state_.partition().owned_piece(record);
       const Range range = owned.counted();
       if (range.empty() || (!owned.flat.split && rank_.index(Axis::tp) != 0)) continue;
       const SavedPiece piece{rank_.index(), record.split_dim ? record.split : Range{0, 1},
                              saved_elements(owned)};
-      own.parameters[record.name] = {
-          record.shape, record.split_dim, arrays_of(record), {piece}, record.segments};
+      own.parameters[record.name] = {record.shape, record.split_dim, arrays_of(record),
+                                     {piece},      record.segments,  !record.trainable};
       for (int array = 0; array < arrays_of(record); ++array) {
         const Held held = held_array(owned.flat, array);
         const auto view = [&rank = rank_, held, range, staging](Index at,
@@ -67,6 +89,12 @@ class EngineArrays {
     const char* foreign = " describes another model's checkpoint: ";
     const char* cure = "; construct the model as it was saved, or use another folder";
     const ModelDescription& model = training_.model();
+    for (const auto& [name, value] : defining_settings(model)) {
+      const auto found = saved.settings.find(name);
+      if (found == saved.settings.end()) continue;
+      require(found->second == value, path, foreign, "its ", name, " is ", found->second, ", not ",
+              value, cure);
+    }
     for (const auto& entry : saved.parameters) {
       require(model.has(entry.first), path, foreign, "it has the unexpected parameter ",
               entry.first, cure);
@@ -84,8 +112,8 @@ class EngineArrays {
       require(found->second.shape == record.shape, path, foreign, "its ", record.name, " is ",
               found->second.shape, ", not ", record.shape, cure);
       if (!with_optimizer || !record.trainable) continue;
-      require(saved.optimizer == plan_->rule().name && found->second.arrays == arrays_of(record),
-              path, " has ", found->second.arrays - 1, " states of ",
+      require(has_rule_of(saved) && found->second.arrays == arrays_of(record), path, " has ",
+              found->second.arrays - 1, " states of ",
               saved.optimizer.empty() ? "no optimizer" : saved.optimizer, " for ", record.name,
               ", but this run needs ", arrays_of(record) - 1, " of ", plan_->rule().name,
               "; load the weights alone");
@@ -143,6 +171,7 @@ class EngineArrays {
     kernels::StepState step = training_.read_step_state();
     step.applied_updates = saved.applied_updates;
     step.attempted_steps = saved.attempted_steps;
+    step.steps_stuck = 0;
     if (saved.loss_scale && training_.loss_scale().dynamic) {
       step.next_loss_scale = std::max(*saved.loss_scale, training_.loss_scale().minimum);
       step.clean_steps = saved.clean_steps;
@@ -154,6 +183,12 @@ class EngineArrays {
   bool has_optimizer() const { return plan_ != nullptr; }
 
  private:
+  bool has_rule_of(const Manifest& saved) const {
+    const std::string_view name = plan_->rule().name;
+    return saved.optimizer == name ||
+           (saved.format == 1 && saved.optimizer == unnamed_rule && name.starts_with(unnamed_rule));
+  }
+
   int arrays_of(const ParameterRecord& record) const {
     return 1 + (plan_ != nullptr && record.trainable ? plan_->rule().states : 0);
   }

@@ -96,6 +96,7 @@ inline void state_settings(Agreement& all, const EngineOptions& options) {
             scale.window, scale.grows_late ? " + 1" : "", ", hysteresis ", scale.hysteresis,
             scale.consecutive_hysteresis ? " in a row" : "", ", factor ", scale.factor,
             ", minimum ", scale.minimum, ")");
+  all.state("a limit of ", options.max_skipped, " skipped steps");
   all.state(options.lr_schedule ? "a rate schedule" : "no rate schedule");
   if (const auto& lora = options.lora) {
     all.state("LoRA with a scale of ", lora->scale(), " and dropout of ", lora->dropout,
@@ -117,7 +118,8 @@ inline void state_model(Agreement& all, const ModelDescription& model) {
     all.state("the block ", block.name, " in chunk ", block.chunk, ", recomputing ",
               block.recomputed);
   }
-  for (const std::string& setting : model.settings()) all.state(setting);
+  for (const SettingRecord& setting : model.settings())
+    all.state(setting.name, " = ", setting.value);
 }
 
 inline void state_schedule(Agreement& all, const PipelineSchedule& schedule) {

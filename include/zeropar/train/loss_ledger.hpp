@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "zeropar/comm/lane.hpp"
@@ -31,11 +32,14 @@ class LossLedger {
 
   void add_weights(const Loss& loss) { add(loss, &LossTerm::weight, totals()->weights); }
 
-  void add_sums(const Loss& loss) {
-    if (!loss.late()) return tally(loss);
+  /// While a step is captured: where each replay finds its statistics' numbers, by micro-batch.
+  void read_numbers_at(const kernels::HostNumber* numbers) { numbers_ = numbers; }
+
+  void add_sums(const Loss& loss, int micro = 0) {
+    if (!loss.late()) return tally(loss, micro);
     // Named now, so that the order is that of a stage which has no sums to wait for.
     for (const StatisticTerm& term : loss.statistics()) slot_of(term);
-    late_.push_back(loss);
+    late_.emplace_back(loss, micro);
   }
 
   /// Of every statistic so far. A new one makes a new list, so that reports can share this.
@@ -81,7 +85,7 @@ class LossLedger {
 
   /// Totals the sums, perhaps with the parts of the gradient norm, and writes the loss to `state`.
   void close(kernels::StepState* state, bool with_norm) {
-    for (const Loss& loss : late_) tally(loss);
+    for (const auto& [loss, micro] : late_) tally(loss, micro);
     late_.clear();
     if (!names_->empty()) {
       rank_.stream().run(kernels::Fill{&totals()->names.low, 1, digest_.low});
@@ -114,13 +118,16 @@ class LossLedger {
     }
   }
 
-  void tally(const Loss& loss) {
+  void tally(const Loss& loss, int micro) {
     add(loss, &LossTerm::sum, totals()->sums);
+    Index place = Index{micro} * kernels::max_statistic_terms;
     for (const StatisticTerm& term : loss.statistics()) {
       kernels::Tally* slot = &totals()->statistics[0] + slot_of(term);
+      const kernels::HostNumber* refreshed = numbers_ != nullptr ? numbers_ + place : nullptr;
+      ++place;
       if (!term.weight) continue;
       rank_.stream().run(kernels::AddToTally{
-          {}, slot, term.sum.data<float>(), term.weight.data<float>(), term.factor});
+          {}, slot, term.sum.data<float>(), term.weight.data<float>(), term.number(), refreshed});
     }
   }
 
@@ -164,7 +171,8 @@ class LossLedger {
   Rank<B>& rank_;
   Buffer totals_, running_;
   int passes_ = 0;
-  std::vector<Loss> late_;
+  std::vector<std::pair<Loss, int>> late_;
+  const kernels::HostNumber* numbers_ = nullptr;
   kernels::FinishLoss finish_{};
   SharedNames names_ = std::make_shared<const std::vector<std::string>>();
   kernels::NameDigest digest_{};

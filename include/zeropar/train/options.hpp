@@ -45,6 +45,9 @@ struct EngineOptions {
   /// If set, it takes the place of the optimizer's `lr`.
   LrSchedule lr_schedule{};
   std::optional<LoraOptions> lora{};
+  /// So many skipped steps in a row are an error; 0 is no limit. Under a dynamic loss scale only
+  /// those at its minimum count. A `Trainer` applies its own limit instead.
+  Index max_skipped = 10;
 };
 
 namespace detail {

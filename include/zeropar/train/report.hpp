@@ -92,8 +92,18 @@ class Reporter {
     return StepReport(transfer.slot);
   }
 
+  /// To be asked after each step's report. A GPU's host must not wait for that step, so it only
+  /// looks now and then, at the oldest report that it has, and otherwise answers 0.
+  Index steps_stuck() {
+    if constexpr (DryBackend<B>) return 0;
+    if (!B::is_host && ++steps_ % steps_between_looks != 0) return 0;
+    const Index place = (reports_ - (B::is_host ? 1 : ring)) % ring;
+    return transfers_[to_size(place)].slot->get().steps_stuck;
+  }
+
  private:
   static constexpr Index ring = 8;
+  static constexpr Index steps_between_looks = 32;
   static constexpr Index bytes = bytes_of<kernels::StepState>;
 
   struct Transfer {
@@ -118,7 +128,7 @@ class Reporter {
   Rank<B>& rank_;
   kernels::StepState* pinned_;
   std::deque<Transfer> transfers_;
-  Index reports_ = 0;
+  Index reports_ = 0, steps_ = 0;
 };
 
 }  // namespace detail

@@ -107,12 +107,10 @@ class Runner : public TrainingState<B> {
     this->update();
   }
 
-  /// Throws what `train` would about the batch, without touching the device.
-  void check(const StagedBatch<B>& batch, const LossFunction& loss_of) {
-    for (int micro = 0; micro < this->micro_batches(); ++micro) {
-      context_.begin_forward(Pass::check);
-      call(loss_of, batch, micro, true);
-    }
+  /// Throws what `train` would about a micro-batch, without touching the device.
+  Loss check(const StagedBatch<B>& batch, const LossFunction& loss_of, int micro) {
+    context_.begin_forward(Pass::check);
+    return call(loss_of, batch, micro, true);
   }
 
   /// The user's function on one micro-batch, within a forward pass that has begun.
@@ -183,7 +181,7 @@ class Runner : public TrainingState<B> {
         ledger.add_weights(loss);
         ledger.share_weights();
       }
-      ledger.add_sums(loss);
+      ledger.add_sums(loss, micro);
       if (training) ledger.seed(loss, context_, this->step_state());
     };
     storage().begin_step(training);
@@ -235,7 +233,7 @@ StepReport Runner<B>::step(std::span<const HostField> fields, const LossFunction
     this->rates().before_step();
     train(batch_, loss_of);
   });
-  return this->report();
+  return this->report_step();
 }
 
 /// Shared, so that its destructor too is compiled only here.

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "zeropar/train/borrowed/caller_writes.hpp"
 #include "zeropar/train/borrowed/first_values.hpp"
 #include "zeropar/train/borrowed/gradient_intake.hpp"
 #include "zeropar/zero/borrowed_weights.hpp"
@@ -80,6 +81,7 @@ class ShardedOptimizer {
   StepReport step() {
     require_released("step");
     end_backward();
+    detail::adopt_caller_writes(rank(), parts_->training->state());
     return parts_->training->close_step();
   }
 
@@ -204,6 +206,7 @@ class ShardedOptimizer {
     require_released(action);
     parts_->training->require_between_steps(action);
     parts_->training->forget_copies();
+    detail::adopt_caller_writes(rank(), parts_->training->state());
     return *parts_->training;
   }
 

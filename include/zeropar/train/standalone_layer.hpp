@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -151,6 +152,10 @@ class StandaloneLayer {
   /// among those made on the rank.
   void set_seed(std::uint64_t seed) { parts_->seed = seed; }
 
+  /// Where this rank's rows start among those of all dp ranks, on which dropout's masks depend. By
+  /// default all ranks are taken to have equally many.
+  void set_first_row(Index row) { parts_->first_row = row; }
+
  private:
   struct Parts {
     template <class... Arguments>
@@ -173,6 +178,7 @@ class StandaloneLayer {
     detail::BoundParameters<B> store;
     Buffer counters;
     std::uint64_t seed;
+    std::optional<Index> first_row;
     std::uint32_t draws = 0;
     Context<B> context;
   };
@@ -197,9 +203,9 @@ class StandaloneLayer {
     }
     Context<B>& context = p.context;
     context.begin_forward(pass, 0, &saved.tape_);
-    // Ranks do not learn each other's numbers of rows, so each numbers its own from far apart.
-    context.noise().cursor() = {pass == detail::Pass::train, Index{rank().index(Axis::dp)} << 20,
-                                p.draws};
+    const Index rows = shape.dims() > 0 ? shape[0] : 1;
+    context.noise().cursor() = {pass == detail::Pass::train,
+                                p.first_row.value_or(rows * rank().index(Axis::dp)), p.draws};
     context.noise().skip_locating();
     const Tensor<B, T, P> input(context, shape, Buffer::borrow(x.data()), true);
     require_size(x, input.size(), "the input");

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <functional>
 #include <span>
 #include <utility>
@@ -44,18 +46,52 @@ class StepGraph {
       }
       if (!replay_) inputs_.release();
       inputs_.stage(fields, runner_.micro_batches(), runner_.model().sequence());
-      runner_.check(inputs_, loss_of);
+      check(loss_of);
       runner_.rates().before_step();
       if (!replay_) {
-        addresses_ = rank_.memory().hold_memory_of(
-            [&] { replay_ = rank_.capture([&] { runner_.train(inputs_, loss_of); }); });
+        addresses_ = rank_.memory().hold_memory_of([&] { record(loss_of); });
       }
       replay_();
     });
-    return runner_.report();
+    return runner_.report_step();
   }
 
  private:
+  /// Runs the loss function on shapes. The numbers that it gives the statistics go to the device,
+  /// but its coefficients are part of the graph.
+  void check(const LossFunction& loss_of) {
+    constexpr Index terms = kernels::max_statistic_terms;
+    numbers_.resize(to_size(runner_.micro_batches() * terms));
+    bool has_statistics = false;
+    for (int micro = 0; micro < runner_.micro_batches(); ++micro) {
+      const Loss loss = runner_.check(inputs_, loss_of, micro);
+      std::ranges::transform(loss.statistics(), numbers_.begin() + (micro * terms),
+                             &StatisticTerm::number);
+      has_statistics = has_statistics || !loss.statistics().empty();
+      std::array<float, kernels::max_loss_terms> coefficients{};
+      std::ranges::transform(loss.terms(), coefficients.begin(), &LossTerm::coefficient);
+      require(!replay_ || coefficients == coefficients_,
+              "a captured step cannot change the coefficients of its loss; use engine.step for a "
+              "loss whose terms are weighted by a schedule");
+      coefficients_ = coefficients;
+    }
+    if (!has_statistics) return;
+    const Index bytes = std::ssize(numbers_) * bytes_of<kernels::HostNumber>;
+    if (!numbers_on_device_) numbers_on_device_ = rank_.memory().allocate(bytes, Use::buffers);
+    rank_.stream().upload(numbers_on_device_.data(), numbers_.data(), bytes);
+  }
+
+  void record(const LossFunction& loss_of) {
+    runner_.ledger().read_numbers_at(numbers_on_device_.data<kernels::HostNumber>());
+    try {
+      replay_ = rank_.capture([&] { runner_.train(inputs_, loss_of); });
+    } catch (...) {
+      runner_.ledger().read_numbers_at(nullptr);
+      throw;
+    }
+    runner_.ledger().read_numbers_at(nullptr);
+  }
+
   void require_same_shapes(std::span<const HostField> fields) {
     if (warm_steps_ == 0) {
       shapes_.clear();
@@ -77,6 +113,9 @@ class StepGraph {
   std::uint64_t seed_ = 0;
   StagedBatch<B> inputs_;          // refilled in place, because the graph has their addresses
   std::vector<Buffer> addresses_;  // of the graph's activations, which nothing else may take
+  std::vector<kernels::HostNumber> numbers_;  // [micro-batches, max_statistic_terms]
+  Buffer numbers_on_device_;
+  std::array<float, kernels::max_loss_terms> coefficients_{};
   std::function<void()> replay_;
 };
 

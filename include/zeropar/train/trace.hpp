@@ -15,11 +15,12 @@ namespace zeropar {
 template <Backend B>
 class Trace {
  public:
-  /// It creates the file at once, so that a bad path costs no run.
+  /// It creates the file at once, so that a bad path costs no run. An earlier file is renamed.
   Trace(Rank<B>& rank, std::string path) : rank_(rank), path_(std::move(path)) {
     rank.all_or_none("creating a trace", [&] {
-      if (rank.index() == 0)
-        detail::replace_file(path_, "{\"traceEvents\": []}\n", /*flush=*/false);
+      if (rank.index() != 0) return;
+      detail::set_aside(path_);
+      detail::replace_file(path_, "{\"traceEvents\": []}\n", /*flush=*/false);
     });
     origin_ =
         std::stod(rank.first_text(detail::concat(detail::microseconds_now()), "a trace's start"));

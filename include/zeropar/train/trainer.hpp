@@ -56,9 +56,17 @@ class Trainer {
       return detail::TakenStep{graph ? (*graph)(batch) : engine.step(batch, loss),
                                first.floating ? std::nullopt : std::optional(first.shape.after(0))};
     };
+    const auto loss_at = [&](Index position) {
+      graph.reset();  // for its memory
+      const Index next = data.position();
+      data.seek(position);
+      const auto batch = data.next();
+      data.seek(next);
+      return engine.evaluate(batch, loss).loss();
+    };
     return detail::run_training(
         detail::StateAccess::of(engine), options_,
-        {order, data.identity(), step, std::move(validate), validation_data});
+        {order, data.identity(), step, loss_at, std::move(validate), validation_data});
   }
 
   TrainerOptions options_;

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "zeropar/io/checkpoint/history.hpp"
 #include "zeropar/optim/lr_feeder.hpp"
 #include "zeropar/train/layout.hpp"
 #include "zeropar/train/loss_ledger.hpp"
@@ -37,6 +38,7 @@ class TrainingState {
       : rank_(rank),
         model_(model),
         micro_batches_(*options.micro_batches),
+        max_skipped_(options.max_skipped),
         seed_(options.seed),
         settings_{options.clip, options.clip_order, *options.loss_scale},
         state_(rank, model.parameters(), stage, options.zero, states),
@@ -64,9 +66,23 @@ class TrainingState {
   const UpdatePlan<B>* update_plan() const { return updater_ ? &updater_->plan() : nullptr; }
   const LossScale& loss_scale() const { return settings_.loss_scale; }
   const std::uint64_t& noise_seed() const { return seed_; }
+  Lineage& lineage() { return lineage_; }
+  Index& max_skipped() { return max_skipped_; }
   bool& awaits_pissa() { return awaits_pissa_; }
   kernels::StepState* step_state() const { return step_state_.data<kernels::StepState>(); }
   StepReport report() { return reporter_.report(step_state(), ledger_.names()); }
+
+  /// The report of a training step. Throws, on every rank alike, once the run is stuck.
+  StepReport report_step() {
+    StepReport result = report();
+    const Index stuck = max_skipped_ > 0 ? reporter_.steps_stuck() : 0;
+    require(
+        stuck == 0 || stuck < max_skipped_, "the gradients have not been finite for ", stuck,
+        " steps", loss_scale().dynamic ? " at the least loss scale" : "",
+        ", and no update was applied; check the weights and the data, or lower the learning rate",
+        loss_scale().dynamic ? ", or train in bf16, which has fp32's range" : "");
+    return result;
+  }
 
   kernels::StepState read_step_state() {
     kernels::StepState state{};
@@ -109,6 +125,7 @@ class TrainingState {
   void load(const Source& source, const std::vector<std::string>& names) {
     require_between_steps("loading weights");
     for (const std::string& name : names) require_shape(model_.find(name), source.shape(name));
+    for (const std::string& name : names) note_write(model_.find(name));
     together([&] {
       for (const std::string& name : names) {
         state_.load(model_.find(name), [&](Index first, Index count, float* to) {
@@ -122,6 +139,7 @@ class TrainingState {
   void assign(const ParameterRecord& record, const HostTensor<float>& values) {
     require_between_steps("assigning weights");
     require_shape(record, values.shape());
+    note_write(record);
     if (!record.held) return;
     together([&] {
       state_.load(record, [&](Index first, Index count, float* to) {
@@ -171,7 +189,7 @@ class TrainingState {
       update();
     });
     open_ = false;
-    return report();
+    return report_step();
   }
 
   void require_between_steps(const char* action) const {
@@ -187,6 +205,10 @@ class TrainingState {
   }
 
  private:
+  void note_write(const ParameterRecord& record) {
+    if (!record.trainable) lineage_.replace_frozen(record.name);
+  }
+
   static void require_shape(const ParameterRecord& record, const Shape& given) {
     require(given == record.shape, "the parameter ", record.name, " is ", record.shape,
             ", but the tensor to load into it is ", given);
@@ -195,6 +217,7 @@ class TrainingState {
   Rank<B>& rank_;
   const ModelDescription& model_;
   int micro_batches_;
+  Index max_skipped_;
   std::uint64_t seed_;
   UpdateSettings settings_;
   ShardedState<B> state_;
@@ -203,6 +226,7 @@ class TrainingState {
   LrFeeder<B> rates_;
   LossLedger<B> ledger_;
   Reporter<B> reporter_;
+  Lineage lineage_;
   bool open_ = false;
   bool awaits_pissa_ = model_.lora() && model_.lora()->pissa;
 };

@@ -156,7 +156,8 @@ class ShardedState {
     validate(options, stage);
     const bool on_cpu = rank.gpu_bytes() == 0;
     if (on_cpu) options.offload_optimizer = options.offload_parameters = false;
-    options.overlap = options.overlap.value_or(!on_cpu);
+    // Beside the kernels of a host's other communicator, ours could deadlock.
+    options.overlap = options.overlap.value_or(!on_cpu && !rank.is_attached());
     return options;
   }
 

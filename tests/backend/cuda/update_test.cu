@@ -155,7 +155,7 @@ TEST_CASE("CUDA SeedLoss, AddToTally, FinishLoss, LocateSamples and LargestParts
                                  as_floats(memory, kernels::Tally{1.0F, 2.0F}),
                                  has_sum ? memory.floats(1, constant(7.0F)) : nullptr,
                                  memory.floats(1, constant(3.0F)),
-                                 0.5F};
+                                 {0.5F, 1}};
     });
   }
   compare([&](Memory& memory) {

@@ -139,10 +139,10 @@ TEST_CASE_FIXTURE(Saved, "a manifest that is missing, cut short or too large") {
 }
 
 TEST_CASE_FIXTURE(Saved, "a newer format") {
-  edit_manifest(R"("format":1)", R"("format":2)");
-  check_refused({manifest, "has format 2", "reads format 1"});
+  edit_manifest(R"("format":2)", R"("format":3)");
+  check_refused({manifest, "has format 3", "reads formats up to 2"});
   overwrite(manifest, R"({"format": 7, "all else": "is new"})");
-  check_refused({manifest, "has format 7", "reads format 1"});
+  check_refused({manifest, "has format 7", "reads formats up to 2"});
 }
 
 TEST_CASE_FIXTURE(Saved, "a manifest cannot point outside its folder, or beyond a tensor") {

@@ -53,6 +53,7 @@ int kill_at_each_call(const zp::SaveOptions& options,
       Saver saver(rank, folder, options);
       saver.save(engine, {20});
       train_tower(engine, 20, 21);
+      saver.confirm();
       saver.wait();
     });
   };
@@ -171,6 +172,21 @@ TEST_CASE("200 kills at random moments lose no completed checkpoint") {
   });
   for (const auto& [step, state] : found) CHECK(state == unbroken.at(zp::detail::to_size(step)));
   munmap(shared, sizeof(Progress));
+}
+
+TEST_CASE("a rank that never returns from a failed job ends the process, and does not hang it") {
+  const pid_t child = start([] {
+    zp::launch<zp::Cpu>({.dp = 2}, {.deadline = 100ms}, [](Rank& rank) {
+      if (rank.index() == 1) {
+        std::this_thread::sleep_for(2min);
+        _exit(2);
+      }
+      rank.first_text("", "a meeting");
+    });
+  });
+  int status = 0;
+  REQUIRE(waitpid(child, &status, 0) == child);
+  CHECK((WIFEXITED(status) && WEXITSTATUS(status) == 1));
 }
 
 }  // namespace test::kills_test

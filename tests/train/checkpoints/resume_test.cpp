@@ -427,6 +427,7 @@ TEST_CASE("weights load alone, under another optimizer or none, and leave the re
 struct NamedLion : Lion {
   static constexpr const char* name = "Lion";
 };
+struct TwinOfLion : Lion {};
 
 TEST_CASE("a named rule's states load into that rule, and into no other with as many") {
   const TempFolder folder;
@@ -446,7 +447,37 @@ TEST_CASE("a named rule's states load into that rule, and into no other with as 
     train_tower(saved, 2, 3);
     train_tower(same, 2, 3);
     CHECK(same_bits(all_weights(same), all_weights(saved)));
+
+    auto twin = tower_with(zp::CustomOptimizer<TwinOfLion>{});
+    Saver(rank, folder.path()).save(other, {});
+    check_mentions(error_of([&] { zp::load_checkpoint(twin, folder.path()); }),
+                   {"Lion> for", "CustomOptimizer<test::resume_test::TwinOfLion>"});
+    zp::load_checkpoint(other, folder.path());
   });
+}
+
+TEST_CASE("a model of one's own loads only with the settings that define it") {
+  struct Own {
+    Own(const zp::Scope& s, int heads, float dropout) {
+      s.parameter("weight", {4}, {});
+      s.compare_across_ranks("heads", heads);
+      s.compare_across_ranks("dropout", dropout, zp::Setting::training);
+    }
+  };
+  const TempFolder folder;
+  const std::map<std::string, std::string> description{{"data", "caf\xE9 \xC3\xA9"}};
+  zp::launch<zp::Cpu>({}, [&](Rank& rank) {
+    const auto own = [&](int heads, float dropout) {
+      return zp::parallelize<AnyLayout<>, Own>(rank, zp::AdamW{}, Layout{}.engine_options(), heads,
+                                               dropout);
+    };
+    auto saved = own(2, 0.1F), wider = own(4, 0.1F), calmer = own(2, 0.0F);
+    Saver(rank, folder.path(), {.description = description}).save(saved, {3});
+    check_mentions(error_of([&] { zp::load_checkpoint(wider, folder.path()); }),
+                   {"its heads is 2, not 4"});
+    CHECK(zp::load_checkpoint(calmer, folder.path()).step == 3);
+  });
+  CHECK(zp::find_description(folder.path()) == description);
 }
 
 }  // namespace test::resume_test

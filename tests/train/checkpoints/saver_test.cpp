@@ -59,6 +59,7 @@ TEST_CASE("a save flushes its files, then names them, then flushes that, and onl
   int commits = 0, deletions = 0;
   const FileCallHook hook([&](const FileCall& call) {
     const std::lock_guard lock(mutex);
+    if (call.path.ends_with(".zeropar-lock")) return 0;
     if (call.kind == "write") unflushed.insert({call.path, fs::path(call.path).parent_path()});
     if (call.kind == "flush") unflushed.erase(call.path);
     if (call.kind != "rename") return 0;
@@ -145,7 +146,7 @@ TEST_CASE(
       saver.wait();
       const auto good = files_in(folder.path());
       for (int calls = 0;; ++calls) {
-        train_tower(engine, calls, calls + 1);
+        barrier(rank);
         if (rank.index() == 0) calls_left = calls;
         const std::string error = error_of([&] {
           saver.save(engine, {calls + 1});
@@ -161,8 +162,10 @@ TEST_CASE(
             calls_left = 1 << 30;
             steps = calls + 1;
           }
+          train_tower(engine, 0, 1);
           saver.save(engine, {calls + 1});
           saver.wait();
+          saver.confirm();
           break;
         }
         REQUIRE(files_in(folder.path()) == good);
@@ -171,7 +174,7 @@ TEST_CASE(
     });
     CHECK(steps > 30);
     CHECK(names_in(folder.path()).size() == 1);
-    CHECK(last == tower_after(pair_of_ranks, steps));
+    CHECK(last == tower_after(pair_of_ranks, 1));
     CHECK(load_tower({}, folder.path()).second == last);
   }
 }
@@ -197,34 +200,62 @@ TEST_CASE("storage that never shows one rank's file to the first fails the save 
   CHECK(names_in(folder.path()).empty());
 }
 
-TEST_CASE("a second job in the folder fails the first one's save, and never leaves half of it") {
+TEST_CASE("a live job holds its folder, and a later one deletes none of its checkpoints") {
   const TempFolder folder;
-  std::atomic<int> stage = 0;
-  const FileCallHook hook([&](const FileCall& call) {
-    const auto await_stage = [&](int wanted) {
-      while (stage < wanted) std::this_thread::sleep_for(1ms);
-    };
-    if (call.to.ends_with("-step-1")) {  // the first job, about to commit
-      stage = 1;
-      await_stage(2);
-    } else if (call.kind == "remove" && stage == 1) {  // the second, about to delete that draft
-      stage = 2;
-      await_stage(3);
-    }
-    return 0;
-  });
-  with_tower({}, [&](Rank& rank, TowerEngine& engine) {
-    Saver saver(rank, folder.path(), {.background = true});
-    saver.save(engine, {1});
-    while (stage < 1) std::this_thread::sleep_for(1ms);
-    const std::jthread second([&] {
-      with_tower({},
-                 [&](Rank& other, TowerEngine&) { const Saver intruder(other, folder.path()); });
+  const auto second_job = [&] {
+    with_tower(pair_of_ranks, [&](Rank& rank, TowerEngine& engine) {
+      Saver saver(rank, folder.path(), {.keep = 1});
+      for (const Index step : {8, 9}) saver.save(engine, {step});
     });
-    check_mentions(error_of([&] { saver.wait(); }), {"cannot rename", folder.path()});
-    stage = 3;
+  };
+  with_tower({}, [&](Rank& rank, TowerEngine& engine) {
+    Saver saver(rank, folder.path());
+    Saver(rank, folder.path()).save(engine, {1});  // The job itself may have two.
+    check_mentions(error_of(second_job), {"another job is saving to", folder.path()});
+    saver.save(engine, {2});
   });
-  CHECK(names_in(folder.path()).empty());
+  second_job();
+  CHECK(names_in(folder.path()) == Names{"000001-step-1", "000002-step-2", "000004-step-9"});
+  CHECK(!fs::exists(folder.path() + "/.zeropar-lock"));
+}
+
+TEST_CASE(
+    "the last checkpoint that training went on from stays until a newer one has proved usable") {
+  const TempFolder folder;
+  with_tower({}, [&](Rank& rank, TowerEngine& engine) {
+    Saver saver(rank, folder.path(), {.keep = 1});
+    for (Index step = 0; step < 3; ++step) {
+      train_tower(engine, step, step + 1);
+      saver.save(engine, {step + 1});
+    }
+    saver.save(engine, {4});  // as after a step that was skipped
+    CHECK(names_in(folder.path()) == Names{"000002-step-2", "000004-step-4"});
+    CHECK(saver.last_good(engine) == folder.path() + "/000002-step-2");
+    saver.confirm();
+    CHECK(names_in(folder.path()) == Names{"000004-step-4"});
+  });
+}
+
+TEST_CASE("frozen weights are shared until they change, or their file is cut short") {
+  const TempFolder folder;
+  const auto links = [&](int step) {
+    return fs::hard_link_count(
+        concat(folder.path(), "/00000", step, "-step-", step, "/frozen-0.safetensors"));
+  };
+  const Layout layout{{}, 0, 1, {.frozen = {"layers.0.*"}}};
+  State last;
+  with_tower(layout, [&](Rank& rank, TowerEngine& engine) {
+    Saver saver(rank, folder.path());
+    for (const Index step : {1, 2, 3, 4, 5}) {
+      engine.assign(step == 3 ? "layers.0.linear.bias" : "layers.1.linear.bias",
+                    random_floats({6}, 1));
+      if (step == 5) fs::resize_file(saver.wait() + "/frozen-0.safetensors", 9);
+      saver.save(engine, {step});
+    }
+    last.add(training_of(engine));
+  });
+  CHECK(std::array{links(1), links(3), links(5)} == std::array<std::uintmax_t, 3>{2, 2, 1});
+  CHECK(load_tower(layout, folder.path()).second == last);
 }
 
 TEST_CASE(

@@ -61,6 +61,11 @@ TEST_CASE(
   });
 }
 
+TEST_CASE("what the caller writes to its weights between steps is kept, in every dtype") {
+  for (const zp::DType dtype : {zp::DType::fp32, zp::DType::bf16, zp::DType::fp16})
+    on_ranks(2, [&](Rank& rank) { check_writes_are_kept(rank, dtype); });
+}
+
 TEST_CASE("a run goes on from the moments and master weights that it brings") {
   for (const zp::DType dtype : {zp::DType::fp32, zp::DType::bf16}) {
     const PlainAdamW earlier({.dtype = dtype, .steps = {0, 2}});

@@ -58,7 +58,7 @@ TEST_CASE("ranks that register different lists are told which buffer differs") {
   check_refused([](List& l, float*) { std::swap(l[0], l[1]); }, {"first", "second"});
   check_refused([](List& l, float*) { l[1].shape = {2, 4}; }, {"second [8]", "second [2, 4]"});
   check_refused([](List& l, float*) { l[1].dtype = zp::DType::bf16; }, {"second", "bf16"});
-  check_refused([](List& l, float*) { l[1].block = "b"; }, {"second in block b"});
+  check_refused([](List& l, float*) { l[1].block = "b"; }, {"second = in block b"});
   check_refused([](List& l, float* m) { l[1].weights = m; }, {"second"});
 }
 

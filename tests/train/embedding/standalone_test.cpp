@@ -38,13 +38,31 @@ TEST_CASE("a standalone norm on sequence shards sums its gradient over tp, once 
   CHECK(distance(gradient_on(2), whole) <= 1e-5 * norm(whole));
 }
 
-TEST_CASE("standalone layers draw masks of their own, and keep their input") {
-  struct Dropping {
-    explicit Dropping(const zp::Scope& /*scope*/) {}
-    auto operator()(const zp::Tensor<zp::Cpu, float, zp::Replicate>& x) const {
-      return zp::dropout(x, 0.5F);
-    }
+struct Dropping {
+  explicit Dropping(const zp::Scope& /*scope*/) {}
+  auto operator()(const zp::Tensor<zp::Cpu, float, zp::Replicate>& x) const {
+    return zp::dropout(x, 0.5F);
+  }
+};
+
+TEST_CASE("a standalone layer's masks are those of one rank, however dp shares the rows") {
+  const auto masks_on = [](int dp) {
+    const std::vector<float> ones(std::size_t{6} * 32, 1.0F);
+    std::vector<float> y(ones.size());
+    zp::launch<zp::Cpu>({.dp = dp}, [&](zp::Rank<zp::Cpu>& rank) {
+      const zp::Range rows = rank.share(zp::Axis::dp, 6);
+      const std::size_t count = zp::detail::to_size(32 * rows.size());
+      auto layer = zp::standalone<Dropping>(rank);
+      if (6 % dp != 0) layer.set_first_row(rows.begin);
+      layer.forward({rows.size(), 1, 32}, {ones.data(), count},
+                    {y.data() + (32 * rows.begin), count});
+    });
+    return y;
   };
+  for (const int dp : {2, 3, 4}) CHECK(masks_on(dp) == masks_on(1));
+}
+
+TEST_CASE("standalone layers draw masks of their own, and keep their input") {
   zp::launch<zp::Cpu>({}, [](zp::Rank<zp::Cpu>& rank) {
     std::vector<float> ones(64, 1.0F);
     const auto mask_of = [&](auto& layer) {

@@ -184,6 +184,21 @@ struct BalanceTerms : PerItem {
   ZEROPAR_HOST_DEVICE void operator()(Index token) const { terms[token] = r.balance_of(token); }
 };
 
+/// counts[held tokens]: how many of each one's choices found their expert full.
+struct CountDropped : PerItem {
+  Routing r;
+  float* counts;
+
+  Index items() const { return r.held_tokens(); }
+  ZEROPAR_HOST_DEVICE void operator()(Index token) const {
+    counts[token] = 0.0F;
+    for (Index k = 0; k < r.top_k; ++k) {
+      const bool wanted = r.choices[(r.whole(token) * r.top_k) + k].wanted != 0;
+      if (wanted && r.rows[(token * r.top_k) + k] == 0) counts[token] += 1.0F;
+    }
+  }
+};
+
 /// dlogits[held tokens, experts], from the gradient of the weights or of the balance loss; one of
 /// them may be null.
 struct GateBackward : PerItem {

@@ -7,11 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "zeropar/io/checkpoint/manifest.hpp"
 #include "zeropar/io/output_file.hpp"
 
 namespace zeropar::detail {
-
-inline constexpr const char* manifest_name = "/manifest.json";
 
 /// A folder of checkpoints named `<serial>-step-<step>`. Each gets its name by one rename once it
 /// is whole, and loses it by one before it is deleted, so whatever has such a name is complete.

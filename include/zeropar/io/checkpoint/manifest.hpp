@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "zeropar/io/checkpoint/checksum.hpp"
+#include "zeropar/io/checkpoint/history.hpp"
 
 namespace zeropar {
 
@@ -28,7 +29,8 @@ struct RunPosition {
 
 namespace detail {
 
-inline constexpr Index checkpoint_format = 1;
+inline constexpr Index checkpoint_format = 2;
+inline constexpr const char* manifest_name = "/manifest.json";
 /// Elements under one checksum. A reader takes whole blocks, so that all it uses is checked.
 inline constexpr Index checkpoint_block = Index{1} << 20;
 
@@ -38,6 +40,8 @@ struct SavedPiece {
   Range split;                           // its tp shard, along the split dimension
   Range local;                           // the elements within that shard
   std::vector<std::string> checksums{};  // by array: those of its blocks, joined
+
+  bool operator==(const SavedPiece&) const = default;
 };
 
 /// Array 0 is the weights, and the others are the optimizer's states.
@@ -46,7 +50,10 @@ struct SavedParameter {
   std::optional<int> split_dim;
   int arrays = 1;
   std::vector<SavedPiece> pieces{};
-  Index segments = 1;  // of `split_dim`, each split alike
+  Index segments = 1;   // of `split_dim`, each split alike
+  bool frozen = false;  // its pieces are in the files that checkpoints share
+
+  bool operator==(const SavedParameter&) const = default;
 
   Index extent() const { return split_dim ? shape[*split_dim] / segments : 1; }
   Index inner() const { return split_dim ? shape.after(*split_dim) : shape.elements(); }
@@ -76,6 +83,8 @@ struct SavedParameter {
 struct SavedShard {
   Index bytes, header_bytes;
   std::string header_checksum;
+
+  bool operator==(const SavedShard&) const = default;
 };
 
 /// The engine's scalars.
@@ -92,11 +101,31 @@ struct Manifest {
   std::string optimizer{};  // empty if there is none
   std::string layout{};     // for people; loading needs only the pieces
   std::map<std::string, SavedParameter> parameters{};
-  std::map<Index, SavedShard> shards{};  // by rank
-  std::string checksum{};                // of the text that it was read from
+  std::map<Index, SavedShard> shards{}, frozen_shards{};  // by rank
+  History history{};
+  /// Those that define the model's function, and that its parameters do not show.
+  std::map<std::string, std::string> settings{};
+  /// What the program needs to go on with the run.
+  std::map<std::string, std::string> description{};
+  bool interim = false;  // the next checkpoint replaces it
+  Index format = checkpoint_format;
+  std::string checksum{};  // of the text that it was read from
+
+  std::map<Index, SavedShard>& shards_of(bool frozen) { return frozen ? frozen_shards : shards; }
+  const std::map<Index, SavedShard>& shards_of(bool frozen) const {
+    return frozen ? frozen_shards : shards;
+  }
+
+  std::map<std::string, SavedParameter> frozen_parameters() const {
+    std::map<std::string, SavedParameter> frozen = parameters;
+    std::erase_if(frozen, [](const auto& entry) { return !entry.second.frozen; });
+    return frozen;
+  }
 };
 
-inline std::string shard_name(Index rank) { return concat("rank-", rank, ".safetensors"); }
+inline std::string shard_name(Index rank, bool frozen = false) {
+  return concat(frozen ? "frozen-" : "rank-", rank, ".safetensors");
+}
 
 inline std::string array_name(const std::string& parameter, int array) {
   return array == 0 ? parameter + ":weights" : concat(parameter, ":state", array - 1);

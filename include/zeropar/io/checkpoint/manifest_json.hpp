@@ -1,6 +1,8 @@
 #pragma once
 
 #include <charconv>
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -29,7 +31,54 @@ inline boost::json::object json_of(const SavedParameter& parameter) {
   boost::json::object json{{"shape", shape}, {"arrays", parameter.arrays}, {"pieces", pieces}};
   if (parameter.split_dim) json["split_dim"] = *parameter.split_dim;
   if (parameter.segments > 1) json["segments"] = parameter.segments;
+  if (parameter.frozen) json["frozen"] = true;
   return json;
+}
+
+inline boost::json::array json_of(const std::map<Index, SavedShard>& shards) {
+  boost::json::array json;
+  for (const auto& [rank, shard] : shards) {
+    json.emplace_back(boost::json::object{{"rank", rank},
+                                          {"bytes", shard.bytes},
+                                          {"header_bytes", shard.header_bytes},
+                                          {"header_checksum", shard.header_checksum}});
+  }
+  return json;
+}
+
+/// A path need not be UTF-8, as JSON must be. So each byte is stored as the character of its
+/// number.
+inline std::string bytes_as_characters(std::string_view bytes) {
+  std::string text;
+  for (const char c : bytes) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (byte >= 0x80) text += static_cast<char>(0xC0 | (byte >> 6));
+    text += static_cast<char>(byte >= 0x80 ? byte & 0xBF : byte);
+  }
+  return text;
+}
+
+inline std::string characters_as_bytes(std::string_view text) {
+  std::string bytes;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const auto first = static_cast<unsigned char>(text[i]);
+    const bool pair = first >= 0xC0 && i + 1 < text.size();
+    bytes += static_cast<char>(pair ? (first << 6) | (text[++i] & 0x3F) : first);
+  }
+  return bytes;
+}
+
+inline boost::json::object json_of(const std::map<std::string, std::string>& texts) {
+  boost::json::object json;
+  for (const auto& [key, text] : texts) json[bytes_as_characters(key)] = bytes_as_characters(text);
+  return json;
+}
+
+inline boost::json::object json_of(const History& history) {
+  boost::json::array legs;
+  for (const Leg& leg : history.legs)
+    legs.emplace_back(boost::json::object{{"id", leg.id}, {"saves", leg.saves}});
+  return {{"legs", legs}, {"start", json_of(history.start)}, {"frozen", history.frozen}};
 }
 
 inline std::string manifest_text(const Manifest& manifest) {
@@ -52,13 +101,12 @@ inline std::string manifest_text(const Manifest& manifest) {
                                              {"clean_steps", counters.clean_steps},
                                              {"overflows_tolerated", counters.overflows_tolerated}};
   }
-  boost::json::array& shards = json["shards"].emplace_array();
-  for (const auto& [rank, shard] : manifest.shards) {
-    shards.emplace_back(boost::json::object{{"rank", rank},
-                                            {"bytes", shard.bytes},
-                                            {"header_bytes", shard.header_bytes},
-                                            {"header_checksum", shard.header_checksum}});
-  }
+  json["history"] = json_of(manifest.history);
+  json["settings"] = json_of(manifest.settings);
+  json["description"] = json_of(manifest.description);
+  json["interim"] = manifest.interim;
+  json["shards"] = json_of(manifest.shards);
+  json["frozen_shards"] = json_of(manifest.frozen_shards);
   json["parameters"] = std::move(parameters);
   std::string text = boost::json::serialize(json);
   text.pop_back();
@@ -74,8 +122,9 @@ class ManifestParser {
     const Index format = json.integer("format", {1, counts.end});
     const std::size_t body = text.size() - std::min(text.size(), manifest_ending("").size());
     const bool intact = text.substr(body) == manifest_ending(text.substr(0, body));
-    require(format == checkpoint_format, path, " has format ", format,
-            ", but this version of zeropar reads format ", checkpoint_format, "; use a newer one",
+    require(format <= checkpoint_format, path, " has format ", format,
+            ", but this version of zeropar reads formats up to ", checkpoint_format,
+            "; use a newer one",
             intact ? "" : ", unless the file is damaged: its checksum does not match");
     require(intact, path, " is damaged: its checksum does not match");
 
@@ -85,13 +134,16 @@ class ManifestParser {
         json.text("optimizer"),
         json.text("layout")};
     manifest.checksum = json.text("checksum");
-    for (const boost::json::value& item : list(json, "shards")) {
-      if (!item.is_object()) json.refuse("shards", "a list of objects");
-      const JsonView shard(item.get_object(), path);
-      const Index bytes = shard.integer("bytes", counts);
-      manifest.shards[shard.integer("rank", counts)] = {
-          bytes, shard.integer("header_bytes", {0, std::min(bytes, max_header_bytes) + 1}),
-          shard.text("header_checksum")};
+    manifest.format = format;
+    manifest.shards = shards(json, "shards", path);
+    // Format 1 does not say which of a folder's checkpoints are of one run, so each is its own.
+    manifest.history.legs = {{manifest.checksum, 1}};
+    if (format > 1) {
+      manifest.history = history(json.child("history"), path);
+      manifest.settings = texts(json.child("settings"));
+      manifest.description = texts(json.child("description"));
+      manifest.interim = json.flag("interim");
+      manifest.frozen_shards = shards(json, "frozen_shards", path);
     }
     for_members(json.child("notes"), [&](const JsonView& notes, const std::string& key) {
       manifest.position.notes[key] = notes.text(key);
@@ -146,6 +198,39 @@ class ManifestParser {
     return result;
   }
 
+  static std::map<std::string, std::string> texts(const JsonView& json) {
+    std::map<std::string, std::string> all;
+    for_members(json, [&](const JsonView& object, const std::string& key) {
+      all[characters_as_bytes(key)] = characters_as_bytes(object.text(key));
+    });
+    return all;
+  }
+
+  static History history(const JsonView& json, const std::string& path) {
+    History saved{.start = texts(json.child("start")), .frozen = json.text("frozen")};
+    for (const boost::json::value& item : list(json, "legs")) {
+      if (!item.is_object()) json.refuse("legs", "a list of objects");
+      const JsonView leg(item.get_object(), path);
+      saved.legs.push_back({leg.text("id"), leg.integer("saves", counts)});
+    }
+    if (saved.legs.empty()) json.refuse("legs", "a list of one object or more");
+    return saved;
+  }
+
+  static std::map<Index, SavedShard> shards(const JsonView& json, std::string_view key,
+                                            const std::string& path) {
+    std::map<Index, SavedShard> all;
+    for (const boost::json::value& item : list(json, key)) {
+      if (!item.is_object()) json.refuse(key, "a list of objects");
+      const JsonView shard(item.get_object(), path);
+      const Index bytes = shard.integer("bytes", counts);
+      all[shard.integer("rank", counts)] = {
+          bytes, shard.integer("header_bytes", {0, std::min(bytes, max_header_bytes) + 1}),
+          shard.text("header_checksum")};
+    }
+    return all;
+  }
+
   static SavedCounters counters(const JsonView& json) {
     SavedCounters saved{json.integer("applied_updates", counts),
                         json.integer("attempted_steps", counts),
@@ -176,6 +261,7 @@ class ManifestParser {
       saved.segments = json.integer("segments", {1, extent + 1}, 1);
       if (extent % saved.segments != 0) json.refuse("segments", concat("a divisor of ", extent));
     }
+    saved.frozen = json.flag("frozen");
     saved.arrays = static_cast<int>(json.integer("arrays", {1, 2 + kernels::max_rule_states}));
     for (const boost::json::value& item : list(json, "pieces")) {
       if (!item.is_object()) json.refuse("pieces", "a list of objects");
@@ -197,5 +283,14 @@ class ManifestParser {
     return saved;
   }
 };
+
+/// Nothing if the checkpoint's manifest cannot be read, for those who only ask whose it is.
+inline std::optional<Manifest> readable_manifest(const std::string& checkpoint) {
+  try {
+    return ManifestParser::read(checkpoint + manifest_name);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
 
 }  // namespace zeropar::detail

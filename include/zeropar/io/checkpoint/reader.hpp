@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "zeropar/io/checkpoint/folder.hpp"
@@ -22,9 +23,9 @@ class CheckpointReader {
       require(parameter.sort_and_check(), path_, manifest_name, " is damaged: the pieces of ", name,
               " do not make up its shape ", parameter.shape);
       for (const SavedPiece& piece : parameter.pieces) {
-        require(manifest_.shards.contains(piece.rank), path_, manifest_name,
-                " is damaged: a piece of ", name, " is in ", shard_name(piece.rank),
-                ", which it does not list");
+        require(manifest_.shards_of(parameter.frozen).contains(piece.rank), path_, manifest_name,
+                " is damaged: a piece of ", name, " is in ",
+                shard_name(piece.rank, parameter.frozen), ", which it does not list");
       }
     }
   }
@@ -109,17 +110,18 @@ class CheckpointReader {
   }
 
   const Safetensors& shard(const SavedPiece& piece) {
-    if (const auto open = shards_.find(piece.rank); open != shards_.end()) return open->second;
+    const std::pair key{piece.rank, reading_->frozen};
+    if (const auto open = shards_.find(key); open != shards_.end()) return open->second;
     if (shards_.size() == max_open_files) shards_.clear();
-    const File file(concat(path_, "/", shard_name(piece.rank)));
-    const SavedShard& saved = manifest_.shards.at(piece.rank);
+    const File file(concat(path_, "/", shard_name(piece.rank, reading_->frozen)));
+    const SavedShard& saved = manifest_.shards_of(reading_->frozen).at(piece.rank);
     require(file.size() == saved.bytes, file.path(),
             file.size() < saved.bytes ? " is truncated" : " is damaged", ": it has ", file.size(),
             " bytes, but was saved with ", saved.bytes);
     require(checksum(file.read_text(0, saved.header_bytes).data(), saved.header_bytes) ==
                 saved.header_checksum,
             file.path(), " is damaged: the checksum of its header does not match");
-    return shards_.try_emplace(piece.rank, file.path()).first->second;
+    return shards_.try_emplace(key, file.path()).first->second;
   }
 
   DType fetch(const SavedPiece& piece, Index index, Index size, void* to) {
@@ -138,7 +140,7 @@ class CheckpointReader {
 
   std::string path_;
   Manifest manifest_;
-  std::map<Index, Safetensors> shards_;  // by rank
+  std::map<std::pair<Index, bool>, Safetensors> shards_;  // by rank, and whether it is frozen
   const SavedParameter* reading_ = nullptr;
   int array_ = 0;
   std::string tensor_;

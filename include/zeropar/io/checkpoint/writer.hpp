@@ -72,28 +72,54 @@ inline SavedShard describe_shard(const std::vector<TensorHeading>& tensors) {
   return shard;
 }
 
+/// Writes those of `arrays` that are frozen, or those that are not, and notes that in `own`.
+inline void write_arrays(const std::string& draft, Index rank, bool frozen, Manifest& own,
+                         std::vector<ShardArray> arrays) {
+  std::erase_if(
+      arrays, [&](const ShardArray& a) { return own.parameters.at(a.parameter).frozen != frozen; });
+  if (arrays.empty()) return;
+  std::vector<TensorHeading> headings;
+  headings.reserve(arrays.size());
+  for (const ShardArray& a : arrays)
+    headings.push_back({array_name(a.parameter, a.array), {a.count}, a.dtype});
+  own.shards_of(frozen)[rank] = describe_shard(headings);
+  SafetensorsWriter file(concat(draft, "/", shard_name(rank, frozen)), headings);
+  for (const ShardArray& a : arrays) {
+    std::string& checksums = own.parameters.at(a.parameter).pieces[0].checksums.emplace_back();
+    for (Index first = 0; first < a.count; first += checkpoint_block) {
+      const Index count = std::min(checkpoint_block, a.count - first);
+      const void* block = a.view(first, count);
+      checksums += checksum(block, count * size_of(a.dtype));
+      file.append(block, count * size_of(a.dtype));
+    }
+  }
+  file.finish();
+}
+
 /// `own` lists this rank's pieces, without their checksums.
 inline void write_shard(const std::string& draft, Index rank, Manifest own,
                         const std::vector<ShardArray>& arrays) {
-  if (!arrays.empty()) {
-    std::vector<TensorHeading> headings;
-    headings.reserve(arrays.size());
-    for (const ShardArray& a : arrays)
-      headings.push_back({array_name(a.parameter, a.array), {a.count}, a.dtype});
-    own.shards[rank] = describe_shard(headings);
-    SafetensorsWriter file(concat(draft, "/", shard_name(rank)), headings);
-    for (const ShardArray& a : arrays) {
-      std::string& checksums = own.parameters.at(a.parameter).pieces[0].checksums.emplace_back();
-      for (Index first = 0; first < a.count; first += checkpoint_block) {
-        const Index count = std::min(checkpoint_block, a.count - first);
-        const void* block = a.view(first, count);
-        checksums += checksum(block, count * size_of(a.dtype));
-        file.append(block, count * size_of(a.dtype));
-      }
-    }
-    file.finish();
-  }
+  for (const bool frozen : {false, true}) write_arrays(draft, rank, frozen, own, arrays);
   replace_file(own_manifest_path(draft, rank), manifest_text(own), /*flush=*/false);
+}
+
+/// Gives the draft the frozen weights of the checkpoint `earlier`, as hard links to its files. If
+/// the file system has none, or a file is not as it was saved, the draft is left as it was.
+inline bool link_frozen(const std::string& draft, const std::string& earlier,
+                        const Manifest& of_earlier) {
+  std::vector<std::string> links;
+  for (const auto& [rank, shard] : of_earlier.frozen_shards) {
+    const std::string name = "/" + shard_name(rank, /*frozen=*/true);
+    std::error_code error;
+    const bool whole = std::filesystem::file_size(earlier + name, error) == to_size(shard.bytes);
+    if (whole) std::filesystem::create_hard_link(earlier + name, draft + name, error);
+    if (!whole || error) {
+      for (const std::string& link : links) std::filesystem::remove(link);
+      return false;
+    }
+    links.push_back(draft + name);
+  }
+  return true;
 }
 
 /// False if it was stopped first.
@@ -122,6 +148,7 @@ inline std::optional<std::string> commit_draft(const CheckpointFolder& folder,
       continue;
     }
     all.shards.merge(own.shards);
+    all.frozen_shards.merge(own.frozen_shards);
     for (auto& [name, parameter] : own.parameters) {
       const auto [known, added] = all.parameters.try_emplace(name, parameter);
       if (!added) known->second.pieces.push_back(std::move(parameter.pieces[0]));

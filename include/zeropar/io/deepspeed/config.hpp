@@ -73,6 +73,17 @@ class Config {
       entries_.emplace(key, std::move(entry));
     }
     warnings_.insert(warnings_.end(), changes.warnings_.begin(), changes.warnings_.end());
+    refusals_.insert(refusals_.end(), changes.refusals_.begin(), changes.refusals_.end());
+  }
+
+  /// Takes over all that `later` says. Where that is "auto", a value that is already here stays.
+  void overlay(const Config& later) {
+    for (const auto& [path, entry] : later.entries_) {
+      if (!has(path) || detail::ds::as_word(entry.value) != "auto") entries_[path] = entry;
+    }
+    warnings_.insert(warnings_.end(), later.warnings_.begin(), later.warnings_.end());
+    refusals_.insert(refusals_.end(), later.refusals_.begin(), later.refusals_.end());
+    has_file_ = has_file_ || later.has_file_;
   }
 
   /// `set` for "key.path=value".
@@ -86,9 +97,11 @@ class Config {
 
   /// A key or a whole block, by its current name.
   void erase(std::string_view path) {
-    std::erase_if(entries_, [&](const auto& entry) {
-      return entry.first == path || entry.first.starts_with(detail::concat(path, '.'));
-    });
+    const auto within = [&](std::string_view key) {
+      return key == path || key.starts_with(detail::concat(path, '.'));
+    };
+    std::erase_if(entries_, [&](const auto& entry) { return within(entry.first); });
+    std::erase_if(refusals_, [&](const Warning& refusal) { return within(refusal.path); });
   }
 
   bool has(std::string_view path) const {
@@ -100,6 +113,8 @@ class Config {
   const Entries& entries() const { return entries_; }
   /// About unknown keys. `resolve` passes them on.
   const std::vector<Warning>& warnings() const { return warnings_; }
+  /// About unknown keys on which DeepSpeed itself fails. `resolve` throws them.
+  const std::vector<Warning>& refusals() const { return refusals_; }
 
  private:
   using Json = boost::json::value;
@@ -141,7 +156,9 @@ class Config {
       value = *flag ? 1 : 0;
     }
     const detail::ds::Key* key = detail::ds::find_key(path);
-    if (key == nullptr) {
+    if (key == nullptr && detail::ds::is_closed_block(detail::ds::parent_of(path))) {
+      refuse_unknown(written, path, value, origin);
+    } else if (key == nullptr) {
       warn_of_unknown(written, path, origin);
     } else if (key->type.kind == detail::ds::Kind::block && value.is_object()) {
       add_members(path + '.', written + '.', value.get_object(), origin);
@@ -152,6 +169,16 @@ class Config {
                    detail::ds::printable(detail::ds::spelled(first->second.value)), " and as ",
                    written, " = ", detail::ds::printable(detail::ds::spelled(value)), "; keep one");
     }
+  }
+
+  void refuse_unknown(const std::string& written, const std::string& path, const Json& value,
+                      const std::string& origin) {
+    const bool unset = value.is_null() || detail::ds::as_word(value) == "auto";
+    if (unset || refusals_.size() == max_warnings) return;
+    refusals_.push_back(
+        {path, detail::concat(origin, ": DeepSpeed has no key ", detail::ds::printable(written),
+                              "; remove it, or use the nearest valid key, ",
+                              detail::ds::nearest_key(detail::ds::printable(path)))});
   }
 
   void warn_of_unknown(const std::string& written, const std::string& path,
@@ -166,7 +193,7 @@ class Config {
   }
 
   Entries entries_;
-  std::vector<Warning> warnings_;
+  std::vector<Warning> warnings_, refusals_;
   bool has_file_ = false;
 };
 

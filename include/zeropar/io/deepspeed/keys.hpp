@@ -98,6 +98,13 @@ inline std::span<const Key> all_keys() {
       {"communication_data_type", dtype},
       {"data_types", block},
       {"data_types.grad_accum_dtype", dtype},
+      {"data_types.param_dtype", dtype},
+      {"data_types.buffer_dtype", dtype, moot},
+      {"gradient_allreduce_op",
+       one_of("mean, sum"),
+       refused,
+       {},
+       "gradients are always the mean over the global batch"},
       {"prescale_gradients", flag, moot},
       {"gradient_predivide_factor", amount, moot},
       {"sparse_gradients", flag, moot},
@@ -148,6 +155,9 @@ inline std::span<const Key> all_keys() {
       {"optimizer.params.torch_adam", flag, moot},
       {"optimizer.params.fused", flag, moot},
       {"optimizer.params.foreach", flag, moot},
+      {"optimizer.params.set_grad_none", flag, moot},
+      {"optimizer.params.capturable", flag, moot},
+      {"optimizer.params.fp32_optimizer_states", flag, moot},
       {"optimizer.params.amsgrad", flag, refused, {}, not_built},
       {"optimizer.params.maximize", flag, refused, {}, "negate the loss"},
       {"optimizer.params.eps_inside_sqrt", flag, refused, need::lamb, not_built},
@@ -206,6 +216,13 @@ inline std::span<const Key> all_keys() {
       {"zero_optimization.leaf_module", feature, moot},
       {"zero_optimization.memory_efficient_linear", flag, moot},
       {"zero_optimization.cpu_offload_use_pin_memory", flag, moot},
+      {"zero_optimization.stage3_allgather_sequential", flag, moot},
+      {"zero_optimization.pipeline_loading_checkpoint", flag, moot},
+      {"zero_optimization.override_module_apply", flag, moot},
+      {"zero_optimization.log_trace_cache_warnings", flag, moot},
+      {"zero_optimization.enable_sanity_checks", flag, moot},
+      {"zero_optimization.save_muon_momentum_buffer_in_memory", flag, moot},
+      {"zero_optimization.zeropp_loco_param", feature, refused, {}, not_built},
       {"zero_optimization.zero_quantized_weights", flag, refused, {}, not_built},
       {"zero_optimization.zero_quantized_nontrainable_weights", flag, refused, {}, not_built},
       {"zero_optimization.zero_quantized_gradients", flag, refused, {}, not_built},
@@ -225,6 +242,8 @@ inline std::span<const Key> all_keys() {
       {"zero_optimization.offload_optimizer.pipeline_read", flag, moot},
       {"zero_optimization.offload_optimizer.pipeline_write", flag, moot},
       {"zero_optimization.offload_optimizer.fast_init", flag, moot},
+      {"zero_optimization.offload_optimizer.super_offload", flag, moot},
+      {"zero_optimization.offload_optimizer.cpuadam_cores_perc", fraction, moot},
       {"zero_optimization.offload_param", block},
       {"zero_optimization.offload_param.device", one_of("none, cpu, nvme"), honoured,
        need::stage_3},
@@ -241,7 +260,10 @@ inline std::span<const Key> all_keys() {
       {"tensor_parallel.tp", feature, unused, {}, by_plan},
       {"tensor_parallel.preset_model", feature, unused, {}, by_plan},
       {"tensor_parallel.partition_config", feature, unused, {}, by_plan},
+      {"tensor_parallel.injection_policy_tuple", feature, unused, {}, by_plan},
       {"tensor_parallel.dtype", feature, moot},
+      {"tensor_parallel.keep_module_on_host", flag, moot},
+      {"tensor_parallel.replace_with_kernel_inject", flag, moot},
       {"sequence_parallel_size", extent, refused, {}, "put those ranks on the mesh's cp axis"},
       {"pipeline", block},
       {"pipeline.stages", feature, unused, {}, by_mesh},
@@ -297,6 +319,7 @@ struct OldName {
 inline constexpr OldName old_names[] = {
     {"bfloat16", "bf16"},
     {"fp32_allreduce", "communication_data_type", "fp32", "auto"},
+    {"tensor_parallel.tensor_parallel", "tensor_parallel.tp"},
     {"allgather_size", "zero_optimization.allgather_bucket_size"},
     {"zero_optimization.cpu_offload", "zero_optimization.offload_optimizer.device", "cpu", "none"},
     {"zero_optimization.cpu_offload_param", "zero_optimization.offload_param.device", "cpu",
@@ -314,6 +337,19 @@ inline std::string_view parent_of(std::string_view path) {
 }
 
 inline std::string_view name_of(std::string_view path) { return path.substr(path.rfind('.') + 1); }
+
+/// Whether DeepSpeed itself fails on a key in this block that it does not know.
+inline bool is_closed_block(std::string_view path) {
+  constexpr std::string_view closed[] = {"fp16",
+                                         "bf16",
+                                         "optimizer.params",
+                                         "scheduler.params",
+                                         "zero_optimization",
+                                         "zero_optimization.offload_optimizer",
+                                         "zero_optimization.offload_param",
+                                         "tensor_parallel"};
+  return std::ranges::count(closed, path) > 0;
+}
 
 /// Null if there is none. As in DeepSpeed, the prefix stage3_ may be left out.
 inline const Key* find_key(std::string_view path) {

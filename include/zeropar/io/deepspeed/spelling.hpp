@@ -28,6 +28,9 @@ inline std::size_t edit_distance(std::string_view a, std::string_view b) {
 inline std::string_view nearest_key(std::string_view unknown) {
   const std::string path = lowered(unknown);
   const std::string_view name = name_of(path);
+  // These are the names that Hugging Face's trainer has for them.
+  if (name == "max_grad_norm") return "gradient_clipping";
+  if (name == "learning_rate") return "optimizer.params.lr";
   std::string_view nearest;
   double least = 1e9;
   const auto consider = [&](std::string_view spelling, std::string_view key) {
@@ -42,7 +45,9 @@ inline std::string_view nearest_key(std::string_view unknown) {
     least = distance;
     nearest = key;
   };
-  for (const Key& key : all_keys()) consider(key.path, key.path);
+  for (const Key& key : all_keys()) {
+    if (key.treatment != Treatment::refused) consider(key.path, key.path);
+  }
   for (const OldName& old : old_names) consider(old.path, old.current);
   return nearest;
 }

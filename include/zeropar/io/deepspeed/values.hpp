@@ -128,7 +128,7 @@ inline bool is_on(const Json& value, const Type& type) {
     const auto number = value.to_number<double>();
     return number != type.off && (type.kind != Kind::integer || number != 0.0);
   }
-  return as_word(value) != "none";
+  return as_word(value) != "none" && as_word(value) != "mean";
 }
 
 inline std::string described(const Type& type) {

@@ -17,16 +17,20 @@ namespace zeropar::detail::ds {
 /// what prints is what was used. `T` is bool, Index, double, std::string or DType.
 class Worksheet {
  public:
-  /// Throws on a value of the wrong type. The config must outlive this.
+  /// The config must outlive this.
   explicit Worksheet(const deepspeed::Config& config)
       : config_(config), warnings_(config.warnings()) {
+    for (const deepspeed::Warning& refusal : config.refusals()) refuse(refusal.message);
     for (const auto& [path, entry] : config.entries()) {
       if (entry.value.is_null() || as_word(entry.value) == "auto") continue;
       const Type& type = key(path).type;
       Json value = normalized(entry.value, type);
-      require(!value.is_null(), entry.origin, ": ", entry.written, " must be ", described(type),
-              ", but is ", printable(spelled(entry.value)));
-      values_.emplace(path, std::move(value));
+      if (value.is_null()) {
+        refuse(concat(entry.origin, ": ", entry.written, " must be ", described(type), ", but is ",
+                      printable(spelled(entry.value))));
+      } else {
+        values_.emplace(path, std::move(value));
+      }
     }
   }
 
@@ -107,6 +111,18 @@ class Worksheet {
     forget(path);
   }
 
+  /// The work goes on, so that one error can list all that must be mended.
+  void refuse(const std::string& cause) { refusals_.push_back(cause); }
+
+  void throw_refusals() const {
+    if (refusals_.empty()) return;
+    if (refusals_.size() == 1) fail(refusals_[0]);
+    std::string all = concat(refusals_.size(), " keys are refused:");
+    for (std::size_t i = 0; i < refusals_.size(); ++i)
+      all += concat(" (", i + 1, ") ", refusals_[i], ".");
+    fail(all);
+  }
+
   /// Once all needs are known: refuses what cannot be honoured, and warns of what is idle.
   std::vector<deepspeed::Warning> review() {
     for (const Key& known : all_keys()) {
@@ -114,17 +130,26 @@ class Worksheet {
       if (value == nullptr || value->is_null()) continue;
       const bool idle = !known.needs.empty() && !provided_.contains(known.needs);
       if (is_on(*value, known.type)) {
-        if (idle) {
+        if (idle && contradicts_its_type(known.path)) {
+          refuse(concat(cite(known.path), " needs ", known.needs, "; remove it"));
+        } else if (idle) {
           pass_over(known.path, concat("it needs ", known.needs));
         } else if (known.treatment == Treatment::unused) {
           pass_over(known.path, known.why);
         } else if (known.treatment == Treatment::refused) {
-          fail(cite(known.path), " is not supported: ", known.why);
+          refuse(concat(cite(known.path), " is not supported: ", known.why, "; remove it"));
         }
       }
       if (idle || known.type.kind == Kind::feature) forget(known.path);
     }
     return std::move(warnings_);
+  }
+
+  /// Each key that has a value, as `Config::set` takes it.
+  std::map<std::string, std::string> values() const {
+    std::map<std::string, std::string> all;
+    for (const auto& [path, value] : values_) all[std::string(path)] = spelled(value);
+    return all;
   }
 
   std::string json() const { return json_of("", "") + '\n'; }
@@ -134,6 +159,16 @@ class Worksheet {
     const Key* known = find_key(path);
     require(known != nullptr, "there is no DeepSpeed key ", path);
     return *known;
+  }
+
+  /// DeepSpeed passes an optimizer's or scheduler's parameters to its constructor, which fails on
+  /// those of another type. They are only idle if an override has changed the type.
+  bool contradicts_its_type(std::string_view path) const {
+    if (name_of(parent_of(path)) != "params") return false;
+    const auto type = config_.entries().find(concat(parent_of(parent_of(path)), ".type"));
+    const auto own = config_.entries().find(path);
+    return type != config_.entries().end() && own != config_.entries().end() &&
+           !type->second.overrides && !own->second.overrides;
   }
 
   /// Empty if the block is.
@@ -158,6 +193,7 @@ class Worksheet {
   std::map<std::string_view, Json> values_;
   std::set<std::string_view> provided_;
   std::vector<deepspeed::Warning> warnings_;
+  std::vector<std::string> refusals_;
 };
 
 }  // namespace zeropar::detail::ds

@@ -64,6 +64,15 @@ class Router {
     return total;
   }
 
+  /// How many of the tokens' choices found their expert full.
+  Scalar<B> dropped() const {
+    const Scalar<B> total = start_sum<Replicate>(*context_, false);
+    const Buffer counts = context_->template allocate<float>(r_.held_tokens());
+    context_->run(kernels::CountDropped{{}, r_, counts.data<float>()});
+    context_->run(kernels::Total<float>{total.data(), counts.data<float>(), r_.held_tokens()});
+    return total;
+  }
+
   /// Gives the logits their gradient, from that of the weights or of the balance loss.
   void add_gradient(const float* dweights, const float* dbalance) const {
     const Index size = r_.held_tokens() * r_.experts;

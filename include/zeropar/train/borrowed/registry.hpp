@@ -54,10 +54,12 @@ class Registry {
       blocks_[given.block].push_back(entries_.size());
       ParameterRecord& record = record_for(model, given);
       if (in_place) record.borrowed = given.weights;
-      model.settings().push_back(concat(
-          "the buffer ", given.name, record.name != given.name ? " tied to " + record.name : "",
-          " in block ", given.block, " with ", given.moments.size(), " moments",
-          given.master != nullptr ? " and master weights" : ""));
+      model.settings().push_back(
+          {"the buffer " + given.name,
+           concat(record.name != given.name ? "tied to " + record.name + " " : "", "in block ",
+                  given.block, " with ", given.moments.size(), " moments",
+                  given.master != nullptr ? " and master weights" : ""),
+           Setting::training});
       entries_.push_back({std::move(given), &record, entries_.size()});
       check_memory(entries_.back(), device, in_place);
     }

@@ -34,7 +34,8 @@ struct LoaderOptions {
   bool prefetch = true;
   /// Every rank collates the global batch and keeps its rows, rather than read only those. Then
   /// what `collate` derives from a batch, such as its padded length, is the same in every layout.
-  bool collates_all = false;
+  /// That is the default with a collate function of your own.
+  std::optional<bool> collates_all{};
 };
 
 /// This rank's share of each step's samples, epoch after epoch. `collate(std::span<const Sample>)`
@@ -99,9 +100,8 @@ class DataLoader {
     const Range step = order_.step_from(position);
     const Range mine = share_of(step.size(), ranks_, index_);
     // A rank with no rows still needs their shapes.
-    const Range taken = options_.collates_all ? Range{0, step.size()}
-                        : mine.empty()        ? Range{0, 1}
-                                              : mine;
+    const bool all = options_.collates_all.value_or(!std::is_same_v<Collate, Stack>);
+    const Range taken = all ? Range{0, step.size()} : mine.empty() ? Range{0, 1} : mine;
     std::vector<Sample> samples;
     samples.reserve(detail::to_size(taken.size()));
     for (Index row = taken.begin; row < taken.end; ++row) {

@@ -45,8 +45,10 @@ inline void translate_amp(Worksheet& sheet) {
         fail(sheet.cite("amp.enabled"), " contradicts ", sheet.cite(other));
     }
     const std::string level = sheet.decide<std::string>("amp.opt_level", "O1");
-    require(level != "O3", sheet.cite("amp.opt_level"),
-            " is not supported: master weights are always fp32, as at O2");
+    if (level == "O3") {
+      sheet.refuse(concat(sheet.cite("amp.opt_level"),
+                          " is not supported: master weights are always fp32; use O2"));
+    }
     sheet.write("fp16.enabled", level == "O2");
     sheet.write("bf16.enabled", false);
     sheet.write("torch_autocast.enabled", level == "O1");
@@ -67,6 +69,14 @@ inline void resolve_precision(Worksheet& sheet, const deepspeed::Caller& caller,
   const bool bf16 = sheet.decide("bf16.enabled", false, !named && caller.precision == DType::bf16);
   require(!fp16 || !bf16, sheet.cite("fp16.enabled"), " contradicts ", sheet.cite("bf16.enabled"));
   settings.compute = settings.products = fp16 ? DType::fp16 : bf16 ? DType::bf16 : DType::fp32;
+  // As in DeepSpeed, this key may only repeat what the blocks say.
+  constexpr const char* of_weights = "data_types.param_dtype";
+  if (sheet.given<DType>(of_weights).value_or(settings.compute) != settings.compute) {
+    sheet.refuse(concat(sheet.cite(of_weights), " contradicts the weights' dtype, ",
+                        settings.compute,
+                        "; remove it, and choose with fp16.enabled or bf16.enabled"));
+  }
+  sheet.forget(of_weights);
 
   if (autocast) {
     settings.products = sheet.decide("torch_autocast.dtype", bf16 ? DType::bf16 : DType::fp16);

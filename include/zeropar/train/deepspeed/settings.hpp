@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -54,6 +55,8 @@ struct Settings {
   std::vector<Warning> warnings;
   /// The above as a config that resolves to the same, with no "auto" and no old names.
   std::string json;
+  /// The same by key, each as `Config::set` takes it.
+  std::map<std::string, std::string> values;
 };
 
 }  // namespace zeropar::deepspeed

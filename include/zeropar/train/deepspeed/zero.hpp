@@ -90,9 +90,11 @@ class ZeroBlock {
   bool offloads(const char* device, bool callers, bool stage_can) {
     const std::string key = path(device);
     const std::string where = sheet_.decide<std::string>(key, "none", callers ? "cpu" : "none");
-    require(where != "nvme" || !stage_can, sheet_.cite(key),
-            " is not supported: there is no offload to NVMe; use \"cpu\" if the host's memory is "
-            "enough");
+    if (where == "nvme" && stage_can) {
+      sheet_.refuse(concat(sheet_.cite(key),
+                           " is not supported: there is no offload to NVMe; use \"cpu\" if the "
+                           "host's memory is enough"));
+    }
     return where == "cpu" && stage_can;
   }
 

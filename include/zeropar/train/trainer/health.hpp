@@ -6,41 +6,47 @@
 
 namespace zeropar::detail {
 
+/// Whether any of the data counted towards a loss. The experts' balance loss needs no label.
+inline bool data_counts(const Averages& averages) {
+  return averages.weight() != 0.0 ||
+         (averages.loss() != 0.0F && !averages.statistics().contains("balance"));
+}
+
 /// Follows a run's steps, and says when it has failed although no step threw. Every rank gets the
 /// same reports, and so the same answer.
 class RunHealth {
  public:
   /// The run does the steps after `steps.begin`. Something must count in the first `patience` of
-  /// them.
-  RunHealth(Range steps, Index patience, Index max_skipped, bool dynamic_scale)
+  /// them. One that has `learned` before them need not learn again in the few that may be left.
+  RunHealth(Range steps, Index patience, Index max_skipped, bool dynamic_scale, bool learned)
       : steps_(steps),
         patience_(patience),
         max_skipped_(max_skipped),
-        dynamic_scale_(dynamic_scale) {}
+        dynamic_scale_(dynamic_scale),
+        learned_(learned) {}
+
+  /// Whether an update has been applied in which something counted.
+  bool learned() const { return learned_; }
 
   /// Why the run cannot go on or count as done after this step, or nothing.
   std::string fault_after(const StepRecord& record) {
     const StepReport& report = record.report;
+    const bool counts = data_counts(report.averages());
     skipped_ = report.skipped() ? skipped_ + 1 : 0;
-    counted_ = counted_ || report.weight() != 0.0F || report.grad_norm() != 0.0F;
-    // A resumed run may have only a few steps left, and have learned before them.
-    const bool whole_run = steps_.begin == 0 && record.step == steps_.end;
+    counted_ = counted_ || counts;
+    learned_ = learned_ || (counts && !report.skipped());
     // A skipped step leaves the weights as they are, so a run of them rarely ends by itself.
     if (dynamic_scale_ ? report.scale_exhausted() : skipped_ >= max_skipped_)
       return not_finite(record);
-    if (whole_run && skipped_ == record.step) {
-      return dynamic_scale_
-                 ? concat(
-                       "no update was applied: every step overflowed, and the loss "
-                       "scale is still at ",
-                       double{report.loss_scale()}, "; take more steps, or train in bf16")
-                 : not_finite(record);
-    }
-    if (!counted_ && (whole_run || record.step - steps_.begin == patience_)) {
+    const bool in_vain = record.step == steps_.end && !learned_;
+    if (!counted_ && (in_vain || record.step - steps_.begin == patience_)) {
       return concat("nothing counted towards the loss in steps ", steps_.begin + 1, " to ",
                     record.step, "; check the data's loss mask and labels");
     }
-    return {};
+    if (!in_vain) return {};
+    if (!dynamic_scale_) return not_finite(record);
+    return concat("no update was applied: every step overflowed, and the loss scale is still at ",
+                  double{report.loss_scale()}, "; take more steps, or train in bf16");
   }
 
  private:
@@ -56,7 +62,7 @@ class RunHealth {
 
   Range steps_;
   Index patience_, max_skipped_;
-  bool dynamic_scale_;
+  bool dynamic_scale_, learned_;
   Index skipped_ = 0;  // in a row
   bool counted_ = false;
 };

@@ -17,13 +17,20 @@ namespace zeropar::detail {
 /// One line of JSON for each step.
 class MetricsFile {
  public:
-  /// A run that has already done steps keeps the file's lines of those.
-  MetricsFile(std::string path, Index steps_done) : path_(std::move(path)) {
-    const bool continues = steps_done > 0 && std::filesystem::is_regular_file(path_);
-    if (continues) drop_lines_after(steps_done);
-    file_.open(path_, continues ? std::ios::app : std::ios::trunc);
+  /// A run that has done steps keeps the lines of those, unless the file's `identity` is not the
+  /// one that it `expects`. A file that would lose any line is renamed first.
+  MetricsFile(std::string path, Index steps_done, const std::string& expects)
+      : path_(std::move(path)) {
+    std::error_code absent;
+    if (std::filesystem::is_regular_file(path_, absent) &&
+        !std::filesystem::equivalent(path_, "/dev/stdout", absent))
+      keep_own_lines(steps_done, expects);
+    file_.open(path_, std::ios::app);
     if (!file_) fail_to("write the metrics file", path_);
   }
+
+  /// Of the first line, whose time no other run repeats. Empty until there is one.
+  const std::string& identity() const { return identity_; }
 
   void add(const StepRecord& record) {
     const StepReport& report = record.report;
@@ -44,7 +51,9 @@ class MetricsFile {
       member("eval_loss", number(record.validation->loss()));
       member("eval_statistics", object(*record.validation));
     }
-    if (!(file_ << line << "}\n" << std::flush)) fail_to("write the metrics file", path_);
+    line += '}';
+    if (identity_.empty()) identity_ = concat(hash_name(line));
+    if (!(file_ << line << '\n' << std::flush)) fail_to("write the metrics file", path_);
   }
 
  private:
@@ -67,20 +76,29 @@ class MetricsFile {
   }
 
   /// The run that was cut short may have gone on past its checkpoint, or stopped within a line.
-  void drop_lines_after(Index step) const {
+  void keep_own_lines(Index steps_done, const std::string& expects) {
     std::ifstream file(path_);
     std::uintmax_t kept = 0;
-    for (std::string line; std::getline(file, line) && !file.eof(); kept += line.size() + 1) {
-      if (line.starts_with(line_start) &&
-          std::strtoll(line.c_str() + line_start.size(), nullptr, 10) > step)
-        break;
+    bool loses_lines = false;
+    for (std::string line; std::getline(file, line);) {
+      if (kept > 0 && file.eof()) break;
+      const std::string hash = concat(hash_name(line));
+      loses_lines = !line.starts_with(line_start) || file.eof() ||
+                    std::strtoll(line.c_str() + line_start.size(), nullptr, 10) > steps_done ||
+                    (kept == 0 && !expects.empty() && hash != expects);
+      if (loses_lines) break;
+      if (kept == 0) identity_ = hash;
+      kept += line.size() + 1;
     }
+    const std::string earlier = loses_lines || !file.is_open() ? set_aside(path_) : "";
+    if (kept == 0) return;
+    if (!earlier.empty()) copy_file(earlier, path_);
     std::error_code error;
-    if (file.is_open()) std::filesystem::resize_file(path_, kept, error);
+    std::filesystem::resize_file(path_, kept, error);
     if (error) fail_to("write the metrics file", path_, error.value());
   }
 
-  std::string path_;
+  std::string path_, identity_;
   std::ofstream file_;
 };
 

@@ -63,7 +63,14 @@ struct TrainerOptions {
   };
 
   /// With `save_to`, it also saves once this long has passed since the last save; 0 is never.
-  std::chrono::milliseconds save_interval = std::chrono::minutes(30);
+  std::chrono::milliseconds save_interval{};
+  /// The same for `Save::interim`, if there is no `save_interval`. The failure of such a save is
+  /// only a warning.
+  std::chrono::milliseconds interim_interval = std::chrono::minutes(30);
+  /// Resume, but from this position in the data, counted in samples from its start.
+  std::optional<Index> start_sample{};
+  /// After any resume, and before the first step or any log: the place for checks.
+  std::function<void()> on_start{};
   /// After the last step and its save, unless the run was stopped: the place to export. It is
   /// called even if that save failed, whose error is then thrown afterwards.
   std::function<void()> on_finish{};
@@ -76,8 +83,8 @@ struct TrainingResult {
   bool stopped = false;
   std::optional<Averages> validation{};  // the last
   std::string checkpoint{};              // the last that was saved
-  int signal =
-      0;  // that stopped it, whichever rank got it; a program should end with 128 plus this
+  /// The one that stopped it, whichever rank got it. A program should end with 128 plus this.
+  int signal = 0;
 };
 
 }  // namespace zeropar

@@ -3,6 +3,7 @@
 // The trainer's loop, compiled once per back end. It never sees the model, the loss or the data.
 
 #include <chrono>
+#include <cmath>
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -14,6 +15,7 @@
 #include "zeropar/train/trainer/metrics.hpp"
 #include "zeropar/train/trainer/options.hpp"
 #include "zeropar/train/trainer/progress.hpp"
+#include "zeropar/train/trainer/resumption.hpp"
 #include "zeropar/train/trainer/vote.hpp"
 
 namespace zeropar::detail {
@@ -27,7 +29,8 @@ struct TrainingTask {
   SampleOrder order;
   std::string data;  // its identity
   std::function<TakenStep(Index position)> step;
-  std::function<Averages()> validate;  // null without validation data
+  std::function<float(Index position)> loss_at;  // of a step's batch, without training on it
+  std::function<Averages()> validate;            // null without validation data
   std::string validation_data;
 };
 
@@ -42,27 +45,35 @@ class TrainingRun {
     result_.position.data = task.data;
     if (!options.resume_from.empty()) resume();
     if (saver_) look_at_save_folder();
-    at().samples = task.order.resumed_at(at().samples);
+    if (options.on_start) options.on_start();
+    if (options.steps != 0) at().samples = task.order.resumed_at(at().samples);
     const Index by_epochs = options.epochs ? task.order.steps_until(*options.epochs, at().samples)
                                            : SampleOrder::endless;
     last_step_ =
         std::clamp(options.steps.value_or(SampleOrder::endless), at().step, at().step + by_epochs);
     // Two epochs' steps hold a whole epoch, wherever they start.
     health_.emplace(Range{at().step, last_step_}, task.order.steps_until(2), options.max_skipped,
-                    training.loss_scale().dynamic);
+                    training.loss_scale().dynamic, notes_.learned);
     progress_.emplace(leads() ? options.progress : nullptr, Range{at().step, last_step_},
                       options.steps_per_print);
     if (at().step > 0) progress_->print(concat("resumed at step ", at().step));
     rank_.all_or_none("opening the logs", [&] {
       if (leads() && !options.tensorboard.empty())
         events_.emplace(options.tensorboard, at().step + 1);
-      if (leads() && !options.metrics.empty()) metrics_.emplace(options.metrics, at().step);
+      if (leads() && !options.metrics.empty())
+        metrics_.emplace(options.metrics, at().step, notes_.metrics);
     });
+    engines_limit_ = std::exchange(training.max_skipped(), 0);
   }
+  TrainingRun(const TrainingRun&) = delete;
+  TrainingRun& operator=(const TrainingRun&) = delete;
+  ~TrainingRun() { training_.max_skipped() = engines_limit_; }
 
   TrainingResult run() {
     std::optional<StopSignals> signals;
     if (saver_) signals.emplace();
+    if (at().step == last_step_ && at().step > 0 && options_.steps != 0 && !notes_.learned)
+      give_up(concat(options_.resume_from, " has had no update in which anything counted"));
     if (at().step == last_step_ && task_.validate) {
       progress_->print_validation(at().step, validate());
     }
@@ -74,6 +85,9 @@ class TrainingRun {
       finish_save();
       saver_->wait_for_copies();
       warn_of_failed_copies();
+    }
+    require_usable_weights();
+    if (saver_) {
       vote_.cast({.signal = StopSignals::received()});  // the caller must hear of a late one too
       obey(vote_.outcome());
     }
@@ -86,7 +100,8 @@ class TrainingRun {
   using Clock = std::chrono::steady_clock;
   /// A GPU must have the next step queued before the host waits for anything of this one.
   static constexpr bool runs_ahead = !B::is_host;
-  static constexpr const char* batch_note = "global_batch";
+  static constexpr const char* empty_validation =
+      "nothing in the validation data counts towards the loss; check its mask and labels";
 
   bool leads() const { return rank_.index() == 0; }
   RunPosition& at() { return result_.position; }
@@ -109,6 +124,13 @@ class TrainingRun {
     state("save_every.epochs", o.save_every.epochs, 0);
     state("steps_per_print", o.steps_per_print, 1);
     state("save_interval", o.save_interval.count(), 0);
+    state("interim_interval", o.interim_interval.count(), 0);
+    state("start_sample", o.start_sample, 0);
+    for (const auto& [name, value] : o.saving.description) {
+      // Hosts may know a file by different paths.
+      all.state("the run's ", name, value.find('/') == std::string::npos ? " = " + value : "");
+    }
+    all.state(o.on_finish ? "an on_finish" : "no on_finish");
     all.state("the data ", task_.data);
     all.state("a global batch of ", task_.order.global_batch());
     all.state(task_.validate ? "the validation data " + task_.validation_data : "no validation");
@@ -130,29 +152,19 @@ class TrainingRun {
   void resume() {
     RunPosition saved = load_checkpoint(training_, options_.resume_from, options_.restore);
     if (options_.restore == Restore::weights) return;
-    require(saved.step <= SampleOrder::endless && saved.samples <= SampleOrder::endless,
-            options_.resume_from, " is at a step or sample that no run reaches");
-    // A run that is just at its total is finished, and a total of 0 asks for no step.
-    const Index total = options_.steps.value_or(0);
-    require(total == 0 || total > saved.step || (total == saved.step && !options_.reset_data),
-            options_.resume_from, " is already at step ", saved.step, ", so a run of ", total,
-            " steps in all would take none; the total includes the checkpoint's steps");
-    if (options_.reset_data) {
-      saved.samples = 0;
-    } else if (saved.data != task_.data) {
-      warn(concat("the data has changed from ", saved.data, " to ", task_.data,
-                  "; going on from sample ", saved.samples, ", since its position was not reset"));
-    }
-    const auto batch = saved.notes.extract(batch_note);
-    if (batch && batch.mapped() != concat(task_.order.global_batch()))
-      warn(concat("the global batch has changed from ", batch.mapped(), " to ",
-                  task_.order.global_batch()));
-    saved.data = task_.data;
-    at() = std::move(saved);
+    notes_ = TrainerNotes::take_from(saved);
+    at() = resumed_position(std::move(saved), options_, task_.order, task_.data);
+    if (options_.steps == 0) return;
+    notes_.learned = notes_.learned && !moves_in_data();
+    const std::string batch = concat(task_.order.global_batch());
+    if (!notes_.global_batch.empty() && notes_.global_batch != batch)
+      warn(concat("the global batch has changed from ", notes_.global_batch, " to ", batch));
+    notes_.global_batch = batch;
   }
 
-  /// The checkpoint that was just loaded needs no second copy, and another run's are not ours to
-  /// delete.
+  bool moves_in_data() const { return options_.reset_data || options_.start_sample; }
+
+  /// The folder must be this run's, and the checkpoint that was just loaded needs no second copy.
   void look_at_save_folder() {
     const TrainerOptions& o = options_;
     const bool resumed = !o.resume_from.empty() && o.restore == Restore::everything;
@@ -160,16 +172,15 @@ class TrainingRun {
     rank_.all_or_none("looking at the checkpoint folder", [&] {
       const auto newest = leads() ? find_checkpoint(o.save_to) : std::nullopt;
       if (!newest) return;
-      if (resumed) {
-        std::error_code absent;
-        const std::string source = find_checkpoint(o.resume_from).value_or("");
-        if (!o.reset_data && std::filesystem::equivalent(*newest, source, absent)) loaded = *newest;
-        return;
-      }
-      const std::string earlier = concat(o.save_to, " has checkpoints of an earlier run");
-      require(o.saving.keep == 0, earlier, ", which keeping only ", o.saving.keep,
-              " would delete; resume from them, or save elsewhere");
-      warn(earlier + "; this one starts anew, and a resume will take its checkpoints instead");
+      require(*newest != o.save_to, o.save_to,
+              " is one checkpoint; save to the folder that holds it");
+      const std::string source = resumed ? find_checkpoint(o.resume_from).value_or("") : "";
+      std::error_code absent;
+      if (!moves_in_data() && std::filesystem::equivalent(*newest, source, absent))
+        loaded = *newest;
+      // What came after a checkpoint of this folder may be damaged, or of format 1.
+      if (!resumed || !std::filesystem::equivalent(source + "/..", o.save_to, absent))
+        require_own_folder(o.save_to, training_.lineage());
     });
     result_.checkpoint = rank_.first_text(loaded, "a checkpoint's name");
     if (!result_.checkpoint.empty()) saved_step_ = at().step;
@@ -185,6 +196,7 @@ class TrainingRun {
     if (runs_ahead) vote_.cast(wishes());
     const TakenStep taken = task_.step(samples.begin);
     settle();
+    unread_position_ = samples.begin;
     ++at().step;
     at().samples = order.resumed_at(samples.end);
     unread_ =
@@ -216,7 +228,7 @@ class TrainingRun {
     obey(wished);
     if (!wished.save || wished.stop) return;
     settle();
-    save();
+    save(options_.save_interval.count() > 0 ? Save::regular : Save::interim);
     if (!options_.saving.background) finish_save();
     clock_ = Clock::now();
   }
@@ -226,7 +238,8 @@ class TrainingRun {
     wished_ = wished_ || (options_.should_stop && options_.should_stop());
     if (!saver_) return {.stop = wished_};
     wished_ = wished_ || (leads() && path_exists(stop_file()));
-    const std::chrono::milliseconds interval = options_.save_interval;
+    const std::chrono::milliseconds interval =
+        options_.save_interval.count() > 0 ? options_.save_interval : options_.interim_interval;
     const auto unsaved =
         std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - saved_at_);
     return {leads() && interval.count() > 0 && unsaved >= interval, wished_,
@@ -240,6 +253,17 @@ class TrainingRun {
 
   std::string stop_file() const { return options_.save_to + "/STOP"; }
 
+  /// No later step vouches for the last update, so the batch that it came from is tried again.
+  void require_usable_weights() {
+    if (!tried_position_ || !(saver_ || options_.on_finish)) return;
+    if (!std::isfinite(task_.loss_at(*tried_position_))) {
+      give_up(concat("the weights after step ", at().step,
+                     " give a loss that is not finite; lower the learning rate",
+                     training_.loss_scale().dynamic ? ", or train in bf16" : ""));
+    }
+    if (saver_) saver_->confirm();
+  }
+
   void finish() {
     // The file has been obeyed, and must not stop the next run too.
     if (std::error_code absent; saver_ && leads()) std::filesystem::remove(stop_file(), absent);
@@ -247,14 +271,15 @@ class TrainingRun {
       return progress_->print(
           concat("stopped at step ", at().step, saver_ ? ", saved as " + result_.checkpoint : ""));
     }
+    std::string error = last_save_error_;
+    if (error.empty() && validation_is_empty_) error = concat("zeropar: ", empty_validation);
     try {
       if (options_.on_finish) options_.on_finish();
-    } catch (const Error& error) {
-      if (last_save_error_.empty()) throw;
-      last_save_error_ += concat("; and then: ", error.what());
+    } catch (const Error& later) {
+      if (error.empty()) throw;
+      error += concat("; and then: ", later.what());
     }
-    if (last_save_error_.empty()) return;
-    rank_.all_or_none("the last save", [&] { throw Error(last_save_error_); });
+    if (!error.empty()) rank_.all_or_none("the run's end", [&] { throw Error(error); });
   }
 
   /// Waits for the step whose report is unread, if there is one, and logs it.
@@ -265,6 +290,10 @@ class TrainingRun {
     const Clock::time_point now = Clock::now();
     record.seconds = std::chrono::duration<double>(now - std::exchange(clock_, now)).count();
     if (!record.report.skipped()) epoch_ += averages;
+    // Until a step is applied, a skipped one's batch is the best that there is to try.
+    has_applied_ = has_applied_ || !record.report.skipped();
+    if (!record.report.skipped() || !has_applied_) tried_position_ = unread_position_;
+    if (saver_ && !record.report.skipped()) saver_->confirm();
     const std::string fault = health_->fault_after(record);
     if (then_validate && fault.empty()) {
       if (saver_ && record.step == last_step_) save();  // a failed validation must not cost the run
@@ -288,27 +317,35 @@ class TrainingRun {
   }
 
   /// Every rank gets here, and none may end the job before the first has logged the step.
-  void give_up(const std::string& cause) {
+  void give_up(std::string cause) {
+    if (saver_ && health_->learned()) {
+      finish_save();
+      const std::string good = saver_->last_good(training_);
+      if (!good.empty()) cause += concat(". The last good checkpoint is ", good);
+    }
     rank_.all_or_none("the run's failure", [&] { fail(cause); });
   }
 
+  /// Validation data in which nothing counts fails the run, but only once its work is kept.
   const Averages& validate() {
     const Averages& averages = result_.validation.emplace(task_.validate());
-    if (averages.weight() == 0.0 && averages.loss() == 0.0F) {
-      if (saver_) save();
-      finish_save();
-      give_up("nothing in the validation data counts towards the loss; check its mask and labels");
-    }
+    if (!data_counts(averages) && !std::exchange(validation_is_empty_, true) &&
+        at().step != last_step_)
+      warn(concat(empty_validation, ". Training goes on, and will end with this error"));
     if (options_.on_validation) options_.on_validation(at(), averages);
     return averages;
   }
 
-  void save() {
+  void save(Save kind = Save::regular) {
     if (std::exchange(saved_step_, at().step) == at().step) return;
     finish_save();
     RunPosition position = at();
-    position.notes[batch_note] = concat(task_.order.global_batch());
-    saving_ = attempt([&] { saver_->save(training_, position); });
+    notes_.learned = health_->learned();
+    if (metrics_) notes_.metrics = metrics_->identity();
+    if (options_.metrics.empty() && notes_.metrics.empty()) notes_.metrics = "none";
+    notes_.add_to(position);
+    save_kind_ = kind;
+    saving_ = attempt([&] { saver_->save(training_, position, kind); });
     saved_at_ = Clock::now();
   }
 
@@ -320,15 +357,20 @@ class TrainingRun {
   }
 
   /// A save's error ends the run at once, except after the last step, where `on_finish` may still
-  /// keep the weights.
+  /// keep the weights, and in a save that nobody asked for.
   template <class Saving>
   bool attempt(const Saving& saving) {
     try {
       saving();
       return true;
     } catch (const Error& error) {
-      if (at().step != last_step_) throw;
-      last_save_error_ = error.what();
+      if (save_kind_ == Save::interim) {
+        warn(concat(error.what(), "; training goes on without that interim checkpoint"));
+      } else if (at().step == last_step_) {
+        last_save_error_ = error.what();
+      } else {
+        throw;
+      }
       return false;
     }
   }
@@ -360,8 +402,13 @@ class TrainingRun {
   Averages epoch_;
   Clock::time_point saved_at_;
   std::string last_save_error_;
+  TrainerNotes notes_{concat(task_.order.global_batch())};
   Index rated_epoch_ = -1, saved_step_ = -1;
-  bool saving_ = false, wished_ = false;
+  Index unread_position_ = 0;            // in the data
+  std::optional<Index> tried_position_;  // of the last step that was applied
+  Index engines_limit_ = 0;              // on skipped steps, which is off during the run
+  Save save_kind_ = Save::regular;
+  bool saving_ = false, wished_ = false, has_applied_ = false, validation_is_empty_ = false;
 };
 
 template <Backend B>
