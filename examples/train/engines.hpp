@@ -24,7 +24,10 @@ int train_rank(const Job& job, zp::Rank<B>& rank) {
     job.print_summary(engine.parameters(), rank.device().describe(), rank.memory().live().total);
 
   zp::TrainerOptions options = job.training;
-  options.on_start = [&] { check_outputs<B>(job, engine); };
+  options.on_start = [&] {
+    check_outputs<B>(job, engine);
+    use_named_seed<B>(job, engine);
+  };
   if (job.exports()) options.on_finish = [&] { export_weights<B>(job, engine); };
   const zp::Trainer trainer(options);
   zp::DataLoader data(rank, job.data, job.loading);

@@ -74,6 +74,16 @@ Index steps_of_epochs(const Job& job, Index batch) {
   return start.step + order.steps_until(*job.flags.epochs, start.samples);
 }
 
+std::string model_stamps(const std::string& folder) {
+  std::string stamps;
+  if (!fs::is_directory(folder)) return stamps;
+  for (const std::string& name : zp::detail::names_in(folder)) {
+    if (zp::detail::is_model_file(name))
+      stamps += zp::detail::file_stamp(concat(folder, "/", name));
+  }
+  return stamps.empty() ? stamps : zp::detail::checksum(stamps.data(), std::ssize(stamps));
+}
+
 void make_absolute(std::string& path) {
   if (!path.empty()) path = fs::absolute(path).lexically_normal();
 }
@@ -81,9 +91,18 @@ void make_absolute(std::string& path) {
 }  // namespace
 
 void Job::open_data() {
+  for (const auto& [flag, files] :
+       {std::pair{"--data", &flags.data}, {"--eval-data", &flags.eval_data}}) {
+    for (const std::string& file : *files) {
+      if (flags.names(flag) || fs::exists(file)) continue;
+      throw std::runtime_error(
+          concat("the run's ", file, " is gone; name its new place with ", flag));
+    }
+  }
   if (flags.steps != 0 || !flags.data.empty())
     data.corpus.emplace(data_files(model, flags.data), model.vocabulary, flags.seq,
                         zp::LastSample::drop);
+  data.made_up.x = data.made_up.y = zp::HostTensor<zp::Token>({flags.seq});
   if (flags.eval_data.empty()) return;
   // Attention that is not causal would see the padding.
   const auto* gpt = std::get_if<zp::GptConfig>(&model.config);
@@ -98,6 +117,10 @@ void Job::check_export() {
                .prefix = model.prefix,
                .overwrite = flags.overwrite};
   if (!exports()) return;
+  // The consent also holds for a resume, as long as it is the same model that would be replaced.
+  const std::string present = model_stamps(outputs.export_to);
+  exporting.overwrite = flags.overwrite || (!present.empty() && present == outputs.replaces);
+  flags.outputs.replaces = exporting.overwrite ? present : "";
   if (!model.folder.empty() && !fs::exists(fs::path(model.folder) / "config.json")) {
     if (flags.model.has_tokenizer || exports_adapter()) {
       throw std::runtime_error(concat("the export needs the folder that the run started from, but ",
@@ -116,6 +139,10 @@ void Job::check_export() {
 
 /// What was left to a default is written out, since another machine or version may have another.
 void Job::describe(const std::optional<Run>& earlier) {
+  names_another_model = earlier && model.described(flags.model).name != earlier->model.name;
+  names_another_teacher =
+      earlier && teacher && teacher->described(flags.teacher).name != earlier->teacher.name;
+  names_another_seed = earlier && flags.seed != earlier->seed;
   if (earlier && flags.steps == 0) {
     training.saving.description = to_texts(*earlier);
     return;
@@ -132,6 +159,12 @@ void Job::describe(const std::optional<Run>& earlier) {
   });
   run.last_step = std::min(flags.steps.value_or(zp::SampleOrder::endless),
                            steps_of_epochs(*this, settings.global_batch));
+  if (const std::optional<Index> end = settings.inherited_decay_end;
+      end && earlier && earlier->last_step <= *end && *end < run.last_step) {
+    throw std::runtime_error(concat("the run's schedule ends at step ", *end, ", before step ",
+                                    run.last_step, "; say where it is to end, as in -o ",
+                                    "scheduler.params.total_num_steps=", run.last_step));
+  }
   Outputs& outputs = run.outputs;
   outputs.tensorboard = training.tensorboard;
   for (std::string* path : {&outputs.save, &outputs.copy_to, &outputs.metrics, &outputs.tensorboard,
@@ -147,6 +180,8 @@ void Job::describe(const std::optional<Run>& earlier) {
                "command's; the rate is ",
                run.settings.at("optimizer.params.lr")));
   }
+  if (!training.resume_from.empty() && (!flags.tensors.empty() || !flags.adapter.empty()))
+    notices.emplace_back("the checkpoint's weights take the place of --tensor's and --adapter's");
   if (!training.resume_from.empty() && outputs.save.empty() && !exports() && flags.steps != 0)
     notices.emplace_back("with neither --save nor --export, the new weights will not be kept");
 }

@@ -30,12 +30,14 @@ struct Corpus {
   zeropar::TokenSamples samples;
 };
 
-/// The training samples. A run that takes no step has none, but its loader needs a size.
+/// The training samples. A run that takes no step needs none, but tries its weights on a made-up
+/// one.
 struct TrainingSamples {
   std::optional<Corpus> corpus;
+  zeropar::TokenBatch made_up;
 
   Index size() const { return corpus ? corpus->samples.size() : zeropar::Mesh::max_ranks; }
-  zeropar::TokenBatch operator[](Index i) const { return corpus.value().samples[i]; }
+  zeropar::TokenBatch operator[](Index i) const { return corpus ? corpus->samples[i] : made_up; }
   std::string identity() const { return corpus ? corpus->samples.identity() : "no data"; }
 };
 
@@ -58,6 +60,8 @@ struct Job : Design {
   zeropar::LoaderOptions loading;
   zeropar::TrainerOptions training;
   zeropar::ExportOptions exporting;
+  // Than the checkpoint does.
+  bool names_another_model = false, names_another_teacher = false, names_another_seed = false;
   std::vector<std::string> warnings;
   std::vector<std::string> notices;  // of what a resume changes
 

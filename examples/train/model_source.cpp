@@ -102,8 +102,9 @@ Index kv_heads_of(const zp::GptConfig& config) { return config.heads; }
 ModelSource open_model(zp::ModelConfig config, const std::string& name, const Flags& flags,
                        const char* prefix) {
   const bool teaches = std::string_view(prefix) == "teacher.";
-  const bool needs_no_weights =
-      flags.plan || !flags.resume.empty() || (flags.from_scratch && !teaches);
+  const bool replaces_teacher = teaches && flags.weights_only && flags.names("--teacher");
+  const bool needs_no_weights = flags.plan || (!flags.resume.empty() && !replaces_teacher) ||
+                                (flags.from_scratch && !teaches);
   const auto complete = [&](auto& c) {
     if (flags.eod) c.end_of_document = flags.eod;
     return ModelSource{

@@ -1,9 +1,13 @@
 #include "resumption.hpp"
 
+#include <unistd.h>
+
 #include <filesystem>
 #include <stdexcept>
 
 #include "zeropar/comm/process/place.hpp"
+#include "zeropar/io/json_text.hpp"
+#include "zeropar/models/export_owner.hpp"
 #include "zeropar/train/checkpoints.hpp"
 
 namespace train {
@@ -55,44 +59,74 @@ void forget_training(Run& run, const Flags& given, int (*gpus)()) {
   const bool fits =
       launched ? launched->size == ranks : given.machine.backend != "cpu" && gpus() >= ranks;
   if (!fits) forget_layout(run);
+  if (!fits && launched) run.mesh.dp = launched->size;
   run.machine = {};
   run.data.clear();
   if (given.names("--export")) run.eval_data.clear();
   run.settings.erase("train_batch_size");
 }
 
-/// A run that goes on to its own end keeps all its outputs. One that is extended, or branches off
-/// an earlier checkpoint or a copy, must not change the first one's results unasked; but if the
-/// command names no output at all, it saves beside its checkpoint.
+std::string new_branch_in(const std::string& home) {
+  int number = 1;
+  while (fs::exists(concat(home, "/branch-", number))) ++number;
+  return concat(home, "/branch-", number);
+}
+
+/// The rules are in docs/train.md. They keep a run's work, but let no branch off an older
+/// checkpoint or a copy change the first run's results.
 Outputs outputs_of(const Run& stored, const Flags& given, const std::string& checkpoint,
                    Index step) {
   if (given.steps == 0) return {};
+  const Outputs& had = stored.outputs;
   const std::string home = fs::canonical(checkpoint).parent_path();
   const std::vector<std::string> neighbours = zp::detail::CheckpointFolder(home).checkpoints();
-  const bool among_them = std::ranges::any_of(
-      neighbours, [&](const std::string& path) { return is_same_place(path, checkpoint); });
-  const bool names_output = given.names("--save") || given.names("--export") ||
-                            given.names("--metrics") || given.names("--tensorboard");
+  const auto is_resumed = [&](const std::string& path) { return is_same_place(path, checkpoint); };
+  const bool can_save =
+      std::ranges::any_of(neighbours, is_resumed) && ::access(home.c_str(), W_OK) == 0;
+  const bool in_place = can_save && is_resumed(neighbours.back()) &&
+                        (is_same_place(home, had.save) || !fs::exists(had.save));
   const bool same_length = (!given.steps && !given.epochs) ||
                            (given.steps == stored.steps && given.epochs == stored.epochs);
-  const bool continues = among_them && is_same_place(neighbours.back(), checkpoint) &&
-                         (step < stored.last_step || same_length);
-  Outputs outputs;
-  outputs.save = given.names("--save")                        ? given.outputs.save
-                 : among_them && (continues || !names_output) ? home
-                                                              : "";
-  if (!is_same_place(outputs.save, stored.outputs.save)) return outputs;
-  outputs.keep = stored.outputs.keep;
-  outputs.copy_to = stored.outputs.copy_to;
-  if (!continues && names_output) return outputs;
-  Outputs all = stored.outputs;
-  if (!continues ||
-      (given.names("--export") && !is_same_place(given.outputs.export_to, all.export_to))) {
-    all.export_to.clear();
-    all.export_merged = false;
-    all.export_dtype.reset();
+  const bool continues = in_place && (step < stored.last_step || same_length);
+  const auto names_new_log = [&](const char* flag, std::string Outputs::* log) {
+    return given.names(flag) && !is_same_place(given.outputs.*log, had.*log);
+  };
+  const bool is_side_run = !continues && !given.names("--save") && !given.names("--export") &&
+                           (names_new_log("--metrics", &Outputs::metrics) ||
+                            names_new_log("--tensorboard", &Outputs::tensorboard));
+  if (is_side_run) return can_save ? Outputs{new_branch_in(home), "", had.keep} : Outputs{};
+
+  Outputs outputs = had;
+  outputs.save = given.names("--save") ? given.outputs.save : can_save ? home : "";
+  if (is_same_place(outputs.save, had.copy_to)) outputs.keep = 0;
+  if (!in_place || is_same_place(outputs.save, had.copy_to)) outputs.copy_to.clear();
+  if (!in_place) outputs.metrics = outputs.tensorboard = "";
+  const bool awaits_export =
+      same_length && !fs::exists(fs::path(had.export_to) / zp::detail::export_record_name);
+  const bool exports_there = given.names("--export")
+                                 ? is_same_place(given.outputs.export_to, had.export_to)
+                                 : continues || awaits_export;
+  if (!exports_there) {
+    outputs.export_to = outputs.replaces = "";
+    outputs.export_merged = false;
+    outputs.export_dtype.reset();
   }
-  return all;
+  return outputs;
+}
+
+/// A model's config is compared key by key.
+Texts comparable_texts(const Run& run) {
+  Texts texts = to_texts(run);
+  for (const std::string model : {"model.", "teacher."}) {
+    const std::string config = texts.extract(model + "config").mapped();
+    if (config.empty()) continue;
+    for (const auto& member : zp::detail::parse_json_object(config, "a model's config"))
+      texts[model + std::string(member.key())] = zp::detail::json_lines(member.value());
+  }
+  for (const char* derived : {"last_step", "outputs.replaces", "decay_follows_length"})
+    texts.erase(derived);
+  std::erase_if(texts, [](const auto& entry) { return entry.first.starts_with("experts."); });
+  return texts;
 }
 
 Run inherited(const Run& stored, const Flags& given, const std::string& checkpoint, Index step,
@@ -108,6 +142,17 @@ Run inherited(const Run& stored, const Flags& given, const std::string& checkpoi
   return run;
 }
 
+void refuse_other_start(const Flags& given, const Run& stored, const std::string& checkpoint) {
+  if (given.names("--teacher") && stored.teacher.name.empty()) {
+    throw std::runtime_error(concat("the run of ", checkpoint,
+                                    " has no teacher; export its model with --steps 0 --export "
+                                    "DIR, and start a new run with --model DIR --teacher"));
+  }
+  if (given.from_scratch && !stored.from_scratch)
+    throw std::runtime_error(
+        concat("--from-scratch cannot start from the weights of ", checkpoint));
+}
+
 /// A checkpoint of format 1 does not hold these, and their defaults would give another function.
 void require_named_function(const Flags& flags, const zp::detail::Manifest& manifest) {
   const auto require = [&](bool needed, const char* key, const char* example) {
@@ -118,8 +163,9 @@ void require_named_function(const Flags& flags, const zp::detail::Manifest& mani
   const bool has_factors = std::ranges::any_of(manifest.parameters, [](const auto& entry) {
     return entry.first.ends_with(".lora_A.weight");
   });
-  require(has_factors && flags.names("--lora"), "--lora alpha", "--lora r=8,alpha=8");
-  require(flags.names("--experts"), "--experts gate", "--experts 8,gate=gshard");
+  require(has_factors && flags.names("--lora"), "--lora alpha",
+          "alpha=8, with rslora if it had that");
+  require(flags.names("--experts"), "--experts gate", "gate=gshard");
 }
 
 }  // namespace
@@ -139,6 +185,7 @@ std::optional<Resumption> read_command(int argc, const char* const* argv, int (*
   // A program other than this one may have saved it, with a description of its own or none.
   if (manifest.description.contains("model.config")) {
     const Run stored = from_texts(manifest.description, checkpoint);
+    refuse_other_start(*given, stored, checkpoint);
     if (!weights_only) resumption.earlier = stored;
     flags = *parse_flags(argc, argv, Program::train,
                          weights_only
@@ -156,15 +203,15 @@ std::optional<Resumption> read_command(int argc, const char* const* argv, int (*
 }
 
 std::vector<std::string> changes(const Run& earlier, const Run& now) {
-  Texts before = to_texts(earlier);
-  Texts after = to_texts(now);
+  Texts before = comparable_texts(earlier);
+  Texts after = comparable_texts(now);
   for (const auto& entry : before) after.try_emplace(entry.first, "none");
   std::vector<std::string> lines;
   for (const auto& [name, value] : after) {
     // Such keys come and go with the one that makes them matter, which has a line of its own.
     const bool is_key = name.starts_with("settings.");
-    if (is_key && (!before.contains(name) || value == "none")) continue;
-    if (name.starts_with("outputs.") || name.ends_with(".config") || name == "last_step") continue;
+    const bool comes_or_goes = !before.contains(name) || value == "none";
+    if (is_key && comes_or_goes && !name.starts_with("settings.scheduler.")) continue;
     const std::string old = before.contains(name) ? before[name] : "none";
     if (old != value)
       lines.push_back(concat(is_key ? name.substr(name.find('.') + 1) : name, " changes from ",

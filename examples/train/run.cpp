@@ -37,7 +37,7 @@ BOOST_DESCRIBE_STRUCT(ModelName, (), (name, config, has_tokenizer))
 BOOST_DESCRIBE_STRUCT(Cadence, (), (steps, epochs, interval, foreground))
 BOOST_DESCRIBE_STRUCT(Outputs, (),
                       (save, copy_to, keep, metrics, tensorboard, export_to, export_merged,
-                       export_dtype))
+                       export_dtype, replaces))
 BOOST_DESCRIBE_STRUCT(Machine, (), (backend, share_device, capture, attention))
 BOOST_DESCRIBE_STRUCT(Run, (),
                       (model, teacher, from_scratch, experts, dropout, attention_dropout, eod,

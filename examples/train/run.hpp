@@ -39,10 +39,11 @@ struct Cadence {
 struct Outputs {
   std::string save, copy_to;
   int keep = 0;
-  std::string metrics, tensorboard;
-  std::string export_to;
+  std::string metrics{}, tensorboard{};
+  std::string export_to{};
   bool export_merged = false;
-  std::optional<zeropar::DType> export_dtype;
+  std::optional<zeropar::DType> export_dtype{};
+  std::string replaces{};  // identifies the files that --overwrite has given up
 };
 
 /// What computes.

@@ -159,8 +159,11 @@ void review_idle_keys(const ds::Config& config, const Flags& flags, ds::Settings
 
 ResolvedSettings resolve_settings(const Flags& flags, const ds::Caller& caller) {
   const ds::Config config = layered(flags);
-  ResolvedSettings settings{resolve(config, caller),
-                            !number_at(config, "scheduler.params.total_num_steps")};
+  constexpr const char* length_key = "scheduler.params.total_num_steps";
+  const std::optional<double> length = number_at(config, length_key);
+  ResolvedSettings settings{resolve(config, caller), !length};
+  if (length && is_inherited(config, length_key))
+    settings.inherited_decay_end = static_cast<Index>(*length);
   review_idle_keys(config, flags, settings);
   return settings;
 }

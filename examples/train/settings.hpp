@@ -7,6 +7,7 @@ namespace train {
 
 struct ResolvedSettings : zeropar::deepspeed::Settings {
   bool decay_follows_length;
+  std::optional<Index> inherited_decay_end{};  // if only the checkpoint fixes it
 };
 
 /// Lays a resumed run's settings, the config file, the flags and the overrides over the caller's

@@ -15,6 +15,17 @@ using Clock = std::chrono::steady_clock;
 
 const Clock::time_point started = Clock::now();
 
+bool has_whole_frozen_weights(const std::string& checkpoint) {
+  try {
+    zp::detail::CheckpointReader reader(checkpoint);
+    for (const auto& [name, parameter] : reader.manifest().frozen_parameters())
+      reader.read(name, 0, 0, parameter.shape.elements(), nullptr);
+    return true;
+  } catch (const zp::Error&) {
+    return false;
+  }
+}
+
 /// The copy gets its name only once it is whole and on the disk, so `--resume` takes that folder
 /// too. Its checkpoints share their frozen weights as the originals do.
 void copy_checkpoint(const fs::path& checkpoint, const std::string& to) {
@@ -24,13 +35,14 @@ void copy_checkpoint(const fs::path& checkpoint, const std::string& to) {
   const detail::CheckpointFolder folder(to);
   folder.create();
   const detail::FolderClaim claim(to);
-  detail::require_own_folder(to, manifest.history);
+  detail::require_own_folder(to, manifest.history, /*excused=*/true);
   folder.discard_drafts();
   const std::string draft = folder.make_draft();
   if (const std::vector<std::string> all = folder.checkpoints(); !all.empty()) {
     const std::optional<detail::Manifest> last = detail::readable_manifest(all.back());
     if (last && last->frozen_shards == manifest.frozen_shards &&
-        last->frozen_parameters() == manifest.frozen_parameters())
+        last->frozen_parameters() == manifest.frozen_parameters() &&
+        has_whole_frozen_weights(all.back()))
       detail::link_frozen(draft, all.back(), *last);
   }
   for (const fs::directory_entry& entry : fs::directory_iterator(checkpoint)) {

@@ -27,21 +27,26 @@ void load_weights(const Job& job, zeropar::ShardedModel<B>& engine) {
   zeropar::start_pissa(engine);
 }
 
-/// The export takes its tokenizer from the folder that the checkpoint names, which may hold another
-/// model by now.
+/// A resumed run has its weights from the checkpoint, so a folder that `flag` names must be the one
+/// that they came from.
 template <zeropar::Backend B>
-void check_source_folder(const Job& job, zeropar::ShardedModel<B>& engine) {
+void require_start(const Job& job, zeropar::ShardedModel<B>& engine, const ModelSource& source,
+                   const char* flag, bool matters) {
   namespace detail = zeropar::detail;
-  const std::string& folder = job.exporting.source_folder;
+  const std::string& folder = source.folder;
   const auto& start = detail::StateAccess::of(engine).lineage().start;
-  const auto found = start.find(job.model.prefix);
-  if (job.flags.names("--model") || !job.flags.model.has_tokenizer || found == start.end() ||
-      !found->second.starts_with("the weights") || !zeropar::Safetensors::found_in(folder))
-    return;
-  const detail::FolderWeights<B> weights(engine, job.model.config, folder, job.model.prefix);
+  const auto found = start.find(source.prefix);
+  const bool compares = matters && !job.training.resume_from.empty() && found != start.end() &&
+                        !folder.empty() && zeropar::Safetensors::found_in(folder);
+  if (engine.rank().first_text(compares ? "yes" : "", "the model's folder").empty()) return;
+  const bool teaches = &source != &job.model;
+  if (!teaches && !found->second.starts_with("the weights")) return;
+  const detail::FolderWeights<B> weights(engine, source.config, folder, source.prefix);
   detail::require(found->second.starts_with(weights.identity()), folder,
-                  " no longer holds the model that the run started from; name the folder whose "
-                  "tokenizer the export is to have with --model");
+                  " does not hold the model that this run started from; name that model with ",
+                  flag,
+                  teaches ? ", or start a new run with --weights-only"
+                          : ", or a folder that has only its config and tokenizer");
 }
 
 /// Once the run knows which it is: all that would otherwise fail after training.
@@ -51,12 +56,24 @@ void check_outputs(const Job& job, zeropar::ShardedModel<B>& engine) {
   const Outputs& outputs = job.flags.outputs;
   engine.rank().all_or_none("checking the folder of copies", [&] {
     if (engine.rank().index() == 0 && detail::is_folder(outputs.copy_to))
-      detail::require_own_folder(outputs.copy_to, detail::StateAccess::of(engine).lineage());
+      detail::require_own_folder(outputs.copy_to, detail::StateAccess::of(engine).lineage(),
+                                 /*excused=*/true);
   });
-  if (!job.exports()) return;
-  zeropar::check_export_folder(engine, outputs.export_to, job.exporting);
-  job.exports_adapter() ? zeropar::check_adapter_base(engine, job.exporting)
-                        : check_source_folder(job, engine);
+  if (job.exports()) zeropar::check_export_folder(engine, outputs.export_to, job.exporting);
+  if (job.teacher) require_start(job, engine, *job.teacher, "--teacher", job.names_another_teacher);
+  if (job.exports_adapter()) return zeropar::check_adapter_base(engine, job.exporting);
+  // The folder gives the export its tokenizer. Otherwise, reading its weights would waste time.
+  const bool is_exported =
+      job.exports() && (job.flags.model.has_tokenizer || job.flags.names("--model"));
+  require_start(job, engine, job.model, "--model", job.names_another_model || is_exported);
+}
+
+/// Loading a checkpoint has brought back dropout's earlier seed.
+template <zeropar::Backend B>
+void use_named_seed(const Job& job, zeropar::ShardedModel<B>& engine) {
+  if (!job.names_another_seed) return;
+  auto& training = zeropar::detail::StateAccess::of(engine);
+  training.together([&] { training.resume(training.read_step_state(), job.flags.seed); });
 }
 
 template <zeropar::Backend B>

@@ -57,9 +57,9 @@ class Checkpoints(TrainCase):
             error = self.refuses(f"{LLAMA} {flags} --steps 900 --save ck{keep}", "bf16").stderr
             good = error.split("The last good checkpoint is ")[1].strip()
             self.assertGreater(steps_in(f"ck{keep}")[-1], int(good.split("-")[-1]) + 2)
-            self.train(
-                f"{LLAMA} --resume {good} --weights-only --precision fp16 --lr 0 --steps 30 --metrics log"
-            )
+            self.refuses(f"--resume ck{keep} --steps 0 --export out", "not finite", good)
+            following = int(good.split("-")[-1]) + 1
+            self.train(f"--resume {good} --lr 0 --metrics log --steps {following}")
             self.assertTrue(math.isfinite(column("log", "loss")[0]))
 
     def test_a_last_update_that_ruins_the_weights_is_an_error(self):
@@ -67,6 +67,7 @@ class Checkpoints(TrainCase):
         self.refuses(
             f"{job} --save ck --save-every 1 --keep 1 --export out", "not finite", "step-1"
         )
+        self.refuses("--resume ck", "not finite", "step-1")
         self.assertEqual(steps_in("ck"), [1, 2])
         self.assertFalse(os.path.exists("out"))
 
@@ -101,8 +102,26 @@ class Checkpoints(TrainCase):
             name = "adapter_model.safetensors"
             self.assertEqual(contents(f"of_{folder}")[name], contents("first")[name])
 
+    def test_a_damaged_frozen_file_is_not_passed_on(self):
+        self.train(f"{LLAMA} --lora r=2 --steps 2 --save ck --copy-to copies")
+        shutil.copytree("ck", "backup")
+        for folder in ("ck", "copies"):
+            frozen = checkpoints(folder)[0] / "frozen-0.safetensors"
+            frozen.write_bytes(frozen.read_bytes()[:-4] + b"oops")
+        self.refuses("--resume ck --steps 3", "damaged")
+        self.train("--resume backup --steps 3 --save ck --copy-to copies")
+        for folder in ("ck", "copies"):
+            self.train(f"--resume {folder} --steps 0")
+
 
 class Exports(TrainCase):
+    def test_an_export_that_no_checkpoint_holds_is_not_replaced_by_another_branch(self):
+        self.train(f"{LLAMA} --steps 2 --save ck")
+        shutil.copytree(checkpoints("ck")[0], "alone")
+        self.train("--resume alone --steps 4 --lr 0.1 --export out")
+        self.train("--resume ck --steps 6")
+        self.refuses("--resume ck --steps 0 --export out", "--overwrite")
+
     def test_another_model_is_replaced_only_on_request_and_then_wholly(self):
         shutil.copytree("G", "out")
         for name in ("tokenizer.json", "spiece.model", "pytorch_model.bin", "notes.txt"):
@@ -167,7 +186,15 @@ class Exports(TrainCase):
         carried = ["additional_chat_templates/tools.jinja", "spiece.model", "tokenizer_config.json",
                    "tokenization_own.py", "words.dict"]  # fmt: skip
         os.mkdir("M/additional_chat_templates")
-        for name in [*carried, "README.md", "optimizer.pt", "pytorch_model.bin", ".secret"]:
+        for name in [
+            *carried,
+            "README.md",
+            "optimizer.pt",
+            "pytorch_model.bin",
+            ".secret",
+            "hf_token",
+            "train.txt",
+        ]:
             Path("M", name).write_text(name)
         self.train("--model M --steps 0 --export out")
         exported = contents("out")

@@ -39,7 +39,8 @@ class Resumes(TrainCase):
         output = self.train("--resume ck --steps 3 --metrics same")
         self.assertEqual(column("same", "lr"), [1e-5])
         self.assertEqual(
-            [x for x in output.splitlines() if "changes" in x], ["steps changes from 2 to 3"]
+            [x for x in output.splitlines() if "changes" in x and "outputs" not in x],
+            ["steps changes from 2 to 3"],
         )
         for how in ("--lr 3e-4", "-o optimizer.params.lr=3e-4"):
             output = self.train(f"--resume ck --steps 3 {how} --metrics named")
@@ -79,7 +80,7 @@ class Resumes(TrainCase):
         os.rename("M", "moved")
         self.refuses("--resume ck --steps 0 --export out", "is gone", "--model")
         shutil.copytree("tuned", "M")
-        self.refuses("--resume ck --steps 0 --export out", "no longer holds", "--model")
+        self.refuses("--resume ck --steps 0 --export out", "does not hold the model", "--model")
         self.train("--resume ck --steps 0 --export out --model moved")
         self.assertIn("tokenizer.json", contents("out"))
 
@@ -169,13 +170,71 @@ class Resumes(TrainCase):
         self.train("--resume ck")
         self.assertIn("model.safetensors", contents("out"))
 
-    def test_an_extension_saves_beside_its_checkpoint_unless_it_names_an_output(self):
-        self.train(f"{LLAMA} --steps 2 --save ck --export out")
+    def test_an_extension_saves_beside_its_checkpoint_and_a_side_run_below_it(self):
+        self.train(f"{LLAMA} --steps 2 --save ck --export out --metrics log")
         exported = contents("out")
-        self.assertIn("will not be kept", self.train("--resume ck --steps 3 --metrics log"))
-        self.assertEqual(steps_in("ck"), [2])
-        self.train("--resume ck --steps 4")
+        for number in (1, 2):
+            self.assertIn(f"branch-{number}", self.train("--resume ck --steps 3 --metrics side"))
+            self.assertEqual((steps_in("ck"), steps_in(f"ck/branch-{number}")), ([2], [3]))
+        self.train("--resume ck --steps 4 --metrics log")
         self.assertEqual((steps_in("ck"), contents("out")), ([2, 4], exported))
+        for steps in (5, 6):
+            self.train(f"--resume ck --steps {steps} --export out")
+        self.assertEqual(steps_in("ck"), [2, 4, 5, 6])
+
+    def test_an_unfinished_run_exports_from_wherever_it_goes_on(self):
+        job = f"{LLAMA} --steps 4 --save ck --save-every 1 --keep 1 --export out --overwrite"
+        for move, flags, folder in ((None, "ck --save new", "new"), (os.rename, "moved", "moved")):
+            shutil.copytree("G", "out")
+            self.stop_after_one_step(job, "ck")
+            if move:
+                move("ck", "moved")
+            self.train(f"--resume {flags}")
+            self.assertEqual(steps_in(folder), [4])
+            self.assertEqual(json.loads(contents("out")["config.json"])["model_type"], "llama")
+            for used in ("ck", "out"):
+                shutil.rmtree(used, ignore_errors=True)
+
+    def test_a_restart_names_all_that_has_changed_and_refuses_another_base(self):
+        job = f"{LLAMA} --lr 0.01 --save ck --auto-resume"
+        self.train(f"{job} --steps 2 --export tuned")
+        edit_json("M/config.json", attention_dropout=0.5)
+        output = self.train(f"{job} --steps 3 --warmup 9")
+        self.assertIn("model.attention_dropout changes from 0.0 to 0.5", output)
+        self.assertIn("scheduler.params.warmup_num_steps changes from none to 9", output)
+        self.refuses(f"{job} --steps 4 --model tuned", "does not hold the model")
+
+    def test_another_teacher_is_used_or_refused(self):
+        self.train(f"{LLAMA} --lr 0.1 --steps 2 --save plain --export other")
+        self.refuses("--resume plain --weights-only --teacher M", "has no teacher", "--export")
+        self.train(f"{LLAMA} --teacher M --lr 0 --steps 1 --save ck")
+        self.refuses("--resume ck --steps 2 --teacher other", "does not hold", "--weights-only")
+        job = f"{LLAMA} --teacher other --lr 0 --steps 1"
+        self.train(f"{job} --metrics fresh")
+        self.train(f"{job} --resume ck --weights-only --metrics swapped --save second")
+        self.assertEqual(metrics("swapped"), metrics("fresh"))
+        os.rename("other", "moved")
+        self.train("--resume second --steps 2 --teacher moved")
+
+    def test_another_seed_reaches_dropout(self):
+        job = f"{LLAMA} --dropout 0.3 --no-shuffle --lr 0"
+        self.train(f"{job} --steps 2 --seed 7 --metrics fresh")
+        self.train(f"{job} --steps 1 --save ck")
+        self.train("--resume ck --steps 2 --seed 7 --metrics resumed")
+        self.assertEqual(metrics("resumed"), metrics("fresh")[1:])
+
+    def test_an_extension_past_a_fixed_schedule_must_name_its_end(self):
+        length = "-o scheduler.params.total_num_steps"
+        self.train(f"{LLAMA} --lr 0.4 --decay linear {length}=2 --steps 2 --save ck")
+        self.refuses("--resume ck --steps 4", "schedule ends at step 2", f"{length}=4")
+        self.train(f"--resume ck --steps 4 {length}=4 --metrics log")
+        self.assertEqual(column("log", "lr"), [0.2, 0.1])
+
+    def test_moved_data_and_an_idle_from_scratch_are_named(self):
+        self.train(f"{LLAMA} --steps 1 --save ck")
+        self.refuses("--resume ck --steps 2 --from-scratch", "--from-scratch cannot")
+        os.rename("ids.bin", "moved.bin")
+        self.refuses("--resume ck --steps 2", "ids.bin is gone", "--data")
 
     def test_a_checkpoint_beyond_the_end_is_an_error(self):
         job = f"{LLAMA} --micro-batch 16 --save ck --auto-resume"
@@ -188,7 +247,8 @@ class Resumes(TrainCase):
         job = "--model gpt-tiny --experts 2 --data ids.bin --seq 8 --steps 2 --save ck --export out"
         self.stop_after_one_step(job, "ck")
         self.refuses("--resume ck", "nothing counted")
-        self.refuses("--resume ck --steps 1", "no update in which anything counted")
+        for flags in ("--steps 1", "--steps 0 --export out"):
+            self.refuses(f"--resume ck {flags}", "no update in which anything counted")
         self.assertFalse(os.path.exists("out"))
 
     def test_format_1_needs_its_alpha_named_and_then_goes_on_as_it_would_have(self):

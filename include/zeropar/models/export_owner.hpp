@@ -21,7 +21,7 @@ inline constexpr const char* export_record_name = ".zeropar-export.json";
 /// The model that is being exported.
 struct Exporter {
   Lineage lineage;
-  Index updates;
+  Leg leg;  // Any state that follows this comes from the exported one.
 };
 
 /// It changes when the file is written again, and not when it is renamed.
@@ -37,12 +37,10 @@ inline boost::json::object export_record(const Exporter& by, const std::string& 
   boost::json::object files;
   for (const std::string& name : names_in(drafts))
     files[name] = file_stamp(concat(drafts, "/", name));
-  const Leg& leg = by.lineage.legs.back();
   return {{"run", by.lineage.legs.front().id},
           {"engine", by.lineage.engine},
-          {"leg", leg.id},
-          {"saves", leg.saves},
-          {"updates", by.updates},
+          {"leg", by.leg.id},
+          {"saves", by.leg.saves},
           {"files", files}};
 }
 
@@ -66,9 +64,11 @@ class ExportTarget {
     for (const std::string& name : names_) {
       const bool known = unchanged_.contains(name);
       if (known ? own : !is_in_the_way(name)) continue;
-      return concat(folder_, " holds ",
-                    known ? "the export of another run, or of a later step"
-                          : concat(name, ", which this run has not written"));
+      if (!known) return concat(folder_, " holds ", name, ", which this run has not written");
+      return concat(folder_, " holds the export of ",
+                    run_ == exporter->lineage.legs.front().id
+                        ? "a later step or another branch of this run"
+                        : "another run");
     }
     return {};
   }
@@ -86,9 +86,9 @@ class ExportTarget {
     const boost::json::object object = read_json_object(path);
     const JsonView json(object, path);
     constexpr Range counts{0, Index{1} << 62};
+    run_ = json.text("run");
     engine_ = json.text("engine");
     leg_ = {json.text("leg"), json.integer("saves", counts)};
-    updates_ = json.integer("updates", counts);
     const JsonView files = json.child("files");
     for (const std::string& name : names_) {
       if (files.text(name, "") == file_stamp(concat(folder_, "/", name))) unchanged_.insert(name);
@@ -96,7 +96,7 @@ class ExportTarget {
   }
 
   bool is_earlier_state_of(const Exporter& now) const {
-    return engine_ == now.lineage.engine || (now.lineage.follows(leg_) && updates_ <= now.updates);
+    return engine_ == now.lineage.engine || now.lineage.follows(leg_);
   }
 
   /// The files of two models, or of two tokenizers, would load as one.
@@ -110,9 +110,8 @@ class ExportTarget {
   std::string folder_;
   std::vector<std::string> carried_, names_;
   std::set<std::string> unchanged_;  // since the export that the record describes
-  std::string engine_;
+  std::string run_, engine_;
   Leg leg_;
-  Index updates_ = 0;
 };
 
 }  // namespace zeropar::detail

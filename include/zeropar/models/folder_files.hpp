@@ -72,7 +72,9 @@ inline std::vector<std::string> files_to_carry(const std::string& source) {
     if (is_model_file(name) || matches_any(others, name)) return true;
     if (is_tokenizer_file(name) || name == "generation_config.json") return false;
     std::error_code no_file;
-    return !has_tokenizer || std::filesystem::file_size(path, no_file) > largest;
+    const bool of_training = matches_any({"train*", "val*", "test*", "eval*", "*args*"}, name);
+    return !has_tokenizer || of_training || name.find('.') == std::string::npos ||
+           std::filesystem::file_size(path, no_file) > largest;
   });
   return names;
 }

@@ -37,7 +37,12 @@ namespace detail {
 template <Backend B>
 Exporter exporter_of(ShardedModel<B>& model) {
   TrainingState<B>& training = StateAccess::of(model);
-  return {identified(training.lineage()), training.read_step_state().applied_updates};
+  Lineage& lineage = identified(training.lineage());
+  const Index updates = training.read_step_state().applied_updates;
+  if (updates == lineage.stored_updates) return {lineage, lineage.legs.back()};
+  // No checkpoint has this state, so only this engine's next one follows from it.
+  if (!lineage.owns_last_leg) begin_leg(lineage);
+  return {lineage, {lineage.legs.back().id, lineage.legs.back().saves + 1}};
 }
 
 inline void require_free(const ExportTarget& target, const ExportOptions& options,
@@ -68,6 +73,14 @@ inline void require_exportable(const std::string& folder, const ExportOptions& o
   std::string probe = nearest / ".zeropar-XXXXXX";  // permission bits do not tell all
   if (::mkdtemp(probe.data()) == nullptr) fail_to("export to", folder);
   ::rmdir(probe.c_str());
+}
+
+inline std::string spare_folder_in(const std::string& folder) {
+  return numbered_name(folder + "/rescued");
+}
+
+inline std::string rescue_message(const FolderTaken& taken, const std::string& spare) {
+  return concat(taken.what(), ". This export has been written to ", spare, " instead");
 }
 
 struct FolderContents {
@@ -116,6 +129,13 @@ class FolderWriter {
   void commit() {
     const ExportTarget target(folder_, options_.source_folder);
     write_json(export_record_name, export_record(exporter_, update_.draft("")));
+    try {
+      require_free(target, options_, &exporter_);  // Writing may have taken long.
+    } catch (const FolderTaken& taken) {
+      const std::string spare = spare_folder_in(folder_);
+      rename_path(update_.draft(""), spare);
+      throw Error(rescue_message(taken, spare));
+    }
     update_.commit([&](const std::string& name) { return target.is_stale(name, exporter_); });
   }
 
@@ -209,8 +229,8 @@ void write_folder(ShardedModel<B>& model, const std::string& folder, const Expor
     try {
       writer.emplace(describe(), folder, options, exporter);
     } catch (const FolderTaken& taken) {
-      const std::string spare = numbered_name(folder + "/rescued");
-      refusal = concat(taken.what(), ". This export has been written to ", spare, " instead");
+      const std::string spare = spare_folder_in(folder);
+      refusal = rescue_message(taken, spare);
       writer.emplace(describe(), spare, options, exporter);
     }
   });

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <filesystem>
 #include <future>
 #include <map>
 #include <memory>
@@ -218,12 +220,13 @@ class CheckpointSaver {
     detail::note_save(training.lineage(), training.model());
     history_ = training.lineage();
     proven_updates_ = training.read_step_state().applied_updates;
+    training.lineage().stored_updates = proven_updates_;
     try_to_prune();  // first, so that the disk need not hold one more
     draft_ = make_draft();
     detail::Manifest own;
     std::vector<detail::ShardArray> arrays;
     try {
-      const std::optional<detail::Manifest> linked = link_frozen();
+      const std::optional<detail::Manifest> linked = link_frozen(training.lineage().loaded_from);
       const bool writes_frozen = !on_any_rank(linked.has_value());
       rank_.all_or_none("preparing a checkpoint", [&] {
         own = detail::EngineArrays<B>(training).describe(position, writes_frozen, arrays);
@@ -267,16 +270,23 @@ class CheckpointSaver {
   }
 
   /// On the first rank, if the newest checkpoint has the same frozen weights: its manifest, once
-  /// the draft shares its files.
-  std::optional<detail::Manifest> link_frozen() {
+  /// the draft shares its files. Only files that this engine has written or read are trusted.
+  std::optional<detail::Manifest> link_frozen(const std::string& loaded_from) {
     std::optional<detail::Manifest> linked;
     rank_.all_or_none("sharing the frozen weights", [&] {
       if (!leads() || history_.frozen.empty()) return;
       const std::vector<std::string> all = folder_.checkpoints();
-      if (!all.empty()) linked = detail::readable_manifest(all.back());
-      if (linked && (linked->history.frozen != history_.frozen ||
-                     !detail::link_frozen(draft_, all.back(), *linked)))
-        linked.reset();
+      std::optional<detail::Manifest> newest;
+      if (!all.empty()) newest = detail::readable_manifest(all.back());
+      if (!newest || newest->history.frozen != history_.frozen) return;
+      const auto was_read = [&](const auto& shard) {
+        const std::string name = "/" + detail::shard_name(shard.first, /*frozen=*/true);
+        std::error_code absent;
+        return std::filesystem::equivalent(all.back() + name, loaded_from + name, absent);
+      };
+      const bool trusted = newest->history.legs.back().id == history_.legs.back().id ||
+                           std::ranges::all_of(newest->frozen_shards, was_read);
+      if (trusted && detail::link_frozen(draft_, all.back(), *newest)) linked = std::move(newest);
     });
     return linked;
   }

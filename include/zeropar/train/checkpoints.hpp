@@ -90,6 +90,8 @@ RunPosition load_checkpoint_into(TrainingState<B>& training, const std::string& 
     if (with_optimizer) arrays.restore(reader->manifest().counters);
   });
   note_load(training.lineage(), training.model(), reader->manifest(), with_optimizer);
+  training.lineage().loaded_from = chosen;
+  training.lineage().stored_updates = training.read_step_state().applied_updates;
   if (training.awaits_pissa()) {
     const std::string& start = training.model().adapted().front().first_up->name;
     training.awaits_pissa() = !reader->manifest().parameters.contains(start);

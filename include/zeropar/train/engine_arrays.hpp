@@ -87,7 +87,9 @@ class EngineArrays {
   /// weights alone may be from before it had adapters.
   void require_fitting(const Manifest& saved, const std::string& path, bool with_optimizer) const {
     const char* foreign = " describes another model's checkpoint: ";
-    const char* cure = "; construct the model as it was saved, or use another folder";
+    const char* cure = saved.format == 1
+                           ? "; format 1 describes no run, so repeat the settings that the run had"
+                           : "; give the model the settings that it was saved with";
     const ModelDescription& model = training_.model();
     for (const auto& [name, value] : defining_settings(model)) {
       const auto found = saved.settings.find(name);
@@ -116,7 +118,7 @@ class EngineArrays {
               found->second.arrays - 1, " states of ",
               saved.optimizer.empty() ? "no optimizer" : saved.optimizer, " for ", record.name,
               ", but this run needs ", arrays_of(record) - 1, " of ", plan_->rule().name,
-              "; load the weights alone");
+              "; load the weights alone, with --weights-only (Restore::weights)");
     }
   }
 

@@ -54,6 +54,8 @@ struct History {
 struct Lineage : History {
   std::string engine{};  // an id of this very engine; empty until it is needed
   bool owns_last_leg = false;
+  std::string loaded_from{};  // the last checkpoint that was read, and so found to be whole
+  Index stored_updates = 0;   // at the last save or load
 };
 
 }  // namespace zeropar::detail

@@ -71,11 +71,13 @@ class Retention {
 
 /// Throws if the newest checkpoint in `folder` is not of this run. A resume from the folder would
 /// otherwise continue whichever run saved last.
-inline void require_own_folder(const std::string& folder, const History& run) {
+/// Format 1 does not name its run, so such a checkpoint counts as another's unless it is `excused`.
+inline void require_own_folder(const std::string& folder, const History& run,
+                               bool excused = false) {
   const std::vector<std::string> all = CheckpointFolder(folder).checkpoints();
   if (all.empty()) return;
   const std::optional<Manifest> newest = readable_manifest(all.back());
-  require(newest && newest->history.is_same_run(run), folder,
+  require(newest && (newest->history.is_same_run(run) || (excused && newest->format == 1)), folder,
           " has the checkpoints of another run; resume that run, or choose another folder");
 }
 

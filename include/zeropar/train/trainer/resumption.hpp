@@ -48,8 +48,8 @@ inline RunPosition resumed_position(RunPosition saved, const TrainerOptions& opt
           " steps in all would take none; the total includes the checkpoint's steps");
   require(moves || saved.samples == 0 || saved.data.empty() || saved.data == data, from,
           " had read ", saved.samples, " samples of other data: ", saved.data, ", and not ", data,
-          ". Say where to start in the new data, with --reset-data or --start-sample N "
-          "(TrainerOptions::reset_data or start_sample)");
+          ". Give the run its earlier data, length and seed, or say where to start in the new data "
+          "with --reset-data or --start-sample N (TrainerOptions::reset_data or start_sample)");
   if (moves) saved.samples = options.start_sample.value_or(0);
   saved.data = data;
 

@@ -53,7 +53,7 @@ class TrainingRun {
         std::clamp(options.steps.value_or(SampleOrder::endless), at().step, at().step + by_epochs);
     // Two epochs' steps hold a whole epoch, wherever they start.
     health_.emplace(Range{at().step, last_step_}, task.order.steps_until(2), options.max_skipped,
-                    training.loss_scale().dynamic, notes_.learned);
+                    training.loss_scale().dynamic, notes_.learned && !moves_in_data());
     progress_.emplace(leads() ? options.progress : nullptr, Range{at().step, last_step_},
                       options.steps_per_print);
     if (at().step > 0) progress_->print(concat("resumed at step ", at().step));
@@ -72,7 +72,8 @@ class TrainingRun {
   TrainingResult run() {
     std::optional<StopSignals> signals;
     if (saver_) signals.emplace();
-    if (at().step == last_step_ && at().step > 0 && options_.steps != 0 && !notes_.learned)
+    const bool claims_a_result = options_.steps != 0 || options_.on_finish;
+    if (at().step == last_step_ && at().step > 0 && claims_a_result && !notes_.learned)
       give_up(concat(options_.resume_from, " has had no update in which anything counted"));
     if (at().step == last_step_ && task_.validate) {
       progress_->print_validation(at().step, validate());
@@ -155,7 +156,6 @@ class TrainingRun {
     notes_ = TrainerNotes::take_from(saved);
     at() = resumed_position(std::move(saved), options_, task_.order, task_.data);
     if (options_.steps == 0) return;
-    notes_.learned = notes_.learned && !moves_in_data();
     const std::string batch = concat(task_.order.global_batch());
     if (!notes_.global_batch.empty() && notes_.global_batch != batch)
       warn(concat("the global batch has changed from ", notes_.global_batch, " to ", batch));
@@ -253,10 +253,15 @@ class TrainingRun {
 
   std::string stop_file() const { return options_.save_to + "/STOP"; }
 
-  /// No later step vouches for the last update, so the batch that it came from is tried again.
+  /// No later step vouches for the last update, so the batch that it came from is tried again. A
+  /// run that has taken no step since its resume does not know that batch, and tries the first two.
   void require_usable_weights() {
-    if (!tried_position_ || !(saver_ || options_.on_finish)) return;
-    if (!std::isfinite(task_.loss_at(*tried_position_))) {
+    if (at().step == 0 || !(saver_ || options_.on_finish)) return;
+    const auto is_finite_at = [&](Index position) {
+      return std::isfinite(task_.loss_at(position));
+    };
+    if (tried_position_ ? !is_finite_at(*tried_position_)
+                        : !is_finite_at(0) && !is_finite_at(task_.order.step_from(0).end)) {
       give_up(concat("the weights after step ", at().step,
                      " give a loss that is not finite; lower the learning rate",
                      training_.loss_scale().dynamic ? ", or train in bf16" : ""));
@@ -317,13 +322,19 @@ class TrainingRun {
   }
 
   /// Every rank gets here, and none may end the job before the first has logged the step.
-  void give_up(std::string cause) {
-    if (saver_ && health_->learned()) {
-      finish_save();
-      const std::string good = saver_->last_good(training_);
-      if (!good.empty()) cause += concat(". The last good checkpoint is ", good);
-    }
-    rank_.all_or_none("the run's failure", [&] { fail(cause); });
+  void give_up(const std::string& cause) {
+    finish_save();
+    const Index updates = training_.read_step_state().applied_updates;
+    std::string good = saver_ ? saver_->last_good(training_) : "";
+    rank_.all_or_none("the run's failure", [&] {
+      if (!leads()) return;
+      if (good.empty() && !options_.resume_from.empty()) {
+        const std::filesystem::path resumed = find_checkpoint(options_.resume_from).value_or(".");
+        const CheckpointFolder folder(std::filesystem::canonical(resumed).parent_path());
+        good = Retention(folder, 0).last_good(training_.lineage(), updates);
+      }
+      fail(cause, good.empty() ? "" : ". The last good checkpoint is ", good);
+    });
   }
 
   /// Validation data in which nothing counts fails the run, but only once its work is kept.
@@ -340,7 +351,7 @@ class TrainingRun {
     if (std::exchange(saved_step_, at().step) == at().step) return;
     finish_save();
     RunPosition position = at();
-    notes_.learned = health_->learned();
+    notes_.learned = notes_.learned || health_->learned();
     if (metrics_) notes_.metrics = metrics_->identity();
     if (options_.metrics.empty() && notes_.metrics.empty()) notes_.metrics = "none";
     notes_.add_to(position);
