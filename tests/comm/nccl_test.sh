@@ -89,8 +89,8 @@ test_hangs() {
   GPUSIM_NCCL_ABORT_HANGS=1 beside ends 1 "(apples)" "$ending" '!known to hang' -- "${stuck[@]}"
   GPUSIM_NCCL_ABORT_HANGS=1 beside processes 2 1 "(apples)" "$ending" -- "${stuck[@]}"
   GPUSIM_NCCL_VERSION=22501 beside ends 1 "$ending" "NCCL 2.25.1 is known to hang" -- "${stuck[@]}"
-  beside ends 1 "ends its process, because the abort did not end its collective (apples)" -- \
-    "$cases" outlasts_the_abort 2 1 3
+  # The rank is stuck either in its collective, or later, when it frees its memory.
+  beside ends 1 "(apples) within 3000 ms" "process" ", because " -- "$cases" outlasts_the_abort 2 1 3
   beside ends 1 "(apples)" "within 3000 ms" '!ends its' -- "$cases" attached_slow_abort
   await_all
 }

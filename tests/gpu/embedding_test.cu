@@ -85,7 +85,8 @@ TEST_CASE("a caller's buffers on a GPU get plain AdamW, also offloaded") {
 
 TEST_CASE("writes to a caller's weights on a GPU are kept, also with the master copy on the host") {
   zp::launch<zp::Cuda>({}, [](Rank& rank) {
-    check_writes_are_kept(rank, zp::DType::bf16);
+    for (const zp::DType dtype : {zp::DType::bf16, zp::DType::fp16})
+      check_writes_are_kept(rank, dtype);
     for (const zp::DType dtype : {zp::DType::bf16, zp::DType::fp32})
       check_writes_are_kept(rank, dtype, {.offload_optimizer = true});
   });
@@ -134,9 +135,9 @@ TEST_CASE(
     bool beside = false;
     rank->observe_collectives(
         [&](const auto&, auto, auto& stream) { beside = beside || &stream != &rank->stream(); });
-    ForeignTrainer(*rank, {2}).train();
+    ForeignTrainer(*rank, {.stage = 2, .overlap = std::nullopt}).train();
     CHECK_FALSE(beside);
-    ForeignTrainer(*rank, {.stage = 2, .options = {.zero = {.overlap = true}}}).train();
+    ForeignTrainer(*rank, {2}).train();
     CHECK(beside);
   });
 }

@@ -187,7 +187,7 @@ TEST_CASE("an export replaces the earlier weights and tokenizer, and keeps other
   CHECK(index.at("weight_map").at("lm_head.weight") == "model-00002-of-00002.safetensors");
   export_to(folder.path(), {.source_folder = source.path()});
   CHECK(listing(folder.path()) ==
-        "blob config.json generation_config.json merges.txt model.safetensors notes.txt "
+        "config.json generation_config.json merges.txt model.safetensors notes.txt "
         "tokenizer.json");
   CHECK(files_in(folder.path()).at("tokenizer.json") == "words");
 }

@@ -58,8 +58,7 @@ class Checkpoints(TrainCase):
             good = error.split("The last good checkpoint is ")[1].strip()
             self.assertGreater(steps_in(f"ck{keep}")[-1], int(good.split("-")[-1]) + 2)
             self.refuses(f"--resume ck{keep} --steps 0 --export out", "not finite", good)
-            following = int(good.split("-")[-1]) + 1
-            self.train(f"--resume {good} --lr 0 --metrics log --steps {following}")
+            self.train(f"--resume {good} --precision bf16 --lr 0 --metrics log --steps 40")
             self.assertTrue(math.isfinite(column("log", "loss")[0]))
 
     def test_a_last_update_that_ruins_the_weights_is_an_error(self):

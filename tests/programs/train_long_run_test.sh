@@ -40,7 +40,8 @@ run unbroken "${four[@]}" --precision fp32 --steps 5
 run broken "${job[@]}" --precision fp32 --steps 3 --mesh dp=2,tp=2 --accum 2 --zero 2 --save first \
   --eval-data other.bin --export exported
 validation=$(grep eval_loss broken | field eval_loss /dev/stdin)
-run broken "${four[@]}" --precision fp32 --steps 5 --mesh pp=2 --resume first --backend cpu --zero 0
+run broken "${four[@]}" --precision fp32 --steps 5 --mesh pp=2 --resume first --backend cpu --zero 0 \
+  --save second
 agree unbroken broken 1e-4
 for source in "--resume first --weights-only" "--model exported"; do
   # shellcheck disable=SC2086 # two or three words

@@ -19,6 +19,7 @@ struct Foreign {
   zp::Range steps{0, 4};
   /// The weights and moments of an earlier run, which has taken `steps.begin` steps.
   const struct PlainAdamW* brought = nullptr;
+  std::optional<bool> overlap = true;  // unless `options` say
 };
 
 struct Slice {
@@ -291,9 +292,10 @@ class ForeignTrainer {
       list.back().moments = {brought[1].at(s.weights), brought[2].at(s.weights)};
     }
     const zp::AdamW rule{.lr = foreign_lr, .weight_decay = foreign_decay, .decay_filter = nullptr};
-    return zp::shard_optimizer<AnyLayout<>>(
-        rank_, rule, list,
-        Layout{{}, how_.stage, how_.micro_batches, how_.options}.engine_options());
+    zp::EngineOptions options =
+        Layout{{}, how_.stage, how_.micro_batches, how_.options}.engine_options();
+    if (!how_.options.zero.overlap) options.zero.overlap = how_.overlap;
+    return zp::shard_optimizer<AnyLayout<>>(rank_, rule, list, options);
   }
 
   zp::Rank<B>& rank_;

@@ -72,6 +72,9 @@ void run_rank_threads(ThreadJob& job, const Mesh& mesh, const std::vector<Device
     if (rank) rank->drain();
     job.mark_returned(index);
     all_idle.arrive_and_wait();  // until then a peer may still be reading this rank's memory
+    rank.reset();                // Freeing memory waits for the device, which may be stuck.
+    device.reset();
+    job.mark_ended();
   };
   std::vector<std::jthread> threads;
   int started = 0;
@@ -81,9 +84,8 @@ void run_rank_threads(ThreadJob& job, const Mesh& mesh, const std::vector<Device
     job.fail(std::current_exception());
     all_idle.count_down(count - started);
   }
-  if (!job.await_returns(started))
-    end_failed_process(job,
-                       "the process ends, because a rank has not returned from the failed job");
+  if (!job.await_ends(started))
+    end_failed_process(job, "the process ends, because a rank of the failed job is stuck");
   threads.clear();
   job.rethrow();
 }

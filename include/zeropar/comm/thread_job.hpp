@@ -112,15 +112,19 @@ class ThreadJob {
     wake_all();
   }
 
-  /// Waits until the first `ranks` have returned. After a failure it gives them one more deadline,
-  /// and returns false if that passes.
-  bool await_returns(int ranks) {
+  /// A rank's thread has nothing left to do, not even to clean up.
+  void mark_ended() {
+    const std::lock_guard lock(mutex_);
+    ++ended_;
+    changed_.notify_all();
+  }
+
+  /// Waits until so many `ranks` have ended. After a failure it gives them one more deadline, and
+  /// returns false if that passes.
+  bool await_ends(int ranks) {
     Lock lock(mutex_);
-    const auto late = [&] {
-      return std::ranges::find(seats_, false, &Seat::returned) - seats_.begin();
-    };
-    changed_.wait(lock, [&] { return error_ || late() >= ranks; });
-    for (Deadline limit(deadline_ + grace); late() < ranks;
+    changed_.wait(lock, [&] { return error_ || ended_ == ranks; });
+    for (Deadline limit(deadline_ + grace); ended_ < ranks;
          changed_.wait_for(lock, Deadline::tick)) {
       if (limit.expired()) return false;
     }
@@ -321,7 +325,8 @@ class ThreadJob {
   std::chrono::milliseconds deadline_;
   bool polls_;
   std::mutex mutex_;
-  std::condition_variable changed_;  // a rank has returned or failed
+  std::condition_variable changed_;  // a rank has ended or failed
+  int ended_ = 0;
   std::vector<Seat> seats_;
   std::uint64_t clock_ = 0;  // counts the meetings that ranks have come to
   WaitGraph waits_;
