@@ -1,2 +1,2 @@
 #define ZEROPAR_CORE_INSTANCE template
-#include "zeropar/train/precompiled.hpp"
+#include "zeropar/engine/precompiled.hpp"

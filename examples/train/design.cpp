@@ -1,6 +1,6 @@
 #include "design.hpp"
 
-#include "zeropar/models/peft_import.hpp"
+#include "zeropar/huggingface/peft_import.hpp"
 
 namespace train {
 

@@ -9,10 +9,10 @@
 #include "resumption.hpp"
 #include "settings.hpp"
 #include "zeropar/comm/launch.hpp"
-#include "zeropar/models/model_export.hpp"
-#include "zeropar/models/peft_import.hpp"
-#include "zeropar/train/data/loader.hpp"
-#include "zeropar/train/data/token_samples.hpp"
+#include "zeropar/data/loader.hpp"
+#include "zeropar/data/token_samples.hpp"
+#include "zeropar/huggingface/model_export.hpp"
+#include "zeropar/huggingface/peft_import.hpp"
 #include "zeropar/train/trainer/options.hpp"
 
 namespace train {

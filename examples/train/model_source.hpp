@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "flags.hpp"
+#include "zeropar/huggingface/model_config.hpp"
 #include "zeropar/io/safetensors.hpp"
-#include "zeropar/models/model_config.hpp"
 
 namespace train {
 

@@ -6,8 +6,8 @@
 #include <stdexcept>
 
 #include "zeropar/comm/process/place.hpp"
+#include "zeropar/huggingface/export_owner.hpp"
 #include "zeropar/io/json_text.hpp"
-#include "zeropar/models/export_owner.hpp"
 #include "zeropar/train/checkpoints.hpp"
 
 namespace train {

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "zeropar/comm/launch.hpp"
-#include "zeropar/models/distillation.hpp"
-#include "zeropar/train/data/sample_order.hpp"
-#include "zeropar/train/options.hpp"
+#include "zeropar/data/sample_order.hpp"
+#include "zeropar/engine/options.hpp"
+#include "zeropar/finetuning/distillation.hpp"
 
 namespace train {
 

@@ -6,8 +6,13 @@
 #include "zeropar/backend/cpu/cpu.hpp"
 #include "zeropar/comm/launch.hpp"
 #include "zeropar/core/version.hpp"
+#include "zeropar/data/loader.hpp"
+#include "zeropar/engine/engine.hpp"
+#include "zeropar/finetuning/adapters.hpp"
+#include "zeropar/finetuning/distillation.hpp"
+#include "zeropar/hosted/sharded_optimizer.hpp"
+#include "zeropar/hosted/standalone_layer.hpp"
 #include "zeropar/io/npy.hpp"
-#include "zeropar/models/distillation.hpp"
 #include "zeropar/models/generation.hpp"
 #include "zeropar/models/gpt.hpp"
 #include "zeropar/models/llama.hpp"
@@ -22,15 +27,10 @@
 #include "zeropar/ops/cross_entropy.hpp"
 #include "zeropar/ops/rotary.hpp"
 #include "zeropar/ops/splice.hpp"
-#include "zeropar/train/adapters.hpp"
-#include "zeropar/train/data/loader.hpp"
-#include "zeropar/train/engine.hpp"
-#include "zeropar/train/sharded_optimizer.hpp"
-#include "zeropar/train/standalone_layer.hpp"
 
 // The target zeropar::files provides this.
 #if __has_include(<boost/crc.hpp>)
-#include "zeropar/train/data/token_samples.hpp"
+#include "zeropar/data/token_samples.hpp"
 #endif
 
 #ifdef ZEROPAR_WITH_MPI
@@ -38,7 +38,7 @@
 #endif
 
 #ifdef ZEROPAR_PRECOMPILED
-#include "zeropar/train/precompiled.hpp"
+#include "zeropar/engine/precompiled.hpp"
 #endif
 
 #ifdef __CUDACC__

@@ -3,7 +3,8 @@
 set -euo pipefail
 cd "$1"
 allowed=() status=0
-for folder in core backend comm tensor ops nn optim zero pipeline io train models interop; do
+for folder in core backend comm tensor ops nn optim zero pipeline io engine data hosted finetuning \
+  train models huggingface interop; do
   allowed+=(-e "include \"zeropar/$folder/")
   if grep -rn '#include "' "$folder" | grep -vF "${allowed[@]}"; then status=1; fi
 done

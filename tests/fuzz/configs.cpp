@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "fuzz/target.hpp"
-#include "zeropar/models/model_config.hpp"
+#include "zeropar/huggingface/model_config.hpp"
 #include "zeropar/train/deepspeed.hpp"
 
 namespace fuzz {

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <string>
 
-#include "zeropar/train/borrowed/parameter.hpp"
+#include "zeropar/hosted/parameter.hpp"
 
 namespace zeropar {
 namespace detail {

@@ -14,7 +14,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "zeropar/train/sharded_optimizer.hpp"
+#include "zeropar/hosted/sharded_optimizer.hpp"
 
 namespace zeropar {
 

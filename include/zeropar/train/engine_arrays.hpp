@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "zeropar/engine/training_state.hpp"
 #include "zeropar/io/checkpoint/reader.hpp"
 #include "zeropar/io/checkpoint/writer.hpp"
-#include "zeropar/train/training_state.hpp"
 
 namespace zeropar::detail {
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <utility>
 
-#include "zeropar/train/data/loader.hpp"
-#include "zeropar/train/engine.hpp"
+#include "zeropar/data/loader.hpp"
+#include "zeropar/engine/engine.hpp"
 #include "zeropar/train/trainer/run.hpp"
 
 namespace zeropar {

@@ -5,8 +5,8 @@
 #include <new>
 
 #include "support/checkpoints.hpp"
-#include "zeropar/models/model_export.hpp"
-#include "zeropar/models/model_import.hpp"
+#include "zeropar/huggingface/model_export.hpp"
+#include "zeropar/huggingface/model_import.hpp"
 
 namespace {
 

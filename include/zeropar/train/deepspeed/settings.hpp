@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "zeropar/comm/mesh.hpp"
+#include "zeropar/engine/options.hpp"
 #include "zeropar/io/deepspeed/warning.hpp"
 #include "zeropar/optim/optimizers.hpp"
-#include "zeropar/train/options.hpp"
 
 namespace zeropar::deepspeed {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "zeropar/train/options.hpp"
+#include "zeropar/engine/options.hpp"
 #include "zeropar/train/planner/estimate.hpp"
 
 namespace zeropar {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-#include "zeropar/train/data/sample_order.hpp"
+#include "zeropar/data/sample_order.hpp"
 #include "zeropar/train/trainer/options.hpp"
 
 namespace zeropar::detail {

@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "zeropar/train/data/sample_order.hpp"
+#include "zeropar/data/sample_order.hpp"
 #include "zeropar/train/trainer/health.hpp"
 #include "zeropar/train/trainer/metrics.hpp"
 #include "zeropar/train/trainer/options.hpp"

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "zeropar/train/report.hpp"
+#include "zeropar/engine/report.hpp"
 
 namespace zeropar::detail {
 

@@ -1,0 +1,147 @@
+#pragma once
+
+// Between LoRA's adapters and the weights beneath them, one layer at a time. All is collective.
+
+#include <array>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+#include "zeropar/engine/sharded_model.hpp"
+#include "zeropar/finetuning/top_singular.hpp"
+
+namespace zeropar {
+namespace detail {
+
+/// sum += factor * a b, where `a` has few columns.
+inline void add_product(HostTensor<float>& sum, float factor, const HostTensor<float>& a,
+                        const HostTensor<float>& b) {
+  const Index depth = a.shape()[1];
+  const Index columns = b.shape()[1];
+  std::vector<float> row(to_size(columns));
+  for (Index r = 0, rows = a.shape()[0]; r < rows; ++r) {
+    std::fill(row.begin(), row.end(), 0.0F);
+    for (Index d = 0; d < depth; ++d) {
+      const float weight = a[(r * depth) + d];
+      for (Index c = 0; c < columns; ++c) row[to_size(c)] += weight * b[(d * columns) + c];
+    }
+    for (Index c = 0; c < columns; ++c) sum[(r * columns) + c] += factor * row[to_size(c)];
+  }
+}
+
+/// weight += MoRA's whole map. Each output reads one row of the square, through one turned chunk.
+inline void add_mora(HostTensor<float>& weight, const HostTensor<float>& square) {
+  const Index in = weight.shape()[1];
+  const Index side = square.shape()[0];
+  const Index half = side / 2;
+  const Index chunks = ceil_div(in, side);
+  const std::vector<float> angles = RotaryTable{{.head_size = side}, chunks}();
+  for (Index r = 0; r < weight.shape()[0]; ++r) {
+    const Index first = r / side % chunks * side;
+    const float* row = square.data() + (r % side * side);
+    for (Index i = 0; i < half; ++i) {
+      const float cosine = angles[to_size(first + i)];
+      const float sine = angles[to_size(first + half + i)];
+      weight[(r * in) + ((first + i) % in)] += (row[i] * cosine) + (row[half + i] * sine);
+      weight[(r * in) + ((first + half + i) % in)] += (row[half + i] * cosine) - (row[i] * sine);
+    }
+  }
+}
+
+/// The second factor, times the mixer if there is one.
+template <Backend B>
+HostTensor<float> mixed_up(ShardedModel<B>& model, const Adapter& adapter) {
+  HostTensor<float> up = model.weights(adapter.up->name);
+  if (!adapter.mixer) return up;
+  HostTensor<float> mixed(up.shape());
+  add_product(mixed, 1.0F, up, model.weights(adapter.mixer->name));
+  return mixed;
+}
+
+inline void require_own_weight(const AdaptedLayer& layer, const char* action) {
+  require(!layer.weight->tied, "cannot ", action, " the adapter of ", layer.name, ", whose weight ",
+          layer.weight->name, " other layers use too");
+}
+
+}  // namespace detail
+
+/// A whole parameter with its adapter, if it has one, added in. Nothing changes. Collective. Throws
+/// if an adapted weight is tied.
+template <Backend B>
+HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) {
+  HostTensor<float> weight = model.weights(name);
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+    if (layer.weight->name != name) continue;
+    detail::require_own_weight(layer, "merge");
+    const detail::Adapter& adapter = layer.adapter;
+    if (adapter.square) {
+      detail::add_mora(weight, model.weights(adapter.square->name));
+    } else {
+      const HostTensor<float> up = detail::mixed_up(model, adapter);
+      detail::add_product(weight, adapter.scale, up, model.weights(adapter.down->name));
+    }
+  }
+  return weight;
+}
+
+/// Throws if an adapter's weight is tied, and so cannot take it in. Not collective.
+template <Backend B>
+void check_merge(const ShardedModel<B>& model) {
+  for (const detail::AdaptedLayer& layer : model.adapted_layers())
+    detail::require_own_weight(layer, "merge");
+}
+
+/// Adds each adapter into its weight and zeroes it, which leaves the model's function as it is.
+/// Collective. Throws as `check_merge` does.
+template <Backend B>
+void merge_adapters(ShardedModel<B>& model) {
+  check_merge(model);
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+    model.assign(layer.weight->name, merged_weights(model, layer.weight->name));
+    const detail::Adapter& adapter = layer.adapter;
+    for (const Parameter factor : std::array{adapter.square, adapter.up, layer.first_up}) {
+      if (factor) model.assign(factor->name, HostTensor<float>(factor->shape));
+    }
+  }
+}
+
+/// Moves each adapted weight's top singular directions into its factors, for `LoraOptions::pissa`.
+/// Call it once the weights are loaded. It does nothing without that option, a second time, or
+/// after a checkpoint of such a run was loaded. Collective. Throws if an adapted weight is tied.
+template <Backend B>
+void start_pissa(ShardedModel<B>& model) {
+  bool& awaited = detail::StateAccess::of(model).awaits_pissa();
+  if (!awaited) return;
+  for (const detail::AdaptedLayer& layer : model.adapted_layers())
+    detail::require_own_weight(layer, "start");
+  Rank<B>& rank = model.rank();
+  // The model still computes what the weights that it started from do.
+  const auto start = detail::StateAccess::of(model).lineage().start;
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+    const detail::Adapter& adapter = layer.adapter;
+    HostTensor<float> weight = model.weights(layer.weight->name);
+    detail::Factors top{HostTensor<float>(adapter.down->shape),
+                        HostTensor<float>(adapter.up->shape)};
+    rank.all_or_none("PiSSA", [&] {  // one rank's, since hosts may round differently
+      if (rank.index() == 0)
+        top = detail::top_singular(rank, weight, adapter.down->shape[0], adapter.scale);
+    });
+    for (HostTensor<float>* factor : std::array{&top.down, &top.up}) {
+      const std::size_t bytes =
+          rank.index() == 0 ? detail::to_size(factor->size()) * sizeof(float) : 0;
+      const std::string shared = rank.first_text(
+          {reinterpret_cast<const char*>(factor->data()), bytes}, "PiSSA's factors");
+      std::memcpy(factor->data(), shared.data(), shared.size());
+    }
+    detail::add_product(weight, -adapter.scale, top.up, top.down);
+    model.assign(layer.weight->name, weight);
+    for (const Parameter down : std::array{adapter.down, layer.first_down})
+      model.assign(down->name, top.down);
+    for (const Parameter up : std::array{adapter.up, layer.first_up})
+      model.assign(up->name, top.up);
+  }
+  detail::StateAccess::of(model).lineage().start = start;
+  awaited = false;
+}
+
+}  // namespace zeropar

@@ -1,0 +1,172 @@
+#pragma once
+
+// LoRA adapters as folders that Hugging Face's PEFT loads.
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "zeropar/finetuning/adapters.hpp"
+#include "zeropar/huggingface/adapter_base.hpp"
+#include "zeropar/huggingface/peft_import.hpp"
+
+namespace zeropar {
+namespace detail::peft {
+
+/// [a, factor * b] along `dim` of two matrices.
+inline HostTensor<float> joined(const HostTensor<float>& a, float factor, HostTensor<float> b,
+                                int dim) {
+  for (float& value : b) value *= factor;
+  HostTensor<float> both(a.shape().with(dim, 2 * a.shape()[dim]));
+  const Index run = a.size() / a.shape().before(dim);
+  for (Index at = 0; at < a.size(); at += run) {
+    std::copy_n(a.data() + at, run, both.data() + (2 * at));
+    std::copy_n(b.data() + at, run, both.data() + (2 * at) + run);
+  }
+  return both;
+}
+
+/// What an adapter folder holds. A mixer is multiplied into the second factor. PiSSA doubles the
+/// rank, to take away its starting factors, so that the adapter fits the weights as they were
+/// loaded.
+template <Backend B>
+class Contents {
+ public:
+  Contents(ShardedModel<B>& model, const ExportOptions& options)
+      : model_(model), options_(options) {
+    require(model.lora().has_value(), "the model has no adapters to export");
+    require(!lora().mora, "PEFT's format has no MoRA; export the merged model instead");
+    for (const AdaptedLayer& layer : model.adapted_layers()) {
+      if (layer.name.starts_with(options.prefix)) add_factors(layer);
+    }
+    require(!targets_.empty(), "no adapter's name starts with \"", options.prefix, '"');
+    for (const ParameterRecord& record : model.parameters()) {
+      if (is_exported(record) && record.trainable && needs_copy(record))
+        modules_.insert(module_of(record));
+    }
+    for (const ParameterRecord& record : model.parameters()) {
+      if (is_exported(record) && (record.trainable || modules_.contains(module_of(record))))
+        add_parameter(record);
+    }
+  }
+
+  std::size_t count() const { return tensors_.size(); }
+  HostTensor<float> gather(std::size_t i) const { return gatherers_[i](); }
+
+  FolderContents describe() const {
+    const LoraOptions& o = lora();
+    boost::json::object json{
+        {"peft_type", "LORA"},
+        {"r", rank()},
+        {"lora_alpha", as_written(o.pissa ? o.scale() * static_cast<float>(rank()) : o.alpha)},
+        {"lora_dropout", as_written(o.dropout)},
+        {"use_rslora", o.rank_stabilized && !o.pissa},
+        {"bias", o.biases == TrainedBiases::all       ? "all"
+                 : o.biases == TrainedBiases::adapted ? "lora_only"
+                                                      : "none"},
+        {"fan_in_fan_out", transposed_}};
+    json["target_modules"] = boost::json::array(targets_.begin(), targets_.end());
+    if (!modules_.empty())
+      json["modules_to_save"] = boost::json::array(modules_.begin(), modules_.end());
+    if (!options_.source_folder.empty()) json["base_model_name_or_path"] = options_.source_folder;
+    return {"adapter_config.json", json, "adapter_model", tensors_};
+  }
+
+ private:
+  const LoraOptions& lora() const { return *model_.lora(); }
+  Index rank() const { return lora().rank * (lora().pissa ? 2 : 1); }
+  std::string short_name(const std::string& name) const {
+    return name.substr(options_.prefix.size());
+  }
+
+  bool is_exported(const ParameterRecord& record) const {
+    return !record.in_adapter && record.name.starts_with(options_.prefix);
+  }
+  std::string module_of(const ParameterRecord& record) const {
+    const std::string name = short_name(record.name);
+    return name.substr(0, name.rfind('.'));
+  }
+
+  /// PEFT trains a copy of a saved module, which an adapted or a tied one cannot have. Those load
+  /// in place.
+  bool needs_copy(const ParameterRecord& record) const {
+    const bool as_bias = lora().biases == TrainedBiases::all && record.name.ends_with(".bias");
+    return !as_bias && !record.tied && !targets_.contains(module_of(record));
+  }
+
+  void add(const std::string& key, const Shape& shape, DType dtype,
+           std::function<HostTensor<float>()> gatherer) {
+    const bool apart = matches_any(
+        {"transformer.*.q_proj.*", "transformer.*.k_proj.*", "transformer.*.v_proj.*"}, key);
+    const bool pangu =
+        model_.has_parameter(options_.prefix + "transformer.top_query_embedding.weight");
+    require(!apart || pangu, "GPT-2 has q, k and v as one layer, so PEFT has no place for ", key,
+            "; fuse them, or export the merged model");
+    tensors_.push_back({concat(root, key), shape, options_.dtype.value_or(dtype)});
+    gatherers_.push_back(std::move(gatherer));
+  }
+
+  void add_factors(const AdaptedLayer& layer) {
+    const std::string name = short_name(layer.name);
+    targets_.insert(name);
+    transposed_ = transposed_ || gpt_stores_transposed(name + ".weight");
+    const Adapter& adapter = layer.adapter;
+    add(concat(name, down), adapter.down->shape.with(0, rank()), adapter.down->dtype,
+        [this, &layer] {
+          const HostTensor<float> now = model_.weights(layer.adapter.down->name);
+          return layer.first_down ? joined(now, 1.0F, model_.weights(layer.first_down->name), 0)
+                                  : now;
+        });
+    add(concat(name, up), adapter.up->shape.with(1, rank()), adapter.up->dtype, [this, &layer] {
+      const HostTensor<float> now = mixed_up(model_, layer.adapter);
+      return layer.first_up ? joined(now, -1.0F, model_.weights(layer.first_up->name), 1) : now;
+    });
+  }
+
+  void add_parameter(const ParameterRecord& record) {
+    std::string key = short_name(record.name);
+    const StoredTensor stored{key, {&record}, gpt_stores_transposed(key)};
+    if (targets_.contains(module_of(record))) {
+      require(!lora().pissa || record.shape.dims() < 2, "PiSSA has taken its factors out of ",
+              record.name, ", which is trained too; export the merged model");
+      key.insert(key.rfind('.'), base_layer);
+    }
+    add(key, stored.shape(), record.dtype, [this, stored] {
+      const HostTensor<float> values = model_.weights(stored.parts[0]->name);
+      return stored.transposed ? transposed(values) : values;
+    });
+  }
+
+  ShardedModel<B>& model_;
+  const ExportOptions& options_;
+  std::set<std::string> targets_, modules_;
+  bool transposed_ = false;
+  std::vector<TensorHeading> tensors_;
+  std::vector<std::function<HostTensor<float>()>> gatherers_;
+};
+
+}  // namespace detail::peft
+
+/// Throws what `export_adapter` can be seen to throw about the model before training. Not
+/// collective.
+template <Backend B>
+void check_adapter_export(ShardedModel<B>& model, const ExportOptions& options = {}) {
+  detail::peft::Contents<B>(model, options).describe();
+}
+
+/// Writes the adapters, and whatever else was trained, as a PEFT folder. It is collective, and
+/// fails, as `export_model` does. It also throws what `check_adapter_base` does.
+template <Backend B>
+void export_adapter(ShardedModel<B>& model, const std::string& folder, ExportOptions options = {}) {
+  options.max_file_bytes = std::numeric_limits<Index>::max();  // PEFT reads one file
+  const detail::peft::Contents<B> contents(model, options);
+  check_adapter_base(model, options);
+  detail::write_folder(
+      model, folder, options, [&] { return contents.describe(); }, contents.count(),
+      [&](std::size_t i) { return contents.gather(i); });
+}
+
+}  // namespace zeropar

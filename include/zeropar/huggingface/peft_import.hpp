@@ -1,0 +1,142 @@
+#pragma once
+
+// LoRA adapters from the folders of Hugging Face's PEFT.
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "zeropar/engine/sharded_model.hpp"
+#include "zeropar/huggingface/model_config.hpp"
+#include "zeropar/huggingface/stored_tensors.hpp"
+
+namespace zeropar {
+namespace detail::peft {
+
+inline constexpr std::string_view root = "base_model.model.";
+inline constexpr std::string_view down = ".lora_A.weight";
+inline constexpr std::string_view up = ".lora_B.weight";
+inline constexpr std::string_view base_layer = ".base_layer";
+/// PEFT saves this beside an adapter of the head, though it is frozen.
+inline constexpr std::string_view frozen_head = "lm_head.base_layer.weight";
+
+/// Settings that would change the results if they were passed over.
+inline void refuse_other_adapters(const JsonView& json) {
+  if (json.text("peft_type") != "LORA") json.refuse("peft_type", R"("LORA")");
+  // Variants keep coming, as flags or as blocks of their own.
+  const std::vector<std::string> variants{
+      "use_*",     "*_config",          "*_pattern",         "*_tokens",
+      "lora_bias", "layer_replication", "target_parameters", "trainable_token_indices"};
+  const std::vector<std::string> harmless{"use_rslora", "eva_config", "megatron_config",
+                                          "layers_pattern"};
+  for (const auto& member : json.members()) {
+    const std::string key(member.key());
+    const boost::json::value& value = member.value();
+    const bool off = value.is_null() || value == false || value == boost::json::object() ||
+                     value == boost::json::array();
+    if (!off && matches_any(variants, key) && !matches_any(harmless, key))
+      json.refuse(key, "off, because that variant is not implemented");
+  }
+  const boost::json::value* start = json.find("init_lora_weights");
+  if (start != nullptr && start->is_string() &&
+      !matches_any({"gaussian", "eva", "orthogonal"}, json.text("init_lora_weights"))) {
+    json.refuse("init_lora_weights",
+                "one that leaves the base weights as they are; have PEFT convert it to plain LoRA");
+  }
+}
+
+inline std::string parameter_of(std::string key, const std::string& prefix,
+                                const std::string& path) {
+  require(key.starts_with(root), path, " has the tensor ", key, ", which is not under ", root);
+  if (const std::size_t at = key.rfind(base_layer); at != std::string::npos)
+    key.erase(at, base_layer.size());
+  return prefix + key.substr(root.size());
+}
+
+inline Safetensors open(const std::string& folder) {
+  require(!path_exists(folder + "/adapter_model.bin") ||
+              path_exists(folder + "/adapter_model.safetensors"),
+          folder, " has adapter_model.bin; save it again with PEFT's safe_serialization");
+  return Safetensors(folder + "/adapter_model.safetensors");
+}
+
+/// PEFT gives a module that it saves whole a weight of its own.
+inline void refuse_untying(const std::string& folder, const ParameterRecord& record) {
+  const boost::json::object config = read_json_object(folder + "/adapter_config.json");
+  const boost::json::value* modules = config.if_contains("modules_to_save");
+  if (!record.tied || modules == nullptr || !modules->is_array()) return;
+  for (const boost::json::value& module : modules->get_array()) {
+    require(!module.is_string() ||
+                !record.name.ends_with(concat(module.get_string().c_str(), ".weight")),
+            folder, " saves ", record.name,
+            " apart from the layers that are tied to it; untie the head");
+  }
+}
+
+}  // namespace detail::peft
+
+/// The options that give a model, whose parameters start with `prefix`, the adapters in a PEFT
+/// folder. Targets and trainable parameters follow from its tensors. Throws on a variant other than
+/// rsLoRA.
+inline LoraOptions read_adapter_config(const std::string& folder, const std::string& prefix = "") {
+  namespace peft = detail::peft;
+  const std::string path = folder + "/adapter_config.json";
+  const boost::json::object object = detail::read_json_object(path);
+  const detail::JsonView json(object, path);
+  peft::refuse_other_adapters(json);
+  LoraOptions options{.rank = json.integer("r", {1, LoraOptions::max_rank + 1}, 8),
+                      .alpha = static_cast<float>(json.positive("lora_alpha", 8.0)),
+                      .dropout = static_cast<float>(json.fraction("lora_dropout")),
+                      .rank_stabilized = json.flag("use_rslora")};
+  const Safetensors file = peft::open(folder);
+  for (const std::string& key : file.names()) {
+    const std::string name = peft::parameter_of(key, prefix, file.path());
+    if (name.ends_with(peft::down)) {
+      options.targets.push_back(name.substr(0, name.size() - peft::down.size()));
+    } else if (!name.ends_with(peft::up) && !key.ends_with(peft::frozen_head)) {
+      options.trainable.push_back(name);
+    }
+  }
+  detail::require(!options.targets.empty(), file.path(), " has no adapter of a linear layer");
+  return options;
+}
+
+/// Loads a PEFT folder into a model that has its adapters: see `read_adapter_config`. Collective.
+/// Throws, with nothing changed, if the layers, the rank or the scale differ.
+template <Backend B>
+void load_adapter(ShardedModel<B>& model, const std::string& folder,
+                  const std::string& prefix = "") {
+  namespace peft = detail::peft;
+  const LoraOptions saved = read_adapter_config(folder, prefix);
+  const std::optional<LoraOptions>& own = model.lora();
+  detail::require(
+      own && !own->mixer && !own->mora && !own->pissa, folder,
+      " needs a model with plain LoRA; set EngineOptions::lora to read_adapter_config's");
+  detail::require(std::abs(own->scale() - saved.scale()) <= 1e-6F * saved.scale(), folder,
+                  " has a scale of ", saved.scale(), ", but the model's adapters one of ",
+                  own->scale());
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+    detail::require(!layer.name.starts_with(prefix) ||
+                        std::count(saved.targets.begin(), saved.targets.end(), layer.name) > 0,
+                    folder, " has no adapter for ", layer.name);
+  }
+  const Safetensors file = peft::open(folder);
+  std::vector<detail::StoredTensor> tensors;
+  Index second_factors = 0;
+  for (const std::string& key : file.names()) {
+    const std::string name = peft::parameter_of(key, prefix, file.path());
+    if (key.ends_with(peft::frozen_head) && !model.has_parameter(name)) continue;  // it is tied
+    second_factors += name.ends_with(peft::up) ? 1 : 0;
+    detail::require(model.has_parameter(name), file.path(), " has the tensor ", key,
+                    ", but the model has no ", name);
+    const ParameterRecord& record = model.parameter(name);
+    if (record.tied) peft::refuse_untying(folder, record);
+    tensors.push_back({key, {&record}, detail::gpt_stores_transposed(name)});
+  }
+  detail::require(second_factors == std::ssize(saved.targets), file.path(),
+                  " lacks the second factor of an adapter");
+  const detail::StoredSource source(file, tensors);
+  model.load(source, source.names());
+}
+
+}  // namespace zeropar
