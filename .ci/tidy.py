@@ -15,7 +15,7 @@ from clang import WARNINGS, flags, run_all, tracked
 JOINED = [
     r"tests/(?!gpu|train/alloc).*_test\.cpp|tests/support/(fitting|gpts|llamas|checkpoints)\.cpp"
     r"|tests/docs/contexts\.cpp",
-    r"tests/(backend/cuda/.*|gpu/(on_gpu|embedding_test))\.cu",
+    r"tests/(backend/cuda/.*|gpu/(on_gpu|algebra_test|embedding_test))\.cu",
     r"examples/(train/(?!no_cuda)|plan/(?!no_cuda|main)).*\.cpp|examples/plan/no_cuda\.cpp",
     r"tests/gpu/(.*_test|on_cpu)\.cpp|tests/(train/allocation_test|support/instances)\.cpp"
     r"|benchmarks/cuda/step_counts\.cpp",

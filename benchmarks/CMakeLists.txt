@@ -13,6 +13,8 @@ zeropar_program(pipeline_schedules pipeline.cpp LIBRARIES zeropar::precompiled)
 
 zeropar_program(update_bandwidth update_bandwidth.cpp LIBRARIES zeropar::precompiled)
 
+zeropar_program(algebra_bandwidth algebra_bandwidth.cpp LIBRARIES zeropar::precompiled)
+
 zeropar_program(checkpoint_benchmark checkpoint.cpp LIBRARIES zeropar::precompiled)
 
 zeropar_program(abstraction_time abstraction/time.cpp LIBRARIES zeropar::precompiled)

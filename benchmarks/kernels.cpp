@@ -94,9 +94,11 @@ void swiglu(benchmark::State& state) {
   using T = BFloat16;
   constexpr Index n = tokens * inner;
   auto gate = values<T>(n), up = gate, y = gate, dgate = gate, dup = gate;
-  measure(
-      state, "bytes", 16 * n, kernels::SwiGluForward<T>{y.data(), gate.data(), up.data(), n},
-      kernels::SwiGluBackward<T>{dgate.data(), dup.data(), y.data(), gate.data(), up.data(), n});
+  measure(state, "bytes", 16 * n,
+          kernels::map_values(zp::detail::functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                              y.data(), gate.data(), up.data()),
+          kernels::map_gradients(zp::detail::functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                 {dgate.data(), dup.data()}, y.data(), gate.data(), up.data()));
 }
 
 void dropout(benchmark::State& state) {

@@ -49,11 +49,11 @@ test_against_peers() {
   if [[ -z ${ZEROPAR_TRAIN-} ]]; then
     install_packages "${test_packages[@]}"
     configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
-    build_targets train example_generate gpt_logits
+    build_targets train example_generate gpt_logits pretrained_gradients
   fi
   [[ -n ${ZEROPAR_PEER_PYTHON-} ]] || python_environment peers "$root/tests/peers/requirements.txt"
   local comparison
-  for comparison in round_trip gpt2 token_files event_files; do
+  for comparison in round_trip gpt2 vit_and_whisper token_files event_files; do
     "${ZEROPAR_PEER_PYTHON:-$build/peers/bin/python}" "$root/tests/peers/$comparison.py" \
       "${ZEROPAR_TRAIN:-$build/examples/train}"
   done

@@ -161,7 +161,9 @@ class ByHand {
     prefetch(down);
     stream_.wait(up.arrived);
     multiply(raised_, x, up, inner_, hidden_);
-    stream_.run(kernels::SwiGluForward<Half>{mixed_, gated_, raised_, rows_ * inner_});
+    stream_.run(kernels::map_values(zp::detail::functions::SwiGlu{},
+                                    kernels::MapLayout::dense(rows_ * inner_), mixed_, gated_,
+                                    raised_));
     if (micro + 1 < micro_batches) prefetch(gate);
     stream_.wait(down.arrived);
     multiply(y_, mixed_, down, hidden_, inner_);
@@ -196,8 +198,9 @@ class ByHand {
     stream_.run(kernels::Gemm<Half, Half>{dmixed_, dy_, layers_[2].whole, rows_, inner_, hidden_});
     multiply_transposed(layers_[2], dy_, mixed_, hidden_, inner_);
     reduce(layers_[2]);
-    stream_.run(
-        kernels::SwiGluBackward<Half>{gated_, raised_, dmixed_, gated_, raised_, rows_ * inner_});
+    stream_.run(kernels::map_gradients(zp::detail::functions::SwiGlu{},
+                                       kernels::MapLayout::dense(rows_ * inner_), {gated_, raised_},
+                                       dmixed_, gated_, raised_));
     multiply_transposed(layers_[1], raised_, x, inner_, hidden_);
     join();
     reduce(layers_[1]);

@@ -15,8 +15,11 @@
 #include "zeropar/backend/cuda/merge_attention.hpp"
 #include "zeropar/backend/cuda/norm.hpp"
 #include "zeropar/backend/cuda/optimizer.hpp"
+#include "zeropar/backend/cuda/portable.hpp"
 #include "zeropar/backend/cuda/reduce.hpp"
 #include "zeropar/backend/cuda/rotary.hpp"
+#include "zeropar/backend/portable/softmax.hpp"
+#include "zeropar/ops/gather.hpp"
 
 namespace zeropar::benchmark {
 namespace {
@@ -25,7 +28,6 @@ void measure_elementwise(TrafficTable& t) {
   const std::string size = matrix(tokens, hidden);
   const auto array = [&] { return t.ones<T>(n); };
   constexpr Index row = hidden * narrow;
-  constexpr Activation gelu = Activation::gelu;
   t.measure("Copy, half of each row", size, n * narrow,
             kernels::Copy{array(), array(), row / 2, tokens, row / 2, row});
   t.measure("Fill", size, n * wide, kernels::Fill{t.ones(n), n, 0.0F});
@@ -41,24 +43,73 @@ void measure_elementwise(TrafficTable& t) {
   const kernels::Noise noise{t.copy_of(std::vector<kernels::StepState>(1)), 1, 0, 6554, 1 / 0.9F};
   t.measure("Dropout", size, 2 * n * narrow,
             kernels::Dropout<T>{array(), array(), 4, tokens / 4, hidden, {}, {}, noise});
-  t.measure("ActivationForward", size, 2 * n * narrow,
-            kernels::ActivationForward<T, gelu>{array(), array(), n});
-  t.measure("ActivationBackward", size, 3 * n * narrow,
-            kernels::ActivationBackward<T, gelu>{array(), array(), array(), n});
-  t.measure("SwiGluForward", size, 3 * n * narrow,
-            kernels::SwiGluForward<T>{array(), array(), array(), n});
-  t.measure("SwiGluBackward", size, 5 * n * narrow,
-            kernels::SwiGluBackward<T>{array(), array(), array(), array(), array(), n});
+  t.measure("GELU", size, 2 * n * narrow,
+            kernels::map_values(functions::Gelu{}, kernels::MapLayout::dense(n), array(), array()));
+  t.measure("GELU's gradient", size, 3 * n * narrow,
+            kernels::map_gradients(functions::Gelu{}, kernels::MapLayout::dense(n), {array()},
+                                   array(), array()));
+  t.measure("SwiGLU", size, 3 * n * narrow,
+            kernels::map_values(functions::SwiGlu{}, kernels::MapLayout::dense(n), array(), array(),
+                                array()));
+  t.measure("SwiGLU's gradient", size, 5 * n * narrow,
+            kernels::map_gradients(functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                   {array(), array()}, array(), array(), array()));
   T* halves = t.ones<T>(2 * n);
+  t.measure("SwiGLU, on halves of rows", size, 3 * n * narrow,
+            kernels::map_values(
+                functions::SwiGlu{},
+                kernels::MapLayout::matrix(tokens, hidden, {hidden, 2 * hidden, 2 * hidden}),
+                array(), halves, halves + hidden));
   t.measure(
-      "SwiGluForward, on halves of rows", size, 3 * n * narrow,
-      kernels::SwiGluForward<T>{array(), halves, halves + hidden, hidden, tokens, 2 * hidden});
-  t.measure("SwiGluBackward, on halves of rows", size, 5 * n * narrow,
-            kernels::SwiGluBackward<T>{halves, halves + hidden, array(), halves, halves + hidden,
-                                       hidden, tokens, 2 * hidden});
-  t.measure("ColumnAffine", size, 2 * (n + hidden) * narrow,
-            kernels::ColumnAffine<T>{array(), array(), t.ones<T>(hidden), t.ones<T>(hidden), tokens,
-                                     hidden});
+      "SwiGLU's gradient, on halves of rows", size, 5 * n * narrow,
+      kernels::map_gradients(
+          functions::SwiGlu{},
+          kernels::MapLayout::matrix(tokens, hidden, {2 * hidden, hidden, 2 * hidden, 2 * hidden}),
+          {halves, halves + hidden}, array(), halves, halves + hidden));
+}
+
+/// The kernels behind the tensor algebra, on [4, tokens / 4, hidden].
+void measure_algebra(TrafficTable& t) {
+  const std::string size = matrix(tokens, hidden);
+  const auto array = [&] { return t.ones<T>(n); };
+  constexpr Index length = tokens / 4, pass = n * narrow;
+  const Shape shape{4, length, hidden};
+  const auto combine = [&](const char* name, const Shape& other) {
+    const kernels::Strides dense = kernels::strides_of(shape, 3);
+    const auto layout =
+        kernels::MapLayout::of(shape, std::array{dense, dense, kernels::strides_of(other, 3)});
+    t.measure(name, size, (2 * pass) + (other.elements() * narrow),
+              kernels::map_values(functions::Sum{-1.0F}, layout, array(), array(),
+                                  t.ones<T>(other.elements())));
+  };
+  combine("a - b", shape);
+  combine("x - a vector of features", {hidden});
+  combine("x - a table of positions", {length, hidden});
+  combine("x - a number for each row", {4, length, 1});
+  combine("x - a vector for each sample", {4, 1, hidden});
+  t.measure("Scale", size, 2 * pass, kernels::Scale<T>{array(), array(), n, 2.0F});
+  t.measure("Transpose", size, 2 * pass,
+            kernels::Transpose<T>{array(), array(), 4, length, 1, hidden});
+  const Shape by_head{4, hidden / 64, length, 64};
+  const std::array swapped{kernels::strides_of(by_head, 4),
+                           kernels::Strides{length * hidden, 64, hidden, 1}};
+  t.measure("Transpose of heads and positions", size, 2 * pass,
+            kernels::map_multiple(kernels::MapLayout::of(by_head, swapped), array(), array()));
+  for (const bool largest : {false, true}) {
+    t.measure(largest ? "max over features" : "sum over features", size, pass + (tokens * narrow),
+              kernels::ReduceRows<T>{{}, array(), array(), tokens, hidden, largest});
+  }
+  t.measure("sum over positions", size, pass + (4 * hidden * narrow),
+            kernels::ReduceColumns<T>{array(), array(), 4, length, hidden, false});
+  t.measure("softmax", size, 2 * pass,
+            kernels::SoftmaxRows<T>{{}, array(), tokens, hidden, array()});
+  t.measure(
+      "softmax's gradient", size, 3 * pass,
+      kernels::SoftmaxGradients<T>{{}, array(), nullptr, array(), array(), tokens, hidden, false});
+  t.measure(
+      "gather of positions", size, 2 * pass,
+      kernels::PickRows<T>{
+          {}, array(), array(), {t.filled<Token>(tokens), length, length, 0}, tokens, hidden});
 }
 
 void measure_rotary(TrafficTable& t) {
@@ -203,6 +254,7 @@ bool measure_all() {
   shrink_machine();
   TrafficTable table(1.1);
   measure_elementwise(table);
+  measure_algebra(table);
   measure_rotary(table);
   for (const Index head_size : {64, 128}) measure_merge(table, head_size);
   measure_sums(table);

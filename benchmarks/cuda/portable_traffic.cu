@@ -7,13 +7,15 @@
 
 #include "traffic.hpp"
 #include "zeropar/backend/cuda/cuda.hpp"
-#include "zeropar/backend/portable/arithmetic.hpp"
 #include "zeropar/backend/portable/cached_attention.hpp"
 #include "zeropar/backend/portable/divergence.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
 #include "zeropar/backend/portable/routing.hpp"
 #include "zeropar/backend/portable/score_gap.hpp"
+#include "zeropar/backend/portable/softmax.hpp"
+#include "zeropar/ops/binary_cross_entropy.hpp"
+#include "zeropar/ops/convolution.hpp"
 
 namespace zeropar::benchmark {
 namespace {
@@ -41,16 +43,13 @@ void measure_rows(TrafficTable& t) {
   t.measure("LayerNormBackward", size, 3 * n * narrow,
             kernels::LayerNormBackward<T>{
                 {}, array(), array(), array(), t.ones(tokens), vector(), tokens, hidden, false});
-  t.measure("Scale", size, 2 * n * narrow, kernels::Scale<T>{{}, array(), array(), n, 2.0F});
-  t.measure("Multiply", size, 3 * n * narrow,
-            kernels::Multiply<T>{{}, array(), array(), array(), n});
-  t.measure("SumAlong, features", size, (n + tokens) * narrow,
-            kernels::SumAlong<T>{{}, array(), array(), tokens, hidden, 1, false});
-  t.measure("SumAlong, positions", size, (n + (samples * hidden)) * narrow,
-            kernels::SumAlong<T>{{}, array(), array(), samples, sequence, hidden, false});
+  const kernels::Slide still{1, 1, 1, 0}, sliding{sequence, 3, 1, 1};
+  t.measure(
+      "Patches, a window of 3", size, 4 * n * narrow,
+      kernels::Patches<T>{{}, t.ones<T>(3 * n), array(), samples, hidden, still, sliding, false});
   t.measure("BinaryCrossEntropy", size, 3 * n * (narrow + wide),
-            kernels::BinaryCrossEntropy<T>{{}, t.ones(n), array(), t.ones(n), n},
-            kernels::BinaryCrossEntropyBackward<T>{{}, array(), array(), t.ones(n), t.ones(1), n});
+            kernels::BinaryCrossEntropy<T>{t.ones(n), array(), t.ones(n), n},
+            kernels::BinaryCrossEntropyBackward<T>{array(), array(), t.ones(n), t.ones(1), n});
   std::vector<RowNumber> reversed(tokens);
   std::iota(reversed.rbegin(), reversed.rend(), 1);
   t.measure(
@@ -105,7 +104,7 @@ void measure_generation(TrafficTable& t) {
   t.measure("AppendToCache, CachedScores, Softmax and MixCachedValues", matrix(tokens, hidden),
             2 * n * narrow, kernels::AppendToCache<T>{{}, keys, token(), shape},
             kernels::CachedScores<T>{{}, scores, token(), keys, shape, 1.0F},
-            kernels::Softmax{{}, scores, samples * heads, sequence},
+            kernels::SoftmaxRows<float>{{}, scores, samples * heads, sequence, scores},
             kernels::MixCachedValues<T>{{}, token(), scores, t.ones<T>(n), shape});
 }
 

@@ -17,7 +17,7 @@ namespace zeropar::benchmark {
 // are those of a 1B-parameter Llama.
 using T = BFloat16;
 namespace kernels = detail::kernels;
-using detail::Activation;
+namespace functions = detail::functions;
 using detail::concat;
 
 inline constexpr Index tokens = 512;

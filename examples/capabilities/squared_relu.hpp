@@ -1,6 +1,6 @@
 #pragma once
 
-// An operation from outside the library: its kernels, its gradient and its placement rule.
+// An operation with a kernel that is written for each back end, for when `map` is not enough.
 
 #include <zeropar/training.hpp>
 
@@ -16,6 +16,7 @@ struct SquaredRelu {
   const T* dy;
   zp::Index count;
 
+  zp::KernelCost cost() const { return {.bytes = 2.0 * sizeof(T) * static_cast<double>(count)}; }
   ZEROPAR_HOST_DEVICE void at(zp::Index i) const {
     const float positive = zp::to_float(x[i]) <= 0.0F ? 0.0F : zp::to_float(x[i]);
     y[i] = zp::from_float<T>(positive * (dy != nullptr ? 2 * zp::to_float(dy[i]) : positive));
@@ -48,22 +49,14 @@ template <zp::Backend B, zp::Real T, class P>
 zp::Tensor<B, T, P> squared_relu(const zp::Tensor<B, T, P>& x) {
   static_assert(!P::placement.summed(), "squared_relu got a Partial input; redistribute it first");
   zp::Context<B>& context = x.context();
-  zp::Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
-  context.run(SquaredRelu<T>{y.data(), x.data(), nullptr, x.size()});
-  context.on_backward(y.node(), [&context, x](const zp::Buffer& dy) {
-    const zp::Buffer dx = context.template allocate<T>(x.size());
-    context.run(SquaredRelu<T>{dx.data<T>(), x.data(), dy.data<T>(), x.size()});
-    context.template add_gradient<T>(*x.node(), dx, x.size());
-  });
-  return y;
+  const zp::Index count = x.size();
+  const auto forward = [&](T* y, const T* from) {
+    context.run(SquaredRelu<T>{y, from, nullptr, count});
+  };
+  const auto backward = [&context, count](const T* dy, const auto& dx, const T* from) {
+    context.run(SquaredRelu<T>{dx[0], from, dy, count});
+  };
+  return zp::operation<P>(x.shape(), forward, backward, x);
 }
-
-struct Mlp {
-  zp::Parallel<zp::ColWise, zp::Linear> up;
-  zp::Parallel<zp::RowWise, zp::Linear> down;
-
-  explicit Mlp(const zp::Scope& s) : up(s / "up", 8, 32), down(s / "down", 32, 8) {}
-  auto operator()(const auto& x) const { return down(squared_relu(up(x))); }
-};
 
 }  // namespace outside

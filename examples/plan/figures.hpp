@@ -35,8 +35,8 @@ inline std::string seconds(double time) {
 }
 
 inline double tokens_per_step(const Question& question, const zp::LayoutChoice& choice) {
-  return zp::detail::meta::times(choice.mesh.dp, choice.micro_batch, choice.micro_batches,
-                                 question.flags.seq);
+  return zp::detail::times(choice.mesh.dp, choice.micro_batch, choice.micro_batches,
+                           question.flags.seq);
 }
 
 inline std::string time_summary(const Question& question, const Answer& answer) {
@@ -101,7 +101,7 @@ inline Table traffic_table(const zp::RankRun& rank) {
   for (const auto& [call, count] : traffic_of(rank)) {
     Sum& sum = sums[{call.axis, call.kind, call.ranks}];
     sum = {sum.calls + count, std::max(sum.largest, call.bytes),
-           sum.total + zp::detail::meta::times(count, call.bytes)};
+           sum.total + zp::detail::times(count, call.bytes)};
   }
   Table table{{"axis", "collective", "ranks", "calls", "largest", "total"}};
   for (const auto& [key, sum] : sums) {

@@ -6,7 +6,7 @@ option(ZEROPAR_JOIN_GPU_TESTS "Compile gpu_tests as one unit, which is quicker o
 
 file(GLOB kernel_tests RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS backend/cuda/*_test.cu)
 zeropar_joined(cuda_kernel_tests.cu ${kernel_tests})
-set(nvcc_tests gpu/on_gpu.cu gpu/embedding_test.cu ${kernel_tests})
+set(nvcc_tests gpu/on_gpu.cu gpu/algebra_test.cu gpu/embedding_test.cu ${kernel_tests})
 if(ZEROPAR_JOIN_GPU_TESTS)
   zeropar_joined(cuda_tests.cu ${nvcc_tests})
   set(nvcc_tests cuda_tests.cu)
@@ -93,7 +93,7 @@ add_subdirectory(gpusim)
 zeropar_gpusim_library(simulated_attention SOURCES ${zeropar_attention}.cu
                        LIBRARIES zeropar::headers HOST_OPTIONS -O0)
 set(shared_attention -include ${zeropar_attention}.hpp)
-zeropar_joined(cuda_scenarios.cu gpu/on_gpu.cu gpu/embedding_test.cu)
+zeropar_joined(cuda_scenarios.cu gpu/on_gpu.cu gpu/algebra_test.cu gpu/embedding_test.cu)
 zeropar_gpusim_library(simulated_scenarios SOURCES ${CMAKE_CURRENT_BINARY_DIR}/cuda_scenarios.cu
                        LIBRARIES simulated_attention test_settings HOST_OPTIONS -O0
                        OPTIONS ${shared_attention})

@@ -14,7 +14,7 @@ endfunction()
 
 # ---- One for each capability, as build/tests/example_NAME
 
-foreach(name classify distill experts generate lora own_operation pangu speech)
+foreach(name classify distill experts generate lora own_operation pangu speech vit whisper)
   zeropar_small_program(example_${name} ${PROJECT_SOURCE_DIR}/examples/capabilities/${name}.cpp)
 endforeach()
 
@@ -26,7 +26,9 @@ set(gpt2 ${fixtures}/gpt/gpt2)
 zeropar_example_test(classify)
 zeropar_example_test(own_operation)
 zeropar_example_test(lora ${gpt2} adapter)
-zeropar_example_test(speech ${gpt2})
+zeropar_example_test(speech ${fixtures}/whisper ${gpt2})
+zeropar_example_test(vit ${fixtures}/vit)
+zeropar_example_test(whisper ${fixtures}/whisper)
 foreach(name distill experts pangu)
   zeropar_example_test(${name} ${PROJECT_SOURCE_DIR}/LICENSE)
 endforeach()
@@ -34,8 +36,10 @@ endforeach()
 zeropar_test(example.generate example_generate ${gpt2} 2 9 4)
 set_tests_properties(example.generate PROPERTIES PASS_REGULAR_EXPRESSION "^7 7 7 7 7 7 7 3 7 ")
 
-zeropar_small_program(gpt_logits peers/gpt_logits.cpp)  # for tests/run.sh --peers
-set_target_properties(gpt_logits gpt_logits_units PROPERTIES EXCLUDE_FROM_ALL ON)
+foreach(name gpt_logits pretrained_gradients)  # for tests/run.sh --peers
+  zeropar_small_program(${name} peers/${name}.cpp)
+  set_target_properties(${name} ${name}_units PROPERTIES EXCLUDE_FROM_ALL ON)
+endforeach()
 
 zeropar_small_program(example_tutorial ${PROJECT_SOURCE_DIR}/examples/tutorial.cpp)
 zeropar_test(example.tutorial ${programs}/tutorial_test.sh $<TARGET_FILE:example_tutorial>)

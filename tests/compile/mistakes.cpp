@@ -3,6 +3,9 @@
 
 #include "zeropar/training.hpp"
 
+// The precompiled header must come first.
+#include "zeropar/backend/meta/meta.hpp"
+
 namespace zp = zeropar;
 using zp::ColWise;
 using zp::Linear;
@@ -15,6 +18,12 @@ using Tensor = zp::Tensor<zp::Cpu, float, P>;
 struct Widening {
   Parallel<ColWise, Linear> layer;
   auto operator()(const auto& x) const { return layer(x); }
+};
+
+struct Mutating {
+  zp::Embedding layer;
+  explicit Mutating(const zp::Scope& s) : layer(s, 2, 2) {}
+  auto operator()(const auto& x) { return layer(x); }
 };
 
 struct Given {
@@ -30,6 +39,9 @@ struct Given {
   zp::Blocks<Widening> blocks;
   zp::Engine<zp::Policy<>, zp::Cpu, Linear> engine;
   zp::TokenBatch batch;
+  zp::Blocks<Mutating> mutating;
+  Parallel<RowWise, zp::Conv1d> convolution;
+  zp::Meta::Stream* planned;
 };
 
 void compose([[maybe_unused]] Given& g) {
@@ -110,11 +122,39 @@ void compose([[maybe_unused]] Given& g) {
   // concatenate needs two inputs of one placement that are not split on features
   zp::concatenate(g.split, g.split);
 #elif MISTAKE == 24
-  // a sum over one dimension got a sharded input; redistribute<Replicate> it first
-  zp::sum(g.split, zp::feature);
+  // an operation that is not linear got a Partial input
+  zp::softmax(g.partial, zp::feature);
 #elif MISTAKE == 25
   // the first template argument must be a Policy; write parallelize<Policy<...>, Model>
   zp::parallelize<Linear, zp::Policy<>>(g.engine.rank(), zp::AdamW{}, 8, 8);
+#elif MISTAKE == 26
+  // matmul takes two whole operands of one placement
+  zp::matmul(g.split, g.whole);
+#elif MISTAKE == 27
+  // flatten would interleave the shards of its inner dimension
+  zp::flatten<-2>(g.split);
+#elif MISTAKE == 28
+  // the operands of an element-wise function have different placements
+  zp::where(g.whole, g.split, 0);
+#elif MISTAKE == 29
+  // a forward pass may run several times, so it must be const
+  zp::parallelize<zp::Policy<>, Mutating>(g.engine.rank(), zp::AdamW{})
+      .step(g.batch, [](auto& model, auto& micro) { return zp::mean_loss(model(micro.x)); });
+#elif MISTAKE == 30
+  // a forward pass may run several times, so it must be const
+  g.mutating(g.whole);
+#elif MISTAKE == 31
+  // a RowWise convolution needs an input that is split on channels
+  g.convolution(g.whole);
+#elif MISTAKE == 32
+  // the operands have different dtypes; cast one of them
+  g.whole + zp::cast<zp::BFloat16>(g.whole);
+#elif MISTAKE == 33
+  // the two sides of a sum have different placements
+  g.partial + 1;
+#elif MISTAKE == 34
+  // the planner cannot guess what this kernel costs
+  g.planned->run(zp::PerItem{});
 #else
   zp::cross_entropy(g.columns(g.norm(g.rows(zp::gelu(g.columns(g.positions))))), g.labels);
 #endif

@@ -72,6 +72,10 @@ void documents(Tensor x, const zp::Embedding& position_table, const zp::Blocks<B
 #include "documents.inc"
 }
 
+void inspect() {
+#include "inspect.inc"
+}
+
 zp::Loss experts(const Ids& labels, const zp::Linear& head) {
 #include "experts.inc"
 }

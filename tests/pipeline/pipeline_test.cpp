@@ -166,7 +166,7 @@ TEST_CASE("a loss function that a pipeline cannot follow is refused") {
   };
   check_mentions(
       refusal([](auto& tower, auto& micro) { return zp::mean_loss(tower(tower(micro.x))); }),
-      {"layers.0 runs after a later pipeline stage"});
+      {"is read in the earlier chunk 0"});
   check_mentions(
       refusal([](auto& tower, auto& micro) {
         const bool real = micro.x.context().pass() == zp::detail::Pass::train;

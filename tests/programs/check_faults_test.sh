@@ -14,7 +14,7 @@ finds() {
 }
 
 GPUSIM_BROKEN_KERNEL=rotary_kernel finds "Kernels: rotary positions"
-GPUSIM_BROKEN_KERNEL='swiglu_rows_kernel<zeropar::detail::kernels::SwiGluBackward<zeropar::Float16>' \
+GPUSIM_BROKEN_KERNEL='map_kernel<zeropar::detail::kernels::MapGradients<zeropar::Float16, zeropar::detail::functions::SwiGlu' \
   finds "Kernels: element-wise operations" --mesh dp=2
 grep -q "in fp16, element 0 of SwiGLU's gradients is 0" output || fail "$(<output)"
 grep -qE '^Transport +NCCL 2\.[0-9.]+, groups' output || fail "$(<output)"

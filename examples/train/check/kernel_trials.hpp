@@ -109,17 +109,27 @@ class KernelTrials {
   }
 
   void elementwise() {
-    constexpr auto gelu = zp::detail::Activation::gelu;
     const T *a = input(), *b = input(), *dy = input();
     bench_.run(kernels::Add<T>{output("the sum"), a, b, size});
-    bench_.run(kernels::ColumnAffine<T>{output("the biased rows"), a, b, dy, rows, columns});
-    bench_.run(kernels::ActivationForward<T, gelu>{output("GELU"), a, size});
-    bench_.run(kernels::ActivationBackward<T, gelu>{output("GELU's gradient"), dy, a, size});
-    bench_.run(kernels::SwiGluForward<T>{output("SwiGLU"), a, b, size});
+    const auto by_column = kernels::MapLayout::matrix(rows, columns, {columns, columns, 0});
+    bench_.run(kernels::map_values(zp::detail::functions::Sum{}, by_column,
+                                   output("the biased rows"), a, b));
+    bench_.run(kernels::Transpose<T>{output("the transpose"), a, 1, rows, 1, columns});
+    bench_.run(kernels::ReduceColumns<T>{output("the columns' maxima", columns), a, 1, rows,
+                                         columns, true});
+    bench_.run(kernels::map_values(zp::detail::functions::Gelu{}, kernels::MapLayout::dense(size),
+                                   output("GELU"), a));
+    bench_.run(kernels::map_gradients(zp::detail::functions::Gelu{},
+                                      kernels::MapLayout::dense(size), {output("GELU's gradient")},
+                                      dy, a));
+    bench_.run(kernels::map_values(zp::detail::functions::SwiGlu{}, kernels::MapLayout::dense(size),
+                                   output("SwiGLU"), a, b));
     T* both = output("SwiGLU's gradients", 2 * size);
     const T* halves = input(2 * size);
-    bench_.run(kernels::SwiGluBackward<T>{both, both + columns, dy, halves, halves + columns,
-                                          columns, rows, 2 * columns});
+    bench_.run(kernels::map_gradients(
+        zp::detail::functions::SwiGlu{},
+        kernels::MapLayout::matrix(rows, columns, {2 * columns, columns, 2 * columns, 2 * columns}),
+        {both, both + columns}, dy, halves, halves + columns));
   }
 
   void norms() {

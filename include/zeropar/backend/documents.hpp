@@ -43,12 +43,14 @@ struct DocumentTable {
 struct AttentionDocuments {
   DocumentTable table{};
   Index first_query = 0, first_key = 0;
+  /// Between two sequences, `table` has the keys of each query, and this the queries of each key.
+  DocumentTable of_keys{};
 
   ZEROPAR_HOST_DEVICE Span keys_of(Index sample, Index query) const {
     return table.at(sample, first_query + query).from(first_key);
   }
   ZEROPAR_HOST_DEVICE Span queries_of(Index sample, Index key) const {
-    return table.at(sample, first_key + key).from(first_query);
+    return (of_keys ? of_keys : table).at(sample, first_key + key).from(first_query);
   }
 };
 

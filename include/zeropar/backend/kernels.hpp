@@ -11,6 +11,7 @@
 #include "zeropar/backend/kernels/embedding.hpp"
 #include "zeropar/backend/kernels/gemm.hpp"
 #include "zeropar/backend/kernels/loss.hpp"
+#include "zeropar/backend/kernels/map.hpp"
 #include "zeropar/backend/kernels/memory.hpp"
 #include "zeropar/backend/kernels/norm.hpp"
 #include "zeropar/backend/kernels/optimizer.hpp"

@@ -1,40 +1,40 @@
 #pragma once
 
-// Element-wise mathematics, written once. `F` is `float` on a GPU and a vector of floats on a CPU;
-// a vector type supplies the three primitives below by argument-dependent lookup.
+// Element-wise mathematics, written once. `F` is a back end's vector of floats, which supplies
+// arithmetic, comparisons and the functions that docs/operations.md lists.
 
 #include <cmath>
-#include <cstdint>
 
 #include "zeropar/core/attributes.hpp"
 
-#define ZEROPAR_SHARED_MATH ZEROPAR_HOST_DEVICE ZEROPAR_INLINE inline
+#define ZEROPAR_MATH ZEROPAR_HOST_DEVICE ZEROPAR_INLINE inline
 
 namespace zeropar {
-namespace detail {
 
-enum class Activation : std::uint8_t { relu, silu, gelu, sigmoid, tanh };
+/// The derivatives of a function with respect to each of its two or three arguments.
+template <class First, class Second, class Third = float>
+struct Slopes {
+  First first;
+  Second second;
+  Third third{};
+};
 
-}  // namespace detail
+template <class... Each>
+Slopes(Each...) -> Slopes<Each...>;
 
 namespace detail::math {
 
-ZEROPAR_SHARED_MATH float exponential(float x) { return expf(x); }
-ZEROPAR_SHARED_MATH float square_root(float x) { return sqrtf(x); }
-
-/// Zero where `test <= 0`, and `value` elsewhere, so that a NaN passes.
-ZEROPAR_SHARED_MATH float unless_nonpositive(float test, float value) {
-  return test <= 0.0F ? 0.0F : value;
-}
+ZEROPAR_MATH float exponential(float x) { return expf(x); }
+ZEROPAR_MATH float square_root(float x) { return sqrtf(x); }
 
 template <class F>
-ZEROPAR_SHARED_MATH F sigmoid(const F& x) {
+ZEROPAR_MATH F sigmoid(const F& x) {
   return 1.0F / (1.0F + exponential(-x));
 }
 
 /// x^order for a vector of magnitudes. Small whole orders are multiplied out, which is far faster.
 template <class F>
-ZEROPAR_SHARED_MATH F power(const F& x, float order) {
+ZEROPAR_MATH F power(const F& x, float order) {
   F result = x;
   if (const int whole = order <= 8.0F ? static_cast<int>(order) : 0;
       static_cast<float>(whole) == order) {
@@ -45,33 +45,12 @@ ZEROPAR_SHARED_MATH F power(const F& x, float order) {
   return result;
 }
 
+/// log(1 + exp(x)). The quotient restores what adding 1 has rounded away.
 template <class F>
-struct ValueAndSlope {
-  F value;
-  F slope;
-};
-
-template <Activation Kind, class F>
-ZEROPAR_SHARED_MATH ValueAndSlope<F> activate(const F& x) {
-  if constexpr (Kind == Activation::relu) {
-    return {unless_nonpositive(x, x), unless_nonpositive(x, F(1.0F))};
-  } else if constexpr (Kind == Activation::silu) {
-    const F gate = sigmoid(x);
-    return {x * gate, gate * (1.0F + (x * (1.0F - gate)))};
-  } else if constexpr (Kind == Activation::sigmoid) {
-    const F gate = sigmoid(x);
-    return {gate, gate * (1.0F - gate)};
-  } else if constexpr (Kind == Activation::tanh) {
-    const F gate = sigmoid(2.0F * x);
-    return {(2.0F * gate) - 1.0F, 4.0F * gate * (1.0F - gate)};
-  } else {
-    // The tanh form, with (1 + tanh u) / 2 = sigmoid(2u).
-    constexpr float linear = 1.5957691216F;  // 2 sqrt(2 / pi)
-    constexpr float cubic = linear * 0.044715F;
-    const F gate = sigmoid(x * (linear + (cubic * x * x)));
-    const F inner_slope = linear + (3.0F * cubic * x * x);
-    return {x * gate, gate * (1.0F + (x * (1.0F - gate) * inner_slope))};
-  }
+ZEROPAR_MATH F softplus(const F& x) {
+  const F small = exponential(-magnitude(x));
+  const F sum = 1.0F + small;
+  return maximum(0.0F, x) + where(sum > 1.0F, logarithm(sum) * small / (sum - 1.0F), small);
 }
 
 /// How the softmax over two sets of keys weighs the results of each.
@@ -81,7 +60,7 @@ struct SoftmaxShares {
 };
 
 /// From the log-sum-exp of each set, which is -inf for an empty one.
-ZEROPAR_SHARED_MATH SoftmaxShares merge_softmax(float first, float second) {
+ZEROPAR_MATH SoftmaxShares merge_softmax(float first, float second) {
   if (first == -INFINITY && second == -INFINITY) return {0.0F, 0.0F, -INFINITY};
   const float ratio = expf(-fabsf(first - second));
   const float larger = 1.0F / (1.0F + ratio);

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/backend/loss_scale.hpp"
 #include "zeropar/core/dtype.hpp"
 
@@ -88,7 +89,9 @@ ZEROPAR_HOST_DEVICE inline void advance_scale(const LossScale& rule, StepState& 
 }
 
 /// A kernel that is one thread's work and brings its own code: `operator()`.
-struct Serial {};
+struct Serial {
+  static KernelCost cost() { return {}; }
+};
 
 /// seed = scale * coefficient / total_weight: the gradient of the scaled loss for a term's sum.
 struct SeedLoss : Serial {

@@ -39,14 +39,14 @@ struct Moments {
   }
 
   template <class F>
-  ZEROPAR_SHARED_MATH void advance(const F& gradient, F* state) const {
+  ZEROPAR_MATH void advance(const F& gradient, F* state) const {
     state[0] = (state[0] * beta1) + (gradient * one_minus_beta1);
     state[1] = (state[1] * beta2) + (gradient * gradient * one_minus_beta2);
   }
 
   /// factor * m / (sqrt(v) * inverse_bias2 + epsilon)
   template <class F>
-  ZEROPAR_SHARED_MATH F direction(const F* state, float factor, float inverse_bias2) const {
+  ZEROPAR_MATH F direction(const F* state, float factor, float inverse_bias2) const {
     using math::square_root;
     return state[0] * factor / ((square_root(state[1]) * inverse_bias2) + epsilon);
   }
@@ -70,7 +70,7 @@ struct Adam {
   }
 
   template <class F>
-  ZEROPAR_SHARED_MATH static void apply(const Prepared& p, const F& gradient, F& weight, F* state) {
+  ZEROPAR_MATH static void apply(const Prepared& p, const F& gradient, F& weight, F* state) {
     p.moments.advance(gradient + (weight * p.penalty), state);
     weight = (weight * p.retention) - p.moments.direction(state, p.step_size, p.inverse_bias2);
   }
@@ -97,8 +97,8 @@ struct Sgd {
   }
 
   template <class F>
-  ZEROPAR_SHARED_MATH static void apply(const Prepared& p, const F& gradient, F& weight,
-                                        [[maybe_unused]] F* state) {
+  ZEROPAR_MATH static void apply(const Prepared& p, const F& gradient, F& weight,
+                                 [[maybe_unused]] F* state) {
     F direction = gradient + (weight * p.weight_decay);
     if constexpr (States > 0) {
       state[0] = (state[0] * p.momentum) + (direction * p.intake);
@@ -135,8 +135,8 @@ struct Lamb {
   }
 
   template <class F>
-  ZEROPAR_SHARED_MATH static void apply(const Prepared& p, [[maybe_unused]] const F& gradient,
-                                        F& weight, F* state) {
+  ZEROPAR_MATH static void apply(const Prepared& p, [[maybe_unused]] const F& gradient, F& weight,
+                                 F* state) {
     if constexpr (Measures) p.moments.advance(gradient, state);
     const F direction =
         p.moments.direction(state, p.inverse_bias1, p.inverse_bias2) + (weight * p.weight_decay);
@@ -163,7 +163,7 @@ struct Lanewise {
   ZEROPAR_HOST_DEVICE Prepared prepare(const UpdateStep& step) const { return {rule, step}; }
 
   template <class F>
-  ZEROPAR_SHARED_MATH static void apply(const Prepared& p, const F& gradient, F& weight, F* state) {
+  ZEROPAR_MATH static void apply(const Prepared& p, const F& gradient, F& weight, F* state) {
     for (int lane = 0; lane < F::lanes; ++lane) {
       float own_weight = weight.lane(lane);
       float own_state[states + 1];

@@ -99,14 +99,6 @@ struct Mesh {
     return mesh;
   }
 
-  friend std::string to_string(const Mesh& mesh) {
-    std::string text = detail::concat("dp=", mesh.dp, ",tp=", mesh.tp);
-    for (const Axis axis : {Axis::pp, Axis::cp}) {
-      if (mesh.size(axis) != 1) text += detail::concat(",", axis, "=", mesh.size(axis));
-    }
-    return mesh.ep != 1 ? detail::concat(text, ",ep=", mesh.ep) : text;
-  }
-
  private:
   using Extent = int Mesh::*;  // nvcc would put parentheses around the plain type, and g++ warn
 
@@ -120,5 +112,14 @@ struct Mesh {
     return ranks;
   }
 };
+
+/// As in "dp=2,tp=2".
+inline std::string to_string(const Mesh& mesh) {
+  std::string text = detail::concat("dp=", mesh.dp, ",tp=", mesh.tp);
+  for (const Axis axis : {Axis::pp, Axis::cp}) {
+    if (mesh.size(axis) != 1) text += detail::concat(",", axis, "=", mesh.size(axis));
+  }
+  return mesh.ep != 1 ? detail::concat(text, ",ep=", mesh.ep) : text;
+}
 
 }  // namespace zeropar

@@ -26,14 +26,15 @@ struct MemoryUsage {
   Index operator[](Use use) const { return bytes[static_cast<std::size_t>(use)]; }
   Index& operator[](Use use) { return bytes[static_cast<std::size_t>(use)]; }
   bool operator==(const MemoryUsage&) const = default;
-
-  friend std::string to_string(const MemoryUsage& u) {
-    return detail::concat(u[Use::parameters], " bytes of parameters, ", u[Use::gradients],
-                          " of gradients, ", u[Use::optimizer], " of optimizer state, ",
-                          u[Use::activations], " of activations and ", u[Use::buffers],
-                          " of buffers");
-  }
 };
+
+/// Each use with its bytes.
+inline std::string to_string(const MemoryUsage& u) {
+  return detail::concat(u[Use::parameters], " bytes of parameters, ", u[Use::gradients],
+                        " of gradients, ", u[Use::optimizer], " of optimizer state, ",
+                        u[Use::activations], " of activations and ", u[Use::buffers],
+                        " of buffers");
+}
 
 /// A shared handle to device memory. The last handle returns it to its pool.
 class Buffer {

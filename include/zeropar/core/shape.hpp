@@ -10,7 +10,24 @@
 
 namespace zeropar {
 
-/// The extents of a row-major tensor. No extents at all is a scalar.
+namespace detail {
+
+/// Which dimensions of an activation count its samples and its positions. Ranks and micro-batches
+/// hold different samples, and context parallelism splits the positions.
+struct Roles {
+  static constexpr int none = -1;
+
+  int samples = 0, positions = 1;
+
+  bool operator==(const Roles&) const = default;
+};
+
+inline constexpr Roles no_roles{Roles::none, Roles::none};
+
+}  // namespace detail
+
+/// The extents of a row-major tensor. No extents at all is a scalar. The shape of an activation
+/// also remembers which dimensions are the batch and the sequence; a new one has them first.
 class Shape {
  public:
   static constexpr int max_dims = 6;
@@ -54,17 +71,25 @@ class Shape {
     const int replaced = resolve(dim);
     Shape result;
     for (int d = 0; d < dims_; ++d) result.push_back(d == replaced ? extent : (*this)[d]);
-    return result;
+    return result.with(roles_);
   }
 
-  bool operator==(const Shape&) const = default;
+  /// Those that lie beyond the last dimension are `none`.
+  detail::Roles roles() const {
+    const auto present = [&](int dim) { return dim < dims_ ? dim : detail::Roles::none; };
+    return {present(roles_.samples), present(roles_.positions)};
+  }
+  Shape with(detail::Roles roles) const {
+    Shape result = *this;
+    result.roles_ = roles;
+    return result;
+  }
+  /// Whether it is that of a sum over samples, of which a rank holds only its share.
+  bool is_share() const { return dims_ == 0 && roles_.samples == 0; }
 
-  friend std::string to_string(const Shape& shape) {
-    std::string text = "[";
-    for (std::size_t d = 0; d < static_cast<std::size_t>(shape.dims_); ++d) {
-      text += detail::concat(d > 0 ? ", " : "", shape.extents_[d]);
-    }
-    return text + "]";
+  /// Of the extents alone.
+  bool operator==(const Shape& other) const {
+    return dims_ == other.dims_ && extents_ == other.extents_;
   }
 
  private:
@@ -76,7 +101,15 @@ class Shape {
 
   std::array<Index, max_dims> extents_{};
   int dims_ = 0;
+  detail::Roles roles_;
 };
+
+/// As in "[2, 3]".
+inline std::string to_string(const Shape& shape) {
+  std::string text = "[";
+  for (int d = 0; d < shape.dims(); ++d) text += detail::concat(d > 0 ? ", " : "", shape[d]);
+  return text + "]";
+}
 
 /// The half-open interval [begin, end).
 struct Range {

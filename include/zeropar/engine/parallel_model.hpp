@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "zeropar/engine/sharded_model.hpp"
+#include "zeropar/nn/const_forward.hpp"
 #include "zeropar/tensor/redistribute.hpp"
 
 namespace zeropar {
@@ -94,7 +95,8 @@ class ParallelModel : public ShardedModel<B> {
   /// the next, a row stays as it is or gains one token, and only that one runs.
   template <class Forward>
   HostTensor<float> next_logits(KeyValueCache& cache, const TokenRows& rows, Forward&& forward) {
-    return this->continue_rows(cache, rows, [&](Context<B>& context, Fields fields) {
+    detail::CacheHook<B, Compute> hook(cache);
+    return this->continue_rows(cache, hook, rows, [&](Context<B>& context, Fields fields) {
       const detail::DeviceField& field = fields[0];
       const auto logits =
           forward(model(), Ids<B, Compute>(context, field.shape, field.data,
@@ -121,11 +123,11 @@ class ParallelModel : public ShardedModel<B> {
   auto bind(LossFunction& loss) const {
     return [this, &loss]([[maybe_unused]] Context<B>& context,
                          [[maybe_unused]] Fields fields) -> Loss {
-      if constexpr (detail::BatchTraits<TheBatch>::valid) {
+      if constexpr (detail::BatchTraits<TheBatch>::valid && detail::check_const_forward<Model>()) {
         auto micro = detail::BatchTraits<TheBatch>::template micro_batch<Compute>(context, fields);
         return detail::as_loss(loss(model(), micro));
       } else {
-        return Loss(detail::LossTerm{});  // `erase` has refused the batch
+        return Loss(detail::LossTerm{});  // An assertion has refused the batch or the model.
       }
     };
   }

@@ -62,12 +62,12 @@ class Runner : public TrainingState<B> {
   }
 
   /// The whole result of `predictor` on the whole batch at once, with no gradients. With a
-  /// `cache`, every cp rank runs whole sequences.
+  /// `hook`, every cp rank runs whole sequences.
   HostTensor<float> predict(std::span<const HostField> fields, const Predictor& predictor,
-                            KeyValueCache* cache = nullptr) {
+                            SequenceHook<B>* hook = nullptr) {
     HostTensor<float> result;
     together([&] {
-      if (cache != nullptr) context_.use(model_.sequence().unsplit(), cache);
+      if (hook != nullptr) context_.use(model_.sequence().unsplit(), hook);
       batch_.stage(fields, 1, context_.sequence());
       Prediction prediction;
       const auto forward = [&](int /*micro*/) {  // once for each chunk of this stage
@@ -117,10 +117,10 @@ class Runner : public TrainingState<B> {
   template <class Function>
   auto call(const Function& function, const StagedBatch<B>& batch, int micro, bool training,
             std::uint32_t first_draw = 0) {
-    context_.noise().cursor() = {training, batch[micro].front().first_row, first_draw};
-    context_.peer_rows() = batch.peer_rows(micro);
+    context_.state().noise = {training, batch[micro].front().first_row, first_draw};
+    context_.state().peer_rows = batch.peer_rows(micro);
     auto result = function(context_, batch[micro]);
-    if (training) context_.recomputation().require_found(model_.recomputed());
+    if (training) context_.state().recomputation.require_found(model_.recomputed());
     context_.end_forward();
     return result;
   }
@@ -192,14 +192,13 @@ class Runner : public TrainingState<B> {
   /// Each owner puts its part into a tensor of -0, the one value that no sum is changed by.
   HostTensor<float> assemble(const Prediction& prediction) {
     const Shape& shape = prediction.shape;
-    HostTensor<float> result(shape);
+    HostTensor<float> result(shape.with(Roles{}));
     if (result.size() == 0) return result;
     const Buffer whole = rank_.memory().template allocate<float>(result.size());
     typename B::Stream& stream = rank_.stream();
     stream.run(kernels::Fill{whole.data<float>(), result.size(), -0.0F});
-    // While generating, all cp ranks have the same.
     const SequenceSplit& split = context_.sequence();
-    const bool copy = split.mesh.cp == 1 && rank_.index(Axis::cp) > 0;
+    const bool copy = split.split_dim(shape) == Roles::none && rank_.index(Axis::cp) > 0;
     if (prediction.values && !copy)
       copy_positions(stream, split, shape, bytes_of<float>, whole, prediction.values,
                      Towards::whole);

@@ -8,6 +8,7 @@
 
 #include "zeropar/engine/runner.hpp"
 #include "zeropar/nn/scope.hpp"
+#include "zeropar/ops/attention/cached.hpp"
 
 namespace zeropar {
 
@@ -79,7 +80,8 @@ class ShardedModel {
 
   /// The first time, it also runs what comes before each row's last token. Padding on the right
   /// changes nothing under a causal mask, and later tokens overwrite it.
-  HostTensor<float> continue_rows(KeyValueCache& cache, const TokenRows& rows,
+  HostTensor<float> continue_rows(KeyValueCache& cache, detail::SequenceHook<B>& hook,
+                                  const TokenRows& rows,
                                   const typename detail::Runner<B>::Predictor& predictor) {
     runner_->together([&] { cache.advance_to(rows); });
     const auto run = [&](Index length) {
@@ -90,7 +92,7 @@ class ShardedModel {
         cache.is_primed() ? std::copy_n(last, 1, to) : std::copy(rows[r].begin(), last, to);
       }
       const detail::HostField field{tokens.data(), tokens.shape(), false};
-      return runner_->predict({&field, 1}, predictor, &cache);
+      return runner_->predict({&field, 1}, predictor, &hook);
     };
     if (!cache.is_primed()) run(std::max<Index>(1, cache.longest() - 1));
     cache.mark_primed();

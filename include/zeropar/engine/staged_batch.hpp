@@ -58,20 +58,21 @@ class StagedBatch {
     }
   }
 
+  /// A field with one entry for each row stays whole under cp.
+  static bool has_positions(const Shape& shape) { return shape.dims() > 1 && shape[seq] != 1; }
+
   void require_splittable(std::span<const HostField> fields) const {
     for (std::size_t f = 0; f < fields.size(); ++f) {
       const Shape& shape = fields[f].shape;
-      if (shape.dims() == 1 && !fields[f].floating) continue;  // a class for each row stays whole
-      require(shape.dims() > 1, "cp=", split_.mesh.cp,
-              " splits every field of a batch as [rows, seq, ...], but field ", f, " is ", shape,
-              "; use cp=1");
-      split_.require_length(shape[seq]);
+      if (has_positions(shape) && !split_.can_cut(shape[seq]))
+        split_.require_length(shape[seq], concat(", in field ", f, " of the batch, ", shape, ","));
     }
   }
 
   void upload(DeviceField& to, const HostField& field, Range rows) {
     const Index row_bytes = field.shape.after(0) * field_element_bytes;
-    to.shape = field.shape.with(0, rows.size());
+    to.shape = field.shape.with(0, rows.size())
+                   .with(Roles{0, has_positions(field.shape) ? seq : Roles::none});
     to.host = static_cast<const std::byte*>(field.data) + (rows.begin * row_bytes);
     to.first_row = rows.begin;
     const Index elements = split_.local(to.shape).elements();

@@ -24,6 +24,8 @@ struct AdoptWrites : PerItem {
     const float weight = to_float(weights[i]);
     if (to_float(from_float<T>(masters[i])) != weight) masters[i] = weight;
   }
+
+  KernelCost cost() const { return {times(count, sizeof(T) + sizeof(float))}; }
 };
 
 }  // namespace kernels

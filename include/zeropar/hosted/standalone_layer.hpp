@@ -204,8 +204,8 @@ class StandaloneLayer {
     Context<B>& context = p.context;
     context.begin_forward(pass, 0, &saved.tape_);
     const Index rows = shape.dims() > 0 ? shape[0] : 1;
-    context.noise().cursor() = {pass == detail::Pass::train,
-                                p.first_row.value_or(rows * rank().index(Axis::dp)), p.draws};
+    context.state().noise = {pass == detail::Pass::train,
+                             p.first_row.value_or(rows * rank().index(Axis::dp)), p.draws};
     context.noise().skip_locating();
     const Tensor<B, T, P> input(context, shape, Buffer::borrow(x.data()), true);
     require_size(x, input.size(), "the input");
@@ -213,7 +213,7 @@ class StandaloneLayer {
     require_size(y, output.size(), "the output");
     context.run(detail::kernels::Copy{y.data(), output.data(), output.size() * bytes_of<T>});
     context.end_forward();
-    p.draws = context.noise().cursor().calls;
+    p.draws = context.state().noise.calls;
     saved.layer_ = &p;
     saved.input_ = input.node();
     saved.output_ = output.node();

@@ -27,6 +27,23 @@ HostTensor<float> gather_stored(ShardedModel<B>& model, const StoredTensor& tens
   return all;
 }
 
+template <Backend B>
+void export_by_name(ShardedModel<B>& model, const std::string& folder,
+                    const ExportOptions& options) {
+  FolderContents contents{"config.json", {{"model_type", "zeropar_custom"}}, "model", {}};
+  std::vector<std::string> names;
+  for (const ParameterRecord& record : model.parameters()) {
+    if (record.in_adapter || !record.name.starts_with(options.prefix)) continue;
+    names.push_back(record.name);
+    contents.tensors.push_back({record.name.substr(options.prefix.size()), record.shape,
+                                options.dtype.value_or(record.dtype)});
+  }
+  require(!names.empty(), "no parameter's name starts with \"", options.prefix, '"');
+  write_folder(
+      model, folder, options, [&] { return contents; }, names.size(),
+      [&](std::size_t i) { return merged_weights(model, names[i]); });
+}
+
 }  // namespace detail
 
 /// Throws what `export_model` can be seen to throw before training: the folder cannot be written,
@@ -60,10 +77,15 @@ void export_model(ShardedModel<B>& model, const ModelConfig& config, const std::
                        [&](std::size_t i) { return detail::gather_stored(model, tensors[i]); });
 }
 
-/// For an engine whose whole model it is.
+/// For an engine whose whole model it is. A model of your own is written as safetensors under its
+/// parameters' names, with a config.json that only says so.
 template <class Sharded>
 void export_model(Sharded& engine, const std::string& folder, const ExportOptions& options = {}) {
-  export_model(engine, engine.model().config, folder, options);
+  if constexpr (requires { ModelConfig(engine.model().config); }) {
+    export_model(engine, engine.model().config, folder, options);
+  } else {
+    detail::export_by_name(engine, folder, options);
+  }
 }
 
 }  // namespace zeropar

@@ -145,10 +145,17 @@ void load_model(ShardedModel<B>& model, const ModelConfig& config, const std::st
   detail::StateAccess::of(model).lineage().start[prefix] = weights.identity();
 }
 
-/// For an engine whose whole model it is.
+/// For an engine whose whole model it is. A model of your own takes the tensors that have its
+/// parameters' names.
 template <class Sharded>
 void load_model(Sharded& engine, const std::string& folder) {
-  load_model(engine, engine.model().config, folder);
+  if constexpr (requires { ModelConfig(engine.model().config); }) {
+    load_model(engine, engine.model().config, folder);
+  } else {
+    std::optional<Safetensors> weights;
+    engine.rank().all_or_none("opening a model's weights", [&] { weights.emplace(folder); });
+    engine.load(*weights);
+  }
 }
 
 }  // namespace zeropar

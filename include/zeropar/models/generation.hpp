@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "zeropar/models/sampling.hpp"
-#include "zeropar/tensor/key_value_cache.hpp"
+#include "zeropar/ops/attention/key_value_cache.hpp"
 
 namespace zeropar {
 

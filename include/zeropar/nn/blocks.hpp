@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "zeropar/nn/const_forward.hpp"
 #include "zeropar/nn/scope.hpp"
 #include "zeropar/tensor/recompute.hpp"
 
@@ -34,12 +35,15 @@ class Blocks {
   /// of `extra` after the loss function has returned, so they must not refer to its variables.
   template <Backend B, Real T, class P, class... Extra>
   Tensor<B, T, P> operator()(Tensor<B, T, P> x, const Extra&... extra) const {
-    constexpr bool chains = std::is_same_v<decltype(blocks_.front()(x, extra...)), Tensor<B, T, P>>;
-    static_assert(chains,
-                  "zeropar: a block must return the placement that it takes; end it with a RowWise "
-                  "layer, GatherOutput or redistribute");
-    if constexpr (chains) {
-      for (Index i = 0; i < size(); ++i) x = run(i, x, extra...);
+    if constexpr (detail::check_const_forward<Block>()) {
+      using Result = decltype(blocks_.front()(x, extra...));
+      constexpr bool chains = std::is_same_v<Result, Tensor<B, T, P>>;
+      static_assert(chains,
+                    "zeropar: a block must return the placement that it takes; end it with a "
+                    "RowWise layer, GatherOutput or redistribute");
+      if constexpr (chains) {
+        for (Index i = 0; i < size(); ++i) x = run(i, x, extra...);
+      }
     }
     return x;
   }
@@ -52,9 +56,9 @@ class Blocks {
     const detail::BlockRecord* record = records_[detail::to_size(i)];
     if (record == nullptr) return block(x, extra...);
     Context<B>& context = x.context();
-    if (context.watch().states == 0) show(x);
+    if (context.state().watch.states == 0) show(x);
     context.enter_chunk(record->chunk, record->name);
-    context.recomputation().ask_for(record->recomputed);
+    context.state().recomputation.ask_for(record->recomputed);
     auto y = [&] {
       if constexpr ((detail::copies_whole<Extra> && ...)) {
         return recompute_if(Region::full, std::cref(block), x, extra...);
@@ -66,7 +70,7 @@ class Blocks {
         return block(x, extra...);
       }
     }();
-    context.recomputation().ask_for(Region::none);
+    context.state().recomputation.ask_for(Region::none);
     show(y);
     context.enter_chunk(record->next_chunk, record->name);
     return y;
@@ -77,7 +81,7 @@ class Blocks {
   template <class X>
   static void show([[maybe_unused]] const X& state) {
     if constexpr (requires { X::placement; }) {
-      detail::Watch& watch = state.context().watch();
+      detail::Watch& watch = state.context().state().watch;
       if (watch.wants_state()) detail::tap(state, detail::Tap::Kind::state, watch.states - 1);
     }
   }
@@ -86,7 +90,8 @@ class Blocks {
   std::vector<const detail::BlockRecord*> records_;
 };
 
-/// A place in a model's construction, for a forward pass that leaves out the blocks before it.
+/// A place in a model's construction, for a forward pass that leaves out the blocks before it, or
+/// that starts again from there.
 class Bookmark {
  public:
   explicit Bookmark(const Scope& scope)
@@ -95,7 +100,8 @@ class Bookmark {
   /// What follows belongs to the pipeline stage that it would after those blocks.
   template <Backend B>
   void enter(Context<B>& context) const {
-    if (before_ != nullptr) context.enter_chunk(before_->next_chunk, before_->name);
+    if (before_ == nullptr) return context.enter_chunk(0, "the model's start");
+    context.enter_chunk(before_->next_chunk, before_->name);
   }
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "zeropar/nn/scope.hpp"
 #include "zeropar/ops/embedding.hpp"
@@ -38,6 +39,17 @@ class EmbeddingParameters {
     weight_ = scope.parameter("weight", {vocabulary, hidden}, options.init, placement);
   }
 
+  /// Ids exist on every pipeline stage, so a model that is called again can go back to its table.
+  /// Only a table that all stages share, with no tie, is looked up wherever the pass stands.
+  template <Backend B>
+  void return_to_table(Context<B>& context) const {
+    const std::vector<int>& chunks = weight_->chunks;
+    const bool stays = chunks.size() > 1 && !weight_->tied;
+    if (chunks.front() < context.chunk() && !stays && !context.discarding() &&
+        !context.state().repeats)
+      context.enter_chunk(chunks.front(), weight_->name);
+  }
+
  private:
   Parameter weight_;
   std::optional<Token> padding_id_;
@@ -57,6 +69,7 @@ class Embedding : public detail::EmbeddingParameters {
 
   template <Backend B, Real T>
   Tensor<B, T, Replicate> operator()(const Ids<B, T>& ids) const {
+    return_to_table(ids.context());
     return embedding(ids, weight(), padding_id());
   }
 };

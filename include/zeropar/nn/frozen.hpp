@@ -12,11 +12,11 @@ namespace zeropar {
 template <class X, class Forward>
 auto evaluating(const X& x, const Forward& forward) {
   auto& context = x.context();
-  const bool training = std::exchange(context.noise().cursor().training, false);
-  const bool balances = std::exchange(context.watch().balances, false);
+  const bool training = std::exchange(context.state().noise.training, false);
+  const bool balances = std::exchange(context.state().watch.balances, false);
   auto result = forward();
-  context.noise().cursor().training = training;
-  context.watch().balances = balances;
+  context.state().noise.training = training;
+  context.state().watch.balances = balances;
   return result;
 }
 

@@ -9,11 +9,12 @@
 
 namespace zeropar {
 
-/// Trades the logits' memory for passes over the head's gradient.
+/// For `head_loss`.
 struct HeadLossOptions {
   /// The rows of logits that exist at once. Each chunk passes over the head's whole gradient, which
   /// slows a GPU down if they are few. 0 is 1,024 on the CPU, and 4,096 on a GPU that has room.
   Index chunk_rows = 0;
+  float label_smoothing = 0.0F, z_loss = 0.0F;  // as in `CrossEntropyOptions`
 };
 
 namespace detail {
@@ -25,11 +26,12 @@ inline Index default_chunk_rows(Index gpu_bytes, Index row_bytes) {
   return std::clamp<Index>(static_cast<Index>(std::bit_floor(rows)), 1024, 4096);
 }
 
-template <class Head, Backend B, Real T, class P>
-Loss masked_head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
-                      const Buffer& mask, const HeadLossOptions& options) {
-  require(options.chunk_rows >= 0, "head_loss: chunk_rows cannot be negative, but is ",
-          options.chunk_rows);
+/// `in_chunks(x, weight, rows)` if the head's logits can be made in chunks, and otherwise
+/// `at_once(logits)`.
+template <class Head, Backend B, Real T, class P, class InChunks, class AtOnce>
+auto through_head(const Head& head, const Tensor<B, T, P>& x, Index chunk_rows,
+                  [[maybe_unused]] const InChunks& in_chunks, const AtOnce& at_once) {
+  require(chunk_rows >= 0, "head_loss: chunk_rows cannot be negative, but is ", chunk_rows);
   using Layer = typename Unplanned<Head>::Type;
   constexpr bool whole = std::is_same_v<Layer, Linear> && std::is_same_v<P, Replicate>;
   constexpr bool split =
@@ -39,14 +41,25 @@ Loss masked_head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T
       // By the largest shard, since all tp ranks must cut the rows alike.
       const Rank<B>& rank = x.context().rank();
       const Index columns = ceil_div(head.weight()->shape[0], split ? rank.size(Axis::tp) : 1);
-      const Index rows = options.chunk_rows > 0
-                             ? options.chunk_rows
-                             : default_chunk_rows(rank.gpu_bytes(), columns * bytes_of<T>);
-      return chunked_head_loss(redistribute<std::conditional_t<split, Fanout, Replicate>>(x),
-                               head.weight(), labels, mask, rows);
+      return in_chunks(redistribute<std::conditional_t<split, Fanout, Replicate>>(x), head.weight(),
+                       chunk_rows > 0
+                           ? chunk_rows
+                           : default_chunk_rows(rank.gpu_bytes(), columns * bytes_of<T>));
     }
   }
-  return masked_cross_entropy(head(x), labels, mask);
+  return at_once(head(x));
+}
+
+template <class Head, Backend B, Real T, class P>
+Loss masked_head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
+                      const Buffer& mask, const HeadLossOptions& options) {
+  const CrossEntropyOptions terms{options.label_smoothing, options.z_loss};
+  return through_head(
+      head, x, options.chunk_rows,
+      [&](const auto& input, Parameter weight, Index rows) {
+        return chunked_head_loss(input, weight, labels, mask, rows, terms);
+      },
+      [&](const auto& logits) { return masked_cross_entropy(logits, labels, mask, terms); });
 }
 
 }  // namespace detail
@@ -64,6 +77,19 @@ template <class Head, Backend B, Real T, class P>
 Loss head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
                const Input<B, T>& mask, const HeadLossOptions& options = {}) {
   return detail::masked_head_loss(head, x, labels, detail::mask_for(labels, mask), options);
+}
+
+/// `log_probabilities(head(x), labels)`, with the logits in chunks as in `head_loss`. Backward then
+/// computes them a second time.
+template <class Head, Backend B, Real T, class P>
+Tensor<B, float, Replicate> head_log_probabilities(const Head& head, const Tensor<B, T, P>& x,
+                                                   const Ids<B, T>& labels, Index chunk_rows = 0) {
+  return detail::through_head(
+      head, x, chunk_rows,
+      [&](const auto& input, Parameter weight, Index rows) {
+        return detail::chunked_log_probabilities(input, weight, labels, rows);
+      },
+      [&](const auto& logits) { return log_probabilities(logits, labels); });
 }
 
 }  // namespace zeropar

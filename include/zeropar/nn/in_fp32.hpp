@@ -24,7 +24,7 @@ class InFp32 : public Layer {
 
   template <class X, class... Extra>
   auto operator()(const X& x, const Extra&... extra) const {
-    auto& autocaster = x.context().autocaster();
+    auto& autocaster = x.context().state().autocaster;
     const auto* outside = std::exchange(autocaster, nullptr);
     const auto y = Layer::operator()(widened(x), widened(extra)...);
     autocaster = outside;

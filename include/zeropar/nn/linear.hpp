@@ -10,6 +10,7 @@
 #include "zeropar/nn/scope.hpp"
 #include "zeropar/ops/affine.hpp"
 #include "zeropar/ops/linear.hpp"
+#include "zeropar/ops/slices.hpp"
 
 namespace zeropar {
 
@@ -69,10 +70,15 @@ class LinearParameters {
   Adapter adapter_;
 };
 
+/// The equal parts into which each rank's features divide.
 template <std::size_t Parts, class X>
 std::array<X, Parts> segments_of(const X& x) {
+  const Index own = x.columns() / Index{Parts}, whole = x.shape()[feature] / Index{Parts};
+  const auto part = [&](Index i) {
+    return X(local_slice(x, x.shape().dims() - 1, {i * own, (i + 1) * own}, whole), "FusedLinear");
+  };
   return [&]<std::size_t... I>(std::index_sequence<I...>) {
-    return std::array<X, Parts>{segment_of(x, Index{Parts}, Index{I})...};
+    return std::array<X, Parts>{part(Index{I})...};
   }(std::make_index_sequence<Parts>{});
 }
 

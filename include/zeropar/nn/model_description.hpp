@@ -175,7 +175,8 @@ class ModelDescription {
         fail("the plan's rule \"", use.rules[r].pattern,
              "\" matched no member, or only members that an earlier rule took. The members are: ",
              members,
-             ". ColWise and RowWise match only a Linear or an Embedding. Correct the rule, or mark "
+             ". ColWise and RowWise match only a Linear, a convolution or an Embedding. Correct "
+             "the rule, or mark "
              "it Optional");
       }
     }

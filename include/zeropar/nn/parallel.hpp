@@ -43,7 +43,7 @@ template <class Style, class Layer, class... Options>
 class Parallel {
   static_assert(!std::is_same_v<Layer, Layer>,
                 "zeropar: Parallel takes ColWise or RowWise, then Linear or Embedding, then "
-                "options; or a sequence style, then any layer");
+                "options. It also takes Conv1d and Conv2d; or a sequence style, then any layer");
 
  public:
   template <class... Arguments>
@@ -163,6 +163,7 @@ class Parallel<ColWise, Embedding, Options...> : public detail::EmbeddingParamet
 
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
+    return_to_table(ids.context());
     return redistribute<Output>(detail::look_up<Shard<feature>>(ids, weight(), padding_id()));
   }
 };
@@ -183,6 +184,7 @@ class Parallel<RowWise, Embedding, Options...> : public detail::EmbeddingParamet
 
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
+    return_to_table(ids.context());
     return redistribute<Output>(detail::look_up<Partial>(ids, weight(), padding_id()));
   }
 };

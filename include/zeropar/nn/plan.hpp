@@ -47,7 +47,8 @@ constexpr std::string_view tensor_of(std::string_view pattern) {
 /// Members whose name matches the glob `Pattern` become `Parallel<Style, Layer, Options...>`.
 /// The style `Replicate` leaves them as they are, to exempt them from a later rule. A pattern that
 /// ends in ".weight" or ".bias" splits only that tensor of them. ColWise and RowWise pass over
-/// members that are no Linear or Embedding, except for a norm whose weight the pattern names.
+/// members that are no Linear, convolution or Embedding, except for a norm whose weight the pattern
+/// names.
 template <detail::FixedString Pattern, class Style, class... Options>
 struct Rule {
   static constexpr detail::RuleInfo info{Pattern.view(), detail::is_one_of<Optional, Options...>,
@@ -78,10 +79,12 @@ struct Plan {
     std::size_t position = 0;
     for (const detail::RuleInfo& rule : rules) {
       const std::string_view tensor = detail::tensor_of(rule.pattern);
-      const bool applies = !rule.splits_weights || std::is_same_v<Layer, Linear> ||
-                           (detail::is_fused_linear<Layer> && tensor.empty()) ||
-                           (std::is_same_v<Layer, Embedding> && tensor != ".bias") ||
-                           (std::is_same_v<Layer, RmsNorm> && tensor == ".weight");
+      const bool applies =
+          !rule.splits_weights || std::is_same_v<Layer, Linear> ||
+          ((detail::is_fused_linear<Layer> || requires { Layer::is_convolution; }) &&
+           tensor.empty()) ||
+          (std::is_same_v<Layer, Embedding> && tensor != ".bias") ||
+          (std::is_same_v<Layer, RmsNorm> && tensor == ".weight");
       const std::string_view layers = rule.pattern.substr(0, rule.pattern.size() - tensor.size());
       if (applies && detail::glob_matches(layers, member)) break;
       ++position;

@@ -2,13 +2,42 @@
 
 #include <type_traits>
 
-#include "zeropar/tensor/tensor.hpp"
+#include "zeropar/ops/map.hpp"
 
 namespace zeropar {
 namespace detail {
+namespace functions {
+
+/// x times the normal distribution's share below x. The tail is formula 7.1.26 of Abramowitz and
+/// Stegun, which is within 7.5e-8 of it.
+struct ExactGelu {
+  ZEROPAR_MATH static auto bell(const auto& x) { return exponential(-0.5F * x * x); }
+  ZEROPAR_MATH static auto below(const auto& x) {
+    const auto t = 1.0F / (1.0F + (0.2316418883F * magnitude(x)));
+    auto series = (0.5307027145F * t) - 0.7265760135F;
+    series = (series * t) + 0.7107068705F;
+    series = (series * t) - 0.142248368F;
+    series = (series * t) + 0.127414796F;
+    const auto tail = series * t * bell(x);
+    return where(x < 0.0F, tail, 1.0F - tail);
+  }
+  ZEROPAR_MATH static auto value(const auto& x) { return x * below(x); }
+  ZEROPAR_MATH static auto derivative(const auto& x) {
+    return below(x) + (0.3989422804F * x * bell(x));
+  }
+};
+
+struct Softplus {
+  static constexpr int exponentials = 2;
+
+  ZEROPAR_MATH static auto value(const auto& x) { return math::softplus(x); }
+  ZEROPAR_MATH static auto derivative(const auto& x) { return math::sigmoid(x); }
+};
+
+}  // namespace functions
 
 template <class P, class Q = P>
-constexpr void check_activation_inputs() {
+constexpr bool check_activation_inputs() {
   constexpr bool partial = is_one_of<Partial, P, Q>;
   static_assert(!partial,
                 "zeropar: an activation got a Partial input, and a function of a part of a sum is "
@@ -16,23 +45,16 @@ constexpr void check_activation_inputs() {
   static_assert(partial || std::is_same_v<P, Q>,
                 "zeropar: the two inputs of swiglu have different placements; give their layers "
                 "the same style, or redistribute one of them");
+  return !partial && std::is_same_v<P, Q>;
 }
 
-template <Activation Kind, Backend B, Real T, class P>
-Tensor<B, T, P> activate(const Tensor<B, T, P>& x) {
-  check_activation_inputs<P>();
-  require_no_scalar(x.shape(), "an activation");
-  Context<B>& context = x.context();
-  Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
-  context.run(kernels::ActivationForward<T, Kind>{y.data(), x.data(), x.size()});
-
-  context.on_backward(y.node(), [&context, x](const Buffer& dy) {
-    const Buffer dx = context.template allocate<T>(x.size());
-    context.run(
-        kernels::ActivationBackward<T, Kind>{dx.data<T>(), dy.data<T>(), x.data(), x.size()});
-    context.template add_gradient<T>(*x.node(), dx, x.size());
-  });
-  return y;
+template <class Function, Backend B, Real T, class P>
+Tensor<B, T, P> activate([[maybe_unused]] const Function& function, const Tensor<B, T, P>& x) {
+  if constexpr (check_activation_inputs<P>()) {
+    return map_named("an activation", function, x);
+  } else {
+    return x;
+  }
 }
 
 }  // namespace detail
@@ -41,54 +63,55 @@ Tensor<B, T, P> activate(const Tensor<B, T, P>& x) {
 /// throws on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> relu(const Tensor<B, T, P>& x) {
-  return detail::activate<detail::Activation::relu>(x);
+  return detail::activate(detail::functions::Relu{}, x);
 }
 
 /// x * sigmoid(x)
 template <Backend B, Real T, class P>
 Tensor<B, T, P> silu(const Tensor<B, T, P>& x) {
-  return detail::activate<detail::Activation::silu>(x);
+  return detail::activate(detail::functions::Silu{}, x);
 }
 
 /// The tanh form.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> gelu(const Tensor<B, T, P>& x) {
-  return detail::activate<detail::Activation::gelu>(x);
+  return detail::activate(detail::functions::Gelu{}, x);
+}
+
+/// The form with erf, which is PyTorch's default.
+template <Backend B, Real T, class P>
+Tensor<B, T, P> gelu_exact(const Tensor<B, T, P>& x) {
+  return detail::activate(detail::functions::ExactGelu{}, x);
 }
 
 /// 1 / (1 + exp(-x))
 template <Backend B, Real T, class P>
 Tensor<B, T, P> sigmoid(const Tensor<B, T, P>& x) {
-  return detail::activate<detail::Activation::sigmoid>(x);
+  return detail::activate(detail::functions::Sigmoid{}, x);
 }
 
 /// As 2 sigmoid(2x) - 1, so near zero its error is that of 1.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> tanh(const Tensor<B, T, P>& x) {
-  return detail::activate<detail::Activation::tanh>(x);
+  return detail::activate(detail::functions::Tanh{}, x);
+}
+
+/// log(1 + exp(x)), with no overflow.
+template <Backend B, Real T, class P>
+Tensor<B, T, P> softplus(const Tensor<B, T, P>& x) {
+  return detail::activate(detail::functions::Softplus{}, x);
 }
 
 /// silu(gate) * up, of one placement that is not `Partial`. Throws if the shapes differ.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
-  detail::check_activation_inputs<P, Q>();
-  detail::require_no_scalar(gate.shape(), "swiglu");
   detail::require(gate.shape() == up.shape(), "swiglu: the shapes ", gate.shape(), " and ",
                   up.shape(), " differ");
-  Context<B>& context = gate.context();
-  const Index size = gate.size();
-  Tensor<B, T, P> y(context, gate.shape(), gate.needs_gradient() || up.needs_gradient());
-  context.run(detail::kernels::SwiGluForward<T>{y.data(), gate.data(), up.data(), size});
-
-  context.on_backward(y.node(), [&context, gate, up, size](const Buffer& dy) {
-    const Buffer dgate = context.reuse(gate.buffer(), size * bytes_of<T>);
-    const Buffer dup = context.reuse(up.buffer(), size * bytes_of<T>);
-    context.run(detail::kernels::SwiGluBackward<T>{dgate.data<T>(), dup.data<T>(), dy.data<T>(),
-                                                   gate.data(), up.data(), size});
-    context.template add_gradient<T>(*gate.node(), dgate, size);
-    context.template add_gradient<T>(*up.node(), dup, size);
-  });
-  return y;
+  if constexpr (detail::check_activation_inputs<P, Q>()) {
+    return detail::map_named("swiglu", detail::functions::SwiGlu{}, gate, up);
+  } else {
+    return gate;
+  }
 }
 
 }  // namespace zeropar

@@ -71,7 +71,7 @@ class AdaptedProduct {
   }
 
   LocalMatrix dropped(const LocalMatrix& x, const Shape& shape, Placement placement) const {
-    const kernels::Noise noise = context_.noise().draw(adapter_.dropout, context_.computes());
+    const kernels::Noise noise = context_.draw(adapter_.dropout);
     if (noise.threshold == 0) return x;
     const DropoutMask<B, T> mask(context_, shape, placement, noise);
     return mapped(x, x.rows, x.columns,
@@ -118,7 +118,7 @@ class AdaptedProduct {
       const Buffer up = context.template value<T>(adapter.up);
       const Buffer down = context.template value<T>(adapter.down);
       context.run(kernels::Copy{sum.data(), base.data(), out * in * bytes_of<T>});
-      context.run(kernels::Scale<T>{{}, scaled.data<T>(), up.data<T>(), out * rank, adapter.scale});
+      context.run(kernels::Scale<T>{scaled.data<T>(), up.data<T>(), out * rank, adapter.scale});
       context.run(kernels::Gemm<T, T>{sum.data<T>(), scaled.data<T>(), down.data<T>(), out, in,
                                       rank, false, false, true});
       return sum;
@@ -142,7 +142,7 @@ class AdaptedProduct {
       T* thin = scratch.data<T>();
       context.run(kernels::Gemm<T, T>{thin, of_up ? input : dy, known.data<T>(), rows, rank,
                                       of_up ? in : out, false, of_up});
-      context.run(kernels::Scale<T>{{}, thin, thin, rows * rank, scale});
+      context.run(kernels::Scale<T>{thin, thin, rows * rank, scale});
       const GradientTarget<float> d = context.gradient(factor);
       using Product = kernels::Gemm<T, float>;
       context.run(of_up ? Product{d.data, dy, thin, out, rank, rows, true, false, d.accumulate}
@@ -171,7 +171,7 @@ void AdaptedProduct<B, T>::record(const LocalMatrix& x, const Shape& shape, Plac
   if (adapter_.mixer) thin = times(thin, adapter_.mixer);
   const auto scale = [&context = context_, size = thin.size(), factor = adapter_.scale](
                          T* to, const T* from, bool /*transposed*/) {
-    context.run(kernels::Scale<T>{{}, to, from, size, factor});
+    context.run(kernels::Scale<T>{to, from, size, factor});
   };
   record_product<T>(context_, mapped(thin, thin.rows, thin.columns, scale), adapter_.up, y, true);
 }

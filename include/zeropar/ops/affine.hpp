@@ -10,6 +10,14 @@ namespace detail {
 
 struct Matrix {
   Index rows, columns;
+
+  /// For a map of the matrix with the vector.
+  kernels::MapLayout layout() const {
+    const Shape shape{rows, columns};
+    const kernels::Strides dense = kernels::strides_of(shape, 2);
+    return kernels::MapLayout::of(shape,
+                                  std::array{dense, dense, kernels::strides_of({columns}, 2)});
+  }
 };
 
 /// `x` as a matrix with one column for each local element of a vector or scalar parameter.
@@ -40,8 +48,8 @@ Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || bias->trainable);
   const detail::VectorParameter<B, T> vector(context, bias, P::placement);
   const Buffer b = vector.value();
-  context.run(detail::kernels::ColumnAffine<T>{y.data(), x.data(), nullptr, b.data<T>(), m.rows,
-                                               m.columns});
+  context.run(detail::kernels::map_values(detail::functions::Sum{}, m.layout(), y.data(), x.data(),
+                                          b.data<T>()));
 
   context.on_backward(y.node(), bias, [=, &context, input = x.node()](const Buffer& dy) {
     context.template add_gradient<T>(*input, dy, m.rows * m.columns);
@@ -63,8 +71,8 @@ Tensor<B, T, P> scale(const Tensor<B, T, P>& x, Parameter gain) {
   const detail::VectorParameter<B, T> vector(context, gain, P::placement);
   const auto times_factor = [=, &context](T* to, const T* from) {
     const Buffer f = vector.value();
-    context.run(
-        detail::kernels::ColumnAffine<T>{to, from, f.data<T>(), nullptr, m.rows, m.columns});
+    context.run(detail::kernels::map_values(detail::functions::Product{}, m.layout(), to, from,
+                                            f.data<T>()));
   };
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || gain->trainable);
   times_factor(y.data(), x.data());

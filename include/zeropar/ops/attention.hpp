@@ -2,9 +2,10 @@
 
 #include <cmath>
 #include <optional>
+#include <tuple>
 #include <type_traits>
 
-#include "zeropar/ops/attention/cached.hpp"
+#include "zeropar/ops/attention/key_padding.hpp"
 #include "zeropar/ops/autocast.hpp"
 #include "zeropar/tensor/recompute.hpp"
 
@@ -25,6 +26,7 @@ Index local_heads(const Tensor<B, T, P>& x, Index head_size, const char* operati
   require(x.shape().dims() == 3 && head_size > 0 && x.shape()[feature] > 0 &&
               x.shape()[feature] % head_size == 0,
           operation, ": expected [batch, seq, heads * ", head_size, "], but got ", x.shape());
+  require_batch_and_sequence(x.context(), x.shape(), operation);
   if constexpr (std::is_same_v<P, Shard<feature>>) {
     require_heads_split(x.shape()[feature] / head_size, x.context().rank().mesh(), operation,
                         " heads");
@@ -40,17 +42,16 @@ template <Backend B, Real T, class P, class PK, class PV>
 Tensor<B, T, P> record_attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
                                  const Tensor<B, T, PV>& v, AttentionTask task, float dropout) {
   Context<B>& context = q.context();
-  task.dropout.noise = context.noise().draw(dropout, context.computes());
+  task.dropout.noise = context.draw(dropout);
   if constexpr (std::is_same_v<P, Shard<0>>) {
     task.dropout.noise.first_row += context.rank().share(Axis::tp, q.shape()[0]).begin;
   } else if constexpr (P::placement.sharded()) {
     task.dropout.first_head = context.rank().index(Axis::tp) * task.shape.heads;
   }
   const Qkv qkv{q.buffer(), k.buffer(), v.buffer()};
-  if (context.cache() != nullptr) {
-    const CachedAttention<B, T> cached(context, task);
-    if (context.cache()->is_primed()) return {context, q.shape(), cached.attend_newest(qkv), false};
-    cached.remember(qkv);
+  if (SequenceHook<B>* hook = context.sequence_hook()) {
+    if (const auto out = hook->attend(context, task, qkv, dtype_of<T>))
+      return {context, q.shape(), *out, false};
   }
   Buffer out;
   const Products<B, T> products(context);
@@ -79,47 +80,88 @@ struct AttentionOptions {
   std::optional<float> scale{};  // of the scores, in place of 1 / sqrt(head_size)
 };
 
-/// softmax(q k^T / sqrt(head_size)) v for each head, without ever storing the score matrix. q is
-/// [batch, seq, heads * head_size]; k and v may have fewer heads, each serving a group. Under
-/// context parallelism it reaches the whole sequence. With `documents`, a query sees only keys of
-/// its own, causal or not. All three are whole, or all are `Shard<feature>`. Throws if their shapes
-/// disagree, or a split would cut a head.
+namespace detail {
+
+/// Checks the arguments, and gives the sizes that this rank holds.
 template <Backend B, Real T, class P, class PK, class PV>
-Tensor<B, T, P> attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
-                          const Tensor<B, T, PV>& v, const AttentionOptions& options,
-                          const Documents& documents = {}) {
+AttentionTask attention_task(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
+                             const Tensor<B, T, PV>& v, const AttentionOptions& options) {
   constexpr bool alike = std::is_same_v<P, PK> && std::is_same_v<P, PV>;
   static_assert(alike,
                 "zeropar: q, k and v have different placements; give their three projections the "
                 "same style");
-  static_assert(!alike || detail::holds_whole_heads<P>,
+  static_assert(!alike || holds_whole_heads<P>,
                 "zeropar: attention needs whole sequences, but its input is Partial or split on "
                 "the sequence; redistribute it to Replicate or Shard<feature> first");
-  const Index heads = detail::local_heads(q, options.head_size, "attention");
-  const Index kv_heads = detail::local_heads(k, options.head_size, "attention");
-  detail::require(k.shape() == v.shape() &&
-                      k.shape() == q.shape().with(feature, k.shape()[feature]) &&
-                      heads % kv_heads == 0,
-                  "attention: q is ", q.shape(), ", k is ", k.shape(), " and v is ", v.shape(),
-                  "; k and v must be alike, with q's batch and length, and a divisor of its heads");
-  detail::require_dropout_rate(options.dropout, "attention");
-  q.context().sequence().require_heads(kv_heads, "attention");
+  const Index heads = local_heads(q, options.head_size, "attention");
+  const Index kv_heads = local_heads(k, options.head_size, "attention");
+  const Index queries = q.shape()[seq], keys = k.shape()[seq];
+  require(k.shape() == v.shape() && k.shape()[0] == q.shape()[0] && heads % kv_heads == 0 &&
+              (keys == queries || (keys > 0 && queries > 0)),
+          "attention: q is ", q.shape(), ", k is ", k.shape(), " and v is ", v.shape(),
+          "; k and v must be alike, with q's batch and a divisor of its heads, and none empty");
+  Context<B>& context = q.context();
+  require_paired(context, k.shape(), v.shape(), "attention");
+  if (keys != queries) {
+    require(!options.causal, "attention: q is ", q.shape(), " and k is ", k.shape(),
+            ", but causal attention needs one length; pass .causal = false");
+    context.require_whole_sequences("attention between two lengths", k.shape());
+  }
+  require_dropout_rate(options.dropout, "attention");
+  context.sequence().require_heads(kv_heads, "attention");
   const float scale =
       options.scale.value_or(1.0F / std::sqrt(static_cast<float>(options.head_size)));
-  detail::require(scale > 0.0F, "attention: the scale must be positive, not ", scale);
+  require(scale > 0.0F, "attention: the scale must be positive, not ", scale);
   const Shape local = q.local_shape();
-  const detail::AttentionTask task{
-      {local[0], local[seq], heads, kv_heads, options.head_size, scale, options.causal},
-      {},
-      documents.held_of(q, "attention")};
-  if (detail::Watch& watch = q.context().watch(); watch.wants_attention()) {
-    detail::tap(k, detail::Tap::Kind::keys, watch.attentions - 1);
-    detail::Tap& queries = detail::tap(q, detail::Tap::Kind::queries, watch.attentions - 1);
-    queries.factor = scale;
-    queries.count = options.head_size;
-    queries.causal = options.causal;
-    queries.spans = documents.spans();
-  }
+  return {{local[0], local[seq], heads, kv_heads, options.head_size, scale, options.causal,
+           keys != queries ? keys : 0},
+          {}};
+}
+
+/// An `Observer` counts only the attention within one sequence.
+template <Backend B, Real T>
+void show_attention(const AnyTensor<B, T>& q, const AnyTensor<B, T>& k, const AttentionTask& task,
+                    const Documents& documents) {
+  Watch& watch = q.context().state().watch;
+  if (task.shape.other_sequence > 0 || !watch.wants_attention()) return;
+  tap(k, Tap::Kind::keys, watch.attentions - 1);
+  Tap& queries = tap(q, Tap::Kind::queries, watch.attentions - 1);
+  queries.factor = task.shape.scale;
+  queries.count = task.shape.head_size;
+  queries.causal = task.shape.causal;
+  queries.spans = documents.spans();
+}
+
+}  // namespace detail
+
+/// softmax(q k^T / sqrt(head_size)) v for each head, without ever storing the score matrix. q is
+/// [batch, seq, heads * head_size]; k and v may have fewer heads, each serving a group. Unless it
+/// is causal or under context parallelism, they may have another length. With `documents`, a query
+/// sees only keys of its own, causal or not. All three are whole, or all are `Shard<feature>`.
+/// Throws if their shapes disagree, or a split would cut a head.
+template <Backend B, Real T, class P, class PK, class PV>
+Tensor<B, T, P> attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
+                          const Tensor<B, T, PV>& v, const AttentionOptions& options,
+                          const Documents& documents = {}) {
+  detail::AttentionTask task = detail::attention_task(q, k, v, options);
+  detail::require(!documents || task.shape.other_sequence == 0,
+                  "attention: documents divide one sequence, but q is ", q.shape(), " and k is ",
+                  k.shape(), "; pass a KeyPadding to leave out some keys");
+  task.documents = documents.held_of(q, "attention");
+  detail::show_attention(q, k, task, documents);
+  return recompute_if(Region::core_attn, &detail::record_attention<B, T, P, PK, PV>, q, k, v, task,
+                      options.dropout);
+}
+
+/// Attention to another sequence, in which every query sees all keys that are not `padded`.
+template <Backend B, Real T, class P, class PK, class PV>
+Tensor<B, T, P> attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
+                          const Tensor<B, T, PV>& v, const AttentionOptions& options,
+                          const KeyPadding& padded) {
+  detail::AttentionTask task = detail::attention_task(q, k, v, options);
+  detail::require(!options.causal, "attention with a KeyPadding needs .causal = false");
+  q.context().require_whole_sequences("attention with a KeyPadding", k.shape());
+  std::tie(task.documents, task.of_keys) = padded.tables(k, q.shape()[seq]);
   return recompute_if(Region::core_attn, &detail::record_attention<B, T, P, PK, PV>, q, k, v, task,
                       options.dropout);
 }

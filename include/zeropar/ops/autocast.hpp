@@ -21,9 +21,9 @@ template <Backend B, Real Narrow>
 inline constexpr Autocaster<B> autocaster{
     dtype_of<Narrow>,
     [](Context<B>& context, const kernels::Gemm<float, float>& k) {
-      context.run(kernels::Gemm<Narrow, float>{k.c, reinterpret_cast<const Narrow*>(k.a),
-                                               reinterpret_cast<const Narrow*>(k.b), k.m, k.n, k.k,
-                                               k.transpose_a, k.transpose_b, k.accumulate});
+      context.run(kernels::Gemm<Narrow, float>{
+          k.c, reinterpret_cast<const Narrow*>(k.a), reinterpret_cast<const Narrow*>(k.b), k.m, k.n,
+          k.k, k.transpose_a, k.transpose_b, k.accumulate, k.batches});
     },
     &attend<B, Narrow>, &attend_backward<B, Narrow>};
 
@@ -32,7 +32,8 @@ template <Backend B, Real T>
 class Products {
  public:
   explicit Products(Context<B>& context)
-      : context_(&context), narrow_(std::is_same_v<T, float> ? context.autocaster() : nullptr) {}
+      : context_(&context),
+        narrow_(std::is_same_v<T, float> ? context.state().autocaster : nullptr) {}
 
   /// `count` values of `T`, as the products take them.
   Buffer operand(const Buffer& values, Index count) const {

@@ -1,39 +1,90 @@
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "zeropar/ops/loss.hpp"
 #include "zeropar/ops/product.hpp"
 
 namespace zeropar {
+
+/// Both change the loss of each label, and neither makes vocabulary shards exchange more.
+struct CrossEntropyOptions {
+  /// The share of each target that is spread evenly over all classes, as in PyTorch.
+  float label_smoothing = 0.0F;
+  /// Adds this times the square of the logits' log-sum-exp, which keeps them from drifting.
+  float z_loss = 0.0F;
+};
+
 namespace detail {
+
+inline kernels::Smoothing smoothing_of(const CrossEntropyOptions& options, Index classes) {
+  const float spread = options.label_smoothing;
+  require(
+      spread >= 0.0F && spread <= 1.0F && options.z_loss >= 0.0F && std::isfinite(options.z_loss),
+      "cross_entropy: label_smoothing must be in [0, 1] and z_loss at least 0, but they are ",
+      spread, " and ", options.z_loss);
+  return {1.0F - spread, spread / static_cast<float>(classes), options.z_loss};
+}
 
 /// The labels of a micro-batch's rows, held for as long as a kernel may read them.
 struct HeldTargets {
   Buffer labels, mask;
   Index rows;
+  kernels::Smoothing smoothing{};
+  Buffer log_probabilities{};  // [rows], if they are wanted
 
   kernels::Targets of(Range part) const {
     return {labels.data<Token>() + part.begin, mask ? mask.data<float>() + part.begin : nullptr,
-            part.size()};
+            part.size(), smoothing};
   }
 };
+
+template <Backend B, Real T>
+void require_labels_of(const Shape& logits, const Ids<B, T>& labels, const char* operation) {
+  require(logits.dims() > 0, operation, ": the logits are a scalar");
+  Shape expected = labels.shape();
+  expected.push_back(logits[feature]);
+  require(logits == expected, operation, ": the logits are ", logits, ", but the labels are ",
+          labels.shape());
+  require_features_apart(labels.context(), logits, operation);
+  require_paired(labels.context(), logits, labels.shape(), operation);
+  labels.require_within(logits[feature], true, operation);
+}
 
 /// Checks `labels` against logits of `shape`, and starts the term of their weight.
 template <Backend B, Real T>
 LossTerm start_cross_entropy(const Shape& shape, const Ids<B, T>& labels, const HeldTargets& held,
                              bool needs_gradient) {
-  require(shape.dims() > 0, "cross_entropy: the logits are a scalar");
-  Shape expected = labels.shape();
-  expected.push_back(shape[feature]);
-  require(shape == expected, "cross_entropy: the logits are ", shape, ", but the labels are ",
-          labels.shape());
+  require_labels_of(shape, labels, "cross_entropy");
   Context<B>& context = labels.context();
-  require_features_apart(context, shape, "cross_entropy");
-  labels.require_within(shape[feature], true, "cross_entropy");
+  require_shared_out(context, shape, "cross_entropy");
   LossTerm term = start_term(context, 0.0F, needs_gradient);
   context.weigh(kernels::CountTargets{term.weight.data<float>(), held.of({0, held.rows})});
   return term;
+}
+
+/// A label's log-probability is minus its cross-entropy. So the result's gradient serves as the
+/// mask of a loss with the seed -1. `record_loss(targets, term)` must record that loss, and write
+/// `targets.log_probabilities`.
+template <Backend B, Real T, class RecordLoss>
+Tensor<B, float, Replicate> record_log_probabilities(const Ids<B, T>& labels, bool needs_gradient,
+                                                     const RecordLoss& record_loss) {
+  Context<B>& context = labels.context();
+  Tensor<B, float, Replicate> y(context, labels.shape(), needs_gradient);
+  if (!context.computes()) return y;
+  const Index rows = labels.size();
+  const Buffer mask = context.template allocate<float>(rows);
+  const LossTerm term{context.template allocate<float>(1), {}, context.make_node(needs_gradient)};
+  context.run(kernels::Fill{mask.data<float>(), rows, 1.0F});
+  context.run(kernels::Fill{term.sum.data<float>(), 1, 0.0F});
+  record_loss(HeldTargets{labels.buffer(), mask, rows, {}, y.buffer()}, term);
+  context.on_backward(y.node(), [=, &context, loss = term.node](const Buffer& dy) {
+    context.run(kernels::Copy{mask.data(), dy.data(), rows * bytes_of<float>});
+    loss->gradient = context.template allocate<float>(1);
+    context.run(kernels::Fill{loss->gradient.data<float>(), 1, -1.0F});
+  });
+  return y;
 }
 
 /// Adds the rows `part` to `term`. `first_column` is null unless the vocabulary is split over tp.
@@ -54,8 +105,10 @@ void record_cross_entropy(Context<B>& context, const LocalMatrix& logits,
                                    DType::fp32, "softmax summaries"});
   }
   const Buffer log_sum_exp = context.template allocate<float>(logits.rows);
+  float* wanted =
+      held.log_probabilities ? held.log_probabilities.data<float>() + part.begin : nullptr;
   context.run(kernels::CrossEntropyForward{term.sum.data<float>(), log_sum_exp.data<float>(), all,
-                                           shards, held.of(part)});
+                                           shards, held.of(part), wanted});
 
   context.on_backward(term.node, [=, &context](const Buffer& seed) {
     const Buffer dlogits = context.reuse(logits.value, logits.size() * bytes_of<T>);
@@ -66,21 +119,26 @@ void record_cross_entropy(Context<B>& context, const LocalMatrix& logits,
   });
 }
 
+/// Nothing unless the vocabulary is split.
 template <Backend B, Real T, class P>
-Loss masked_cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels,
-                          const Buffer& mask) {
+std::optional<Index> first_column_of(const Tensor<B, T, P>& logits) {
   static_assert(is_one_of<P, Replicate, Shard<feature>>,
                 "zeropar: cross_entropy needs logits that are Replicate or split on the vocabulary "
                 "(Shard<feature>); redistribute them first");
-  const HeldTargets held{labels.buffer(), mask, labels.size()};
+  if (!P::placement.sharded()) return std::nullopt;
+  return logits.context().rank().share(Axis::tp, logits.shape()[feature]).begin;
+}
+
+template <Backend B, Real T, class P>
+Loss masked_cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels,
+                          const Buffer& mask, const CrossEntropyOptions& options) {
+  HeldTargets held{labels.buffer(), mask, labels.size()};
   const LossTerm term = start_cross_entropy(logits.shape(), labels, held, logits.needs_gradient());
+  held.smoothing = smoothing_of(options, logits.shape()[feature]);
   Context<B>& context = logits.context();
   const LocalMatrix scores = local_matrix(logits);
-  if (!context.computes()) return Loss(term);
-  std::optional<Index> first_column;
-  if (P::placement.sharded())
-    first_column = context.rank().share(Axis::tp, logits.shape()[feature]).begin;
-  record_cross_entropy<T>(context, scores, first_column, held, {0, held.rows}, term);
+  if (context.computes())
+    record_cross_entropy<T>(context, scores, first_column_of(logits), held, {0, held.rows}, term);
   return Loss(term);
 }
 
@@ -98,8 +156,9 @@ const Buffer& mask_for(const Ids<B, T>& labels, const Input<B, T>& mask) {
 /// `Replicate` or `Shard<feature>`. Throws unless labels[...] has their shape and lies within the
 /// vocabulary.
 template <Backend B, Real T, class P>
-Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels) {
-  return detail::masked_cross_entropy(logits, labels, Buffer());
+Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels,
+                   const CrossEntropyOptions& options = {}) {
+  return detail::masked_cross_entropy(logits, labels, Buffer(), options);
 }
 
 template <Backend B, Real T, class P>
@@ -112,9 +171,24 @@ Loss cross_entropy(const Tensor<B, T, P>& /*logits*/, const Input<B, T>& /*label
 
 /// sum(cross-entropy * mask) / sum(mask), both over the labels that are not ignored.
 template <Backend B, Real T, class P>
-Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels,
-                   const Input<B, T>& mask) {
-  return detail::masked_cross_entropy(logits, labels, detail::mask_for(labels, mask));
+Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels, const Input<B, T>& mask,
+                   const CrossEntropyOptions& options = {}) {
+  return detail::masked_cross_entropy(logits, labels, detail::mask_for(labels, mask), options);
+}
+
+/// log softmax(logits) at each label, in fp32 and in the labels' shape. It is 0 for
+/// `ignored_label`. It takes what `cross_entropy` takes, and likewise never gathers the logits.
+template <Backend B, Real T, class P>
+Tensor<B, float, Replicate> log_probabilities(const Tensor<B, T, P>& logits,
+                                              const Ids<B, T>& labels) {
+  detail::require_labels_of(logits.shape(), labels, "log_probabilities");
+  const detail::LocalMatrix scores = detail::local_matrix(logits);
+  return detail::record_log_probabilities(
+      labels, logits.needs_gradient(),
+      [&](const detail::HeldTargets& held, const detail::LossTerm& term) {
+        detail::record_cross_entropy<T>(logits.context(), scores, detail::first_column_of(logits),
+                                        held, {0, held.rows}, term);
+      });
 }
 
 }  // namespace zeropar

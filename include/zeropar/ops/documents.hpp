@@ -45,11 +45,13 @@ class Documents {
   template <Backend B>
   static Documents of_newest_tokens(Context<B>& context, const Shape& shape,
                                     std::optional<Token> end_of_document) {
-    KeyValueCache* cache = context.cache();
-    if (cache == nullptr || !cache->is_primed()) return {};
+    detail::SequenceHook<B>* hook = context.sequence_hook();
+    const auto spans =
+        hook != nullptr ? hook->newest_spans(context.rank(), end_of_document) : std::nullopt;
+    if (!spans) return {};
     detail::require(shape[seq] == 1, "generation runs one token of each row, but a tensor is ",
                     shape);
-    return {{shape[0], 1}, cache->spans(context.rank(), end_of_document)};
+    return {{shape[0], 1}, *spans};
   }
 
   const Buffer& spans() const { return spans_; }

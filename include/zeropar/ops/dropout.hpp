@@ -1,21 +1,30 @@
 #pragma once
 
-#include "zeropar/tensor/tensor.hpp"
+#include "zeropar/ops/shapes.hpp"
 
 namespace zeropar {
 namespace detail {
+
+/// Whether the kernel can tell each element's sample and position as the tensor lies.
+inline bool has_roles_first(const Shape& shape) {
+  const Roles roles = shape.roles();
+  return roles.samples == 0 && (roles.positions == Roles::none || roles.positions == seq);
+}
 
 /// The kernel's view of a tensor [batch, seq, ...] or [batch, features], without its pointers.
 template <Backend B, Real T>
 kernels::Dropout<T> dropout_view(Context<B>& context, const Shape& whole, Placement placement,
                                  kernels::Noise noise) {
+  require(has_roles_first(whole), "dropout needs the samples and then the positions first in ",
+          whole, "; transpose or broadcast it");
+  require_features_apart(context, whole, "dropout");
   const bool has_sequence = whole.dims() >= 3;
   const Shape shape = context.sequence().local(whole);
   kernels::Dropout<T> view{nullptr, nullptr, shape[0], 1, shape.after(0), {}, {}, noise};
   if (has_sequence) {
     view.sequence = shape[seq];
     view.inner = shape.after(seq);
-    view.positions = context.sequence().positions(whole[seq]);
+    if (shape[seq] != whole[seq]) view.positions = context.sequence().positions(whole[seq]);
   }
   if (!placement.sharded()) return view;
   const int dim = shape.resolve(placement.dim);
@@ -54,30 +63,40 @@ class DropoutMask {
   kernels::Dropout<T> view_;
 };
 
+template <Backend B, Real T>
+AnyTensor<B, T> dropped(const AnyTensor<B, T>& x, const kernels::Noise& noise) {
+  const Roles roles = x.shape().roles();
+  if (roles.samples > 0)
+    return transposed(dropped(transposed(x, 0, roles.samples), noise), 0, roles.samples);
+  if (roles.samples == 0 && roles.positions > seq)
+    return transposed(dropped(transposed(x, seq, roles.positions), noise), seq, roles.positions);
+  Context<B>& context = x.context();
+  const DropoutMask<B, T> mask(context, x.shape(), x.placed(), noise);
+  const auto forward = [&](const Buffer& values) {
+    Buffer y = context.template allocate<T>(x.size());
+    mask(y.data<T>(), values.data<T>());
+    return y;
+  };
+  return record_unary(x, x.shape(), x.placed(), forward,
+                      [&context, mask, size = x.size()](const Buffer& dy) {
+                        Buffer dx = context.reuse(dy, size * bytes_of<T>);
+                        mask(dx.data<T>(), dy.data<T>());
+                        return dx;
+                      });
+}
+
 }  // namespace detail
 
-/// In training, zeroes each element of x[batch, ...] with probability `rate` (in steps of 2^-16)
+/// In training, zeroes each element of x with probability `rate` (in steps of 2^-16)
 /// and scales the rest to keep the mean. The mask is the same in every layout, and is never stored.
 /// It keeps any placement. Throws on a rate outside [0, 1), and on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> dropout(const Tensor<B, T, P>& x, float rate) {
   detail::require_dropout_rate(rate, "dropout");
   detail::require_no_scalar(x.shape(), "dropout");
-  Context<B>& context = x.context();
-  const detail::kernels::Noise noise = context.noise().draw(rate, context.computes());
+  const detail::kernels::Noise noise = x.context().draw(rate);
   if (noise.threshold == 0) return x;
-  if (x.shape().dims() < 3) context.require_whole_sequences("dropout", x.shape());
-  const detail::DropoutMask<B, T> mask(context, x.shape(), P::placement, noise);
-  Tensor<B, T, P> y(context, x.shape(), x.needs_gradient());
-  mask(y.data(), x.data());
-
-  context.on_backward(y.node(),
-                      [&context, mask, input = x.node(), size = x.size()](const Buffer& dy) {
-                        const Buffer dx = context.reuse(dy, size * bytes_of<T>);
-                        mask(dx.data<T>(), dy.data<T>());
-                        context.template add_gradient<T>(*input, dx, size);
-                      });
-  return y;
+  return {detail::dropped(x, noise), "dropout"};
 }
 
 }  // namespace zeropar

@@ -15,7 +15,6 @@ Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table, std::optional<T
           ", but must be [vocabulary, hidden]");
   ids.require_within(table->shape[0], false, table->name);
   Context<B>& context = ids.context();
-  if (ids.shape().dims() < 2) context.require_whole_sequences(table->name, ids.shape());
   context.apply(table, Replicate::placement);
   Shape shape = ids.shape();
   shape.push_back(table->shape[1]);
@@ -64,6 +63,7 @@ template <class X>
 auto positions(const X& x, const Documents& documents = {}) {
   return [&]<Backend B>(Context<B>& context) -> Ids<B, typename X::Element> {
     detail::require(x.shape().dims() >= 2, "positions: expected [batch, seq], but got ", x.shape());
+    detail::require_batch_and_sequence(context, x.shape(), "positions");
     const Shape shape{x.shape()[0], x.shape()[seq]};
     const Shape local = context.sequence().local(shape);
     const Documents placed = documents.for_shape(context, shape, "positions");

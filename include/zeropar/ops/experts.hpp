@@ -42,7 +42,9 @@ class Dispatch {
   Whole input_of(Index expert) {
     const Shape shape{1, exchange_.received_rows(expert) * context_.sequence().mesh.cp,
                       x_.columns()};
-    Whole input(context_, shape, std::move((*inputs_)[input_nodes_->size()]), x_.needs_gradient());
+    const Roles tokens{seq, seq};  // They are of many samples and positions.
+    Whole input(context_, shape.with(tokens), std::move((*inputs_)[input_nodes_->size()]),
+                x_.needs_gradient());
     input_nodes_->push_back(input.node());
     return input;
   }
@@ -196,23 +198,24 @@ Tensor<B, T, Replicate> mixture(const Tensor<B, T, Replicate>& x,
                       options.count % context.rank().mesh().ep == 0,
                   "mixture: expected [batch, seq, hidden] and logits [batch, seq, ", options.count,
                   "] for a multiple of ep experts, but got ", x.shape(), " and ", logits.shape());
+  detail::require_batch_and_sequence(x.context(), x.shape(), "mixture");
   const detail::Router<B> router(logits, options.resolved());
-  if (options.gate != Gate::naive && context.watch().balances) {
+  if (options.gate != Gate::naive && context.state().watch.balances) {
     detail::Tap& tap = detail::tap(router.balance(), detail::Tap::Kind::balance, 0);
     tap.factor = options.balance_weight;
     tap.count = x.shape()[0];
   }
-  if (router.slots() > 0 && context.watch().balances) {
+  if (router.slots() > 0 && context.state().watch.balances) {
     detail::tap(router.dropped(), detail::Tap::Kind::dropped, 0).count =
         x.shape().before(feature) * router.routing().top_k;
   }
   detail::Dispatch<B, T> dispatch(x, router);
-  const bool outside = std::exchange(context.noise().cursor().in_expert, true);
+  const bool outside = std::exchange(context.state().noise.in_expert, true);
   for (Index e = dispatch.own_experts().begin; e < dispatch.own_experts().end; ++e) {
     const Tensor<B, T, Replicate> input = dispatch.input_of(e);
     dispatch.add_output(input, expert(e, input));
   }
-  context.noise().cursor().in_expert = outside;
+  context.state().noise.in_expert = outside;
   return dispatch.combined();
 }
 

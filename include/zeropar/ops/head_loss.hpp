@@ -95,12 +95,13 @@ class HeadLoss {
 /// `x` is `Replicate` for a whole weight[vocabulary, hidden], and `Fanout` for one split by rows.
 template <Backend B, Real T, class P>
 Loss chunked_head_loss(const Tensor<B, T, P>& x, Parameter weight, const Ids<B, T>& labels,
-                       const Buffer& mask, Index chunk_rows) {
+                       const Buffer& mask, Index chunk_rows, const CrossEntropyOptions& options) {
   require_input_of(weight, x.shape());
   Context<B>& context = x.context();
   context.apply(weight, P::placement);
   context.require_here(weight);
-  const HeldTargets targets{labels.buffer(), mask, labels.size()};
+  const HeldTargets targets{labels.buffer(), mask, labels.size(),
+                            smoothing_of(options, weight->shape[0])};
   LossTerm term = start_cross_entropy(x.shape().with(feature, weight->shape[0]), labels, targets,
                                       x.needs_gradient() || weight->trainable);
   const LocalMatrix rows = local_matrix(x);
@@ -108,6 +109,28 @@ Loss chunked_head_loss(const Tensor<B, T, P>& x, Parameter weight, const Ids<B, 
   term.late = term.node->needs_gradient;
   HeadLoss<B, T>(context, rows, weight, targets, term).record(chunk_rows);
   return Loss(term);
+}
+
+/// The gradient of each row is not known yet, so backward computes each chunk's logits again.
+template <Backend B, Real T, class P>
+Tensor<B, float, Replicate> chunked_log_probabilities(const Tensor<B, T, P>& x, Parameter weight,
+                                                      const Ids<B, T>& labels, Index chunk_rows) {
+  require_input_of(weight, x.shape());
+  require_labels_of(x.shape().with(feature, weight->shape[0]), labels, "head_log_probabilities");
+  Context<B>& context = x.context();
+  context.apply(weight, P::placement);
+  context.require_here(weight);
+  const LocalMatrix rows = local_matrix(x);
+  const auto record_both = [&](HeldTargets targets, LossTerm term) {
+    const NodeRef detached = context.make_node(false);
+    HeadLoss<B, T>(context, {rows.value, detached, rows.rows, rows.columns}, weight, targets,
+                   {term.sum, {}, detached})
+        .record(chunk_rows);
+    targets.log_probabilities = {};
+    term.late = term.node->needs_gradient;
+    if (term.late) HeadLoss<B, T>(context, rows, weight, targets, term).record(chunk_rows);
+  };
+  return record_log_probabilities(labels, x.needs_gradient() || weight->trainable, record_both);
 }
 
 }  // namespace zeropar::detail

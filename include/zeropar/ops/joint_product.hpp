@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 
+#include "zeropar/ops/affine.hpp"
 #include "zeropar/ops/product.hpp"
 #include "zeropar/ops/rotary.hpp"
 
@@ -50,12 +51,18 @@ class JointProduct {
     Tensor<B, T, P> y = new_output(0);
     if (!context_.computes()) return y;
     const T* gate = all_.value.data<T>();
-    context_.run(kernels::SwiGluForward<T>{y.data(), gate, gate + half, half, all_.rows, 2 * half});
+    context_.run(
+        kernels::map_values(functions::SwiGlu{},
+                            kernels::MapLayout::matrix(all_.rows, half, {half, 2 * half, 2 * half}),
+                            y.data(), gate, gate + half));
 
     context_.on_backward(y.node(), [&context = context_, all = all_, gate, half](const Buffer& dy) {
       const Buffer dall = context.reuse(all.value, all.size() * bytes_of<T>);
-      context.run(kernels::SwiGluBackward<T>{dall.data<T>(), dall.data<T>() + half, dy.data<T>(),
-                                             gate, gate + half, half, all.rows, 2 * half});
+      const auto layout =
+          kernels::MapLayout::matrix(all.rows, half, {2 * half, half, 2 * half, 2 * half});
+      context.run(kernels::map_gradients(functions::SwiGlu{}, layout,
+                                         {dall.data<T>(), dall.data<T>() + half}, dy.data<T>(),
+                                         gate, gate + half));
       context.template add_gradient<T>(*all.node, dall, all.size());
     });
     return y;
@@ -113,7 +120,8 @@ class JointProduct {
   void add(const ParameterStack<Count>& biases) {
     const Buffer bias = context_.template value<T>(biases.front());
     T* y = all_.value.data<T>();
-    context_.run(kernels::ColumnAffine<T>{y, y, nullptr, bias.data<T>(), all_.rows, all_.columns});
+    context_.run(kernels::map_values(functions::Sum{}, Matrix{all_.rows, all_.columns}.layout(), y,
+                                     y, bias.data<T>()));
     if (!biases.front()->trainable) return;
     if (!all_.node->needs_gradient) all_.node = context_.make_node(true);
     context_.on_weight_backward(

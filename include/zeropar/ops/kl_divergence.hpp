@@ -23,6 +23,9 @@ Loss kl_divergence(const Tensor<B, T, P>& student, const Tensor<B, T, P>& teache
   detail::require(temperature > 0.0F, "kl_divergence: the temperature must be positive, not ",
                   temperature);
   detail::require_features_apart(student.context(), student.shape(), "kl_divergence");
+  detail::require_shared_out(student.context(), student.shape(), "kl_divergence");
+  for (const Shape* scores : {&student.shape(), &teacher.shape()})
+    detail::require_paired(student.context(), *scores, labels.shape(), "kl_divergence");
   labels.require_within(expected[feature], true, "kl_divergence");
 
   Context<B>& context = student.context();

@@ -27,26 +27,6 @@ Tensor<B, T, Out> multiply_by_weight(const Tensor<B, T, P>& x, Parameter weight,
   return y;
 }
 
-/// Part `index` of the `parts` into which this rank's features divide. Nothing else may read `x`.
-template <Backend B, Real T, class P>
-Tensor<B, T, P> segment_of(const Tensor<B, T, P>& x, Index parts, Index index) {
-  Context<B>& context = x.context();
-  Tensor<B, T, P> y(context, x.shape().with(feature, x.shape()[feature] / parts),
-                    x.needs_gradient());
-  const Index rows = y.rows();
-  const Index run = y.columns() * bytes_of<T>;
-  const Buffer& all = x.buffer();
-  if (!context.computes()) return y;
-  context.run(kernels::Copy{y.data(), all.data() + (index * run), run, rows, run, parts * run});
-  context.on_backward(y.node(), [=, &context, input = x.node(), size = x.size()](const Buffer& dy) {
-    const GradientTarget<T> dx = context.template gradient<T>(*input, size);
-    if (!dx.accumulate) context.run(kernels::Clear{dx.data, size * bytes_of<T>});
-    context.run(kernels::Copy{reinterpret_cast<std::byte*>(dx.data) + (index * run), dy.data(), run,
-                              rows, parts * run, run});
-  });
-  return y;
-}
-
 }  // namespace detail
 
 /// x[..., in] times the transpose of a replicated weight[out, in]. It keeps any placement with

@@ -155,6 +155,8 @@ void record_squares(const Tensor<B, T, P>& x, const Shape& target_shape, const B
           ", but the target is ", target_shape);
   require_no_scalar(x.shape(), operation);
   Context<B>& context = x.context();
+  require_paired(context, x.shape(), target_shape, operation);
+  require_shared_out(context, x.shape(), operation);
   const Index size = x.size();
   context.run(kernels::SquaredDistance<T>{total, x.data(), target.data<float>(), size});
   context.on_backward(node, [=, &context](const Buffer& seed) {
@@ -195,6 +197,7 @@ auto start_sum(Context<B>& context, bool needs_gradient) {
 /// and become a loss through `sum_loss`.
 template <Backend B, Real T, class P>
 auto sum(const Tensor<B, T, P>& x) {
+  detail::require_shared_out(x.context(), x.shape(), "sum");
   auto total = detail::start_sum<P>(x.context(), x.needs_gradient());
   detail::record_total(x, total.data(), total.node());
   return total;
@@ -219,6 +222,7 @@ template <Backend B, Real T, class P>
 Loss sum_loss(const Tensor<B, T, P>& x, float weight) {
   detail::check_loss_inputs<P>();
   Context<B>& context = x.context();
+  detail::require_shared_out(context, x.shape(), "sum_loss");
   // `weight` is that of whole sequences, so it counts on one cp rank.
   const detail::LossTerm term = detail::start_term(
       context, context.sequence().index == 0 ? weight : 0.0F, x.needs_gradient());
@@ -230,8 +234,14 @@ Loss sum_loss(const Tensor<B, T, P>& x, float weight) {
 template <Backend B, Real T, class P>
 Loss mean_loss(const Tensor<B, T, P>& x) {
   detail::require_no_scalar(x.shape(), "mean_loss");
-  if (x.shape().dims() < 2) x.context().require_whole_sequences("mean_loss", x.shape());
-  return sum_loss(x, static_cast<float>(x.shape().elements()));
+  detail::check_loss_inputs<P>();
+  // A function of parameters alone is the same everywhere, and so is its mean.
+  if (x.shape().roles() != detail::no_roles)
+    detail::require_shared_out(x.context(), x.shape(), "mean_loss");
+  const detail::LossTerm term =
+      detail::start_term(x.context(), static_cast<float>(x.size()), x.needs_gradient());
+  detail::record_total(x, term.sum.data<float>(), term.node);
+  return Loss(term);
 }
 
 /// The mean squared error against a field of the batch, which is read in fp32. The prediction is

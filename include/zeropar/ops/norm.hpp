@@ -32,8 +32,16 @@ void check_norm_input(const Tensor<B, T, P>& x, Parameter vector, const char* op
 /// a + b, left for its first reader to compute. An RMS norm does that in its own pass over memory.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> add_in_next_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
-  Tensor<B, T, P> sum(a.context(), a.shape(), a.needs_gradient() || b.needs_gradient());
-  record_sum(sum.node(), a, b);
+  placing::refuse<std::is_same_v<P, Q> ? placing::Misfit::none : placing::Misfit::sum>();
+  require(a.shape() == b.shape(), "add: the shapes ", a.shape(), " and ", b.shape(), " differ");
+  Context<B>& context = a.context();
+  require_paired(context, a.shape(), b.shape(), "add");
+  Tensor<B, T, P> sum(context, a.shape(), a.needs_gradient() || b.needs_gradient());
+  context.on_backward(
+      sum.node(), [&context, left = a.node(), right = b.node(), size = a.size()](const Buffer& dy) {
+        context.template add_gradient<T>(*left, dy, size);
+        context.template add_gradient<T>(*right, dy, size);
+      });
   const std::array addends{a.buffer(), b.buffer()};
   if (a.context().computes()) sum.node()->addends = addends;
   return sum;

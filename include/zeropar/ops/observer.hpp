@@ -36,10 +36,10 @@ class Observer {
   auto run(const Forward& forward) {
     std::vector<detail::Tap>& all = context_.taps();
     const auto earlier = std::ssize(all);
-    const detail::Watch outside = context_.watch();
-    context_.watch() = {&list_, 0, 0, outside.balances};
+    const detail::Watch outside = context_.state().watch;
+    context_.state().watch = {&list_, 0, 0, outside.balances};
     auto result = forward();
-    context_.watch() = outside;
+    context_.state().watch = outside;
     const auto is_ours = [](const detail::Tap& tap) { return tap.kind < Kind::balance; };
     std::copy_if(all.begin() + earlier, all.end(), std::back_inserter(taps_), is_ours);
     all.erase(std::remove_if(all.begin() + earlier, all.end(), is_ours), all.end());

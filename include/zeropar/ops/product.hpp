@@ -16,8 +16,8 @@ struct LocalMatrix {
   Index size() const { return rows * columns; }
 };
 
-template <Backend B, Real T, class P>
-LocalMatrix local_matrix(const Tensor<B, T, P>& x) {
+template <Backend B, Real T>
+LocalMatrix local_matrix(const AnyTensor<B, T>& x) {
   return {x.buffer(), x.node(), x.rows(), x.columns()};
 }
 

@@ -32,6 +32,8 @@ Tensor<B, T, Replicate> splice_whole(const Tensor<B, T, Replicate>& x,
           "splice: expected embeddings [batch, seq, hidden], frames [batch, count, hidden] and "
           "tokens [batch, seq], but got ",
           shape, ", ", frames.shape(), " and ", tokens.shape());
+  for (const Shape* each : {&shape, &frames.shape()})
+    require_batch_and_sequence(x.context(), *each, "splice");
   require_enough_frames(tokens, frames.shape()[seq]);
   Context<B>& context = x.context();
   Tensor<B, T, Replicate> y(context, shape, x.needs_gradient() || frames.needs_gradient());

@@ -23,8 +23,8 @@ class VectorParameter {
   Buffer value() const {
     Buffer stored = context_->template value<T>(parameter_);
     if (!moves_) return stored;
-    return parameter_->split_dim ? relayout(dtype_of<T>).template move<split, whole>(stored)
-                                 : relayout(dtype_of<T>).template move<whole, split>(stored);
+    return parameter_->split_dim ? relayout(dtype_of<T>).move(stored, split, whole)
+                                 : relayout(dtype_of<T>).move(stored, whole, split);
   }
 
   /// Calls `write(target)` for the gradient of `value()`.
@@ -34,10 +34,9 @@ class VectorParameter {
     const Buffer part = context_->template allocate<float>(parameter_->shape.elements());
     write(GradientTarget<float>{part.data<float>(), false});
     const Relayout<B> back = relayout(DType::fp32);
-    context_->add_gradient(parameter_, !parameter_->split_dim
-                                           ? back.template move<split, summed>(part)
-                                       : data_ == whole ? back.template move<whole, split>(part)
-                                                        : back.template move<summed, split>(part));
+    context_->add_gradient(parameter_, !parameter_->split_dim ? back.move(part, split, summed)
+                                       : data_ == whole       ? back.move(part, whole, split)
+                                                              : back.move(part, summed, split));
   }
 
  private:

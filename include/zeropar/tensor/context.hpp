@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,17 +11,11 @@
 #include "zeropar/comm/lane.hpp"
 #include "zeropar/tensor/constants.hpp"
 #include "zeropar/tensor/crossings.hpp"
-#include "zeropar/tensor/key_value_cache.hpp"
-#include "zeropar/tensor/noise_source.hpp"
-#include "zeropar/tensor/region.hpp"
+#include "zeropar/tensor/forward_state.hpp"
 #include "zeropar/tensor/sequence_split.hpp"
-#include "zeropar/tensor/taps.hpp"
 
 namespace zeropar {
 namespace detail {
-
-template <Backend B>
-struct Autocaster;
 
 /// What a call of the loss function is for.
 enum class Pass : std::uint8_t {
@@ -55,14 +48,13 @@ class Context {
   bool computes() const { return pass_ >= detail::Pass::evaluate && chunk_ == active_chunk_; }
   const detail::SequenceSplit& sequence() const { return sequence_; }
   detail::NoiseSource<B>& noise() { return noise_; }
-  /// Null unless tokens are being generated.
-  KeyValueCache* cache() const { return cache_; }
+  detail::ForwardState<B>& state() { return state_; }
+  /// Null unless this pass goes on with earlier sequences, or is to be gone on with.
+  detail::SequenceHook<B>* sequence_hook() const { return hook_; }
   /// The most positions that a sequence of `length` in this pass may come to have.
-  Index full_length(Index length) const { return cache_ != nullptr ? cache_->capacity() : length; }
-  /// The rows of this micro-batch on each of the ep ranks, unless ep is 1.
-  std::span<const Index>& peer_rows() { return peer_rows_; }
-  /// Null unless fp32 operations are to take their products in 16 bits.
-  const detail::Autocaster<B>*& autocaster() { return autocaster_; }
+  Index full_length(Index length) const { return hook_ != nullptr ? hook_->capacity() : length; }
+  /// The randomness of one call of dropout.
+  detail::kernels::Noise draw(float rate) { return noise_.draw(state_.noise, rate, computes()); }
   /// For transfers that overlap an operation's kernels. The operation joins it before it returns.
   detail::Lane<B>& lane() { return lane_; }
 
@@ -111,7 +103,9 @@ class Context {
   /// For an operation that mixes positions and has no rule for context parallelism.
   template <class Name>
   void require_whole_sequences(const Name& operation, const Shape& input) const {
-    detail::require(sequence_.mesh.cp == 1, operation, " works across dimension 1 of ", input,
+    const int dim = input.roles().positions;
+    detail::require(sequence_.mesh.cp == 1, operation, " works across dimension ",
+                    dim == detail::Roles::none ? seq : dim, " of ", input,
                     ", which cp=", sequence_.mesh.cp,
                     " splits as the sequence; use cp=1, or tensors of [batch, seq, features]");
   }
@@ -262,12 +256,12 @@ class Context {
     fanned_out_.clear();
   }
 
-  /// What follows belongs to this pipeline chunk.
+  int chunk() const { return chunk_; }
+
+  /// What follows belongs to this pipeline chunk. It may be an earlier one, as long as no tensor
+  /// then flows backwards.
   void enter_chunk(int chunk, const std::string& block) {
     if (chunk == chunk_) return;
-    detail::require(chunk > chunk_, block,
-                    " runs after a later pipeline stage has begun; call blocks once each, in the "
-                    "order in which they were declared, or use pp=1 for blocks that run twice");
     detail::require(!discarding(), "a recomputed region spans the pipeline cut at ", block,
                     "; recompute each block instead");
     forget_fanouts();
@@ -285,17 +279,15 @@ class Context {
   }
   bool discarding() const { return open_regions_ > 0; }
 
-  detail::Recomputation& recomputation() { return recomputation_; }
-  detail::Watch& watch() { return watch_; }
   std::vector<detail::Tap>& taps() { return taps_; }
 
   // ---- For the step
 
   detail::Crossings& crossings() { return crossings_; }
 
-  void use(const detail::SequenceSplit& sequence, KeyValueCache* cache) {
+  void use(const detail::SequenceSplit& sequence, detail::SequenceHook<B>* hook) {
     sequence_ = sequence;
-    cache_ = cache;
+    hook_ = hook;
   }
 
   /// Starts a call of the loss function that computes only `chunk`. `tape` is for `Pass::train`.
@@ -307,11 +299,9 @@ class Context {
     chunk_ = 0;
     active_chunk_ = chunk;
     open_regions_ = 0;
-    recomputation_ = {};
-    watch_ = {};
+    state_ = {.autocaster = policy_autocaster_};
     taps_.clear();
-    if (cache_ != nullptr) cache_->begin_forward();
-    autocaster_ = policy_autocaster_;
+    if (hook_ != nullptr) hook_->begin_forward();
   }
 
   void end_forward() {
@@ -347,7 +337,7 @@ class Context {
   detail::NoiseSource<B> noise_;
   detail::Lane<B> lane_;
   const detail::Autocaster<B>* policy_autocaster_;
-  const detail::Autocaster<B>* autocaster_ = nullptr;
+  detail::ForwardState<B> state_;
   detail::Constants constants_;
   detail::Crossings crossings_;
   std::vector<std::weak_ptr<Node>> fanned_out_;
@@ -356,11 +346,8 @@ class Context {
   int chunk_ = 0;  // that the running operation belongs to
   int active_chunk_ = 0;
   int open_regions_ = 0;
-  detail::Recomputation recomputation_;
-  detail::Watch watch_;
   std::vector<detail::Tap> taps_;
-  KeyValueCache* cache_ = nullptr;
-  std::span<const Index> peer_rows_;
+  detail::SequenceHook<B>* hook_ = nullptr;
 };
 
 }  // namespace zeropar

@@ -74,7 +74,12 @@ class Crossings {
     if (route_ == nullptr || node.ordinal < 0) return;
     if (tracing()) {
       require_as_traced(node.ordinal < made_);
-      (*route_)[to_size(node.ordinal)].last_reader = chunk;
+      Crossing& crossing = (*route_)[to_size(node.ordinal)];
+      require(crossing.maker <= chunk, "a tensor that pipeline chunk ", crossing.maker,
+              " makes is read in the earlier chunk ", chunk,
+              ", but a pipeline only sends forwards; feed blocks only with what comes from the "
+              "layers before them, or use pp=1");
+      crossing.last_reader = std::max(crossing.last_reader, chunk);
     } else {
       require_as_traced(chunk != active_ || static_cast<bool>(value));
     }

@@ -13,23 +13,21 @@ void require_dropout_rate(float rate, const Name& consumer) {
   require(rate >= 0.0F && rate < 1.0F, consumer, ": a dropout rate must be in [0, 1), not ", rate);
 }
 
+/// Where a forward pass stands. Putting an earlier one back repeats the draws from there.
+struct NoiseCursor {
+  bool training = false;
+  Index first_row = 0;  // of the micro-batch, within the rank's batch
+  std::uint32_t calls = 0;
+  bool in_expert = false;
+};
+
 /// Gives each call of dropout in a step its own randomness.
 template <Backend B>
 class NoiseSource {
  public:
-  /// Where a forward pass stands. Putting an earlier one back repeats the draws from there.
-  struct Cursor {
-    bool training = false;
-    Index first_row = 0;  // of the micro-batch, within the rank's batch
-    std::uint32_t calls = 0;
-    bool in_expert = false;
-  };
-
   /// `seed` may change later, and must outlive this.
   NoiseSource(Rank<B>& rank, kernels::StepState* state, const std::uint64_t& seed)
       : rank_(rank), state_(state), seed_(seed) {}
-
-  Cursor& cursor() { return cursor_; }
 
   void begin_step(Index rows) {
     rows_ = rows;
@@ -41,20 +39,20 @@ class NoiseSource {
 
   /// Off outside training. A call counts even where it `computes` nothing, so that every pipeline
   /// stage numbers the calls alike.
-  kernels::Noise draw(float rate, bool computes) {
+  kernels::Noise draw(NoiseCursor& cursor, float rate, bool computes) {
     constexpr float draws = 65536.0F;
     const float dropped = std::min(std::round(rate * draws), draws - 1.0F);
-    if (!cursor_.training || dropped == 0.0F) return {};
-    require(!cursor_.in_expert,
+    if (!cursor.training || dropped == 0.0F) return {};
+    require(!cursor.in_expert,
             "dropout cannot run inside an expert, whose rows depend on the layout; apply it to the "
             "experts' input or output, and give their adapters none");
     if (computes && !located_) locate_samples();
     return {state_,
             seed_,
-            cursor_.calls++,
+            cursor.calls++,
             static_cast<std::uint32_t>(dropped),
             draws / (draws - dropped),
-            cursor_.first_row};
+            cursor.first_row};
   }
 
  private:
@@ -74,7 +72,6 @@ class NoiseSource {
   Rank<B>& rank_;
   kernels::StepState* state_;
   const std::uint64_t& seed_;
-  Cursor cursor_;
   Index rows_ = 0;
   bool located_ = false;
 };

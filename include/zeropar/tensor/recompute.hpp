@@ -83,14 +83,9 @@ auto recompute(const Function& function, const X& x, const Extra&... extra) {
                 "zeropar: recompute calls its function again after the loss function has returned, "
                 "so a pointer, span or reference would dangle; pass the values themselves");
   auto& context = x.context();
-  const auto again = [=, &context, cursor = context.noise().cursor(),
-                      recomputation = context.recomputation(), autocaster = context.autocaster(),
-                      watch = context.watch(), peer_rows = context.peer_rows()] {
-    context.peer_rows() = peer_rows;
-    context.watch() = watch;
-    context.autocaster() = autocaster;
-    context.noise().cursor() = cursor;
-    context.recomputation() = recomputation;
+  const auto again = [=, &context, state = context.state()] {
+    context.state() = state;
+    context.state().repeats = true;
     return function(x, extra...);
   };
   const std::size_t first_tap = context.taps().size();
@@ -102,7 +97,7 @@ auto recompute(const Function& function, const X& x, const Extra&... extra) {
 template <class Function, class X, class... Extra>
 auto recompute_if(Region region, const Function& function, const X& x, const Extra&... extra) {
   using Result = decltype(recompute(function, x, extra...));
-  if (!x.context().recomputation().claim(region)) return Result(function(x, extra...));
+  if (!x.context().state().recomputation.claim(region)) return Result(function(x, extra...));
   return recompute(function, x, extra...);
 }
 

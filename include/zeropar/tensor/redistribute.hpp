@@ -8,46 +8,50 @@
 namespace zeropar {
 namespace detail {
 
-template <class To, Backend B, Real T, class From>
-Tensor<B, T, To> move_tensor(const Tensor<B, T, From>& x) {
+template <Backend B, Real T>
+AnyTensor<B, T> moved(const AnyTensor<B, T>& x, Placement to) {
   Context<B>& context = x.context();
+  const Placement from = x.placed();
+  if (from == to) return x;
   const Shape shape = context.sequence().local(x.shape());
   const Relayout<B> forward(context, shape, dtype_of<T>, "an activation");
-  Tensor<B, T, To> y(context, x.shape(),
-                     forward.template move<From::placement, To::placement>(x.buffer()),
-                     x.needs_gradient());
-  context.on_backward(
-      y.node(), [&context, input = x.node(), shape, size = x.size()](const Buffer& dy) {
-        const Relayout<B> backward(context, shape, dtype_of<T>, "an activation's gradient");
-        const Buffer dx =
-            backward.template move<To::placement.gradient(), From::placement.gradient()>(dy);
-        context.template add_gradient<T>(*input, dx, size);
-      });
+  AnyTensor<B, T> y(context, x.shape(), to, forward.move(x.buffer(), from, to), x.needs_gradient());
+  context.on_backward(y.node(), [=, &context, input = x.node(), size = x.size()](const Buffer& dy) {
+    const Relayout<B> backward(context, shape, dtype_of<T>, "an activation's gradient");
+    context.template add_gradient<T>(*input, backward.move(dy, to.gradient(), from.gradient()),
+                                     size);
+  });
+  return y;
+}
+
+/// All consumers of one tensor share its conversion.
+template <Backend B, Real T>
+AnyTensor<B, T> fanned_out(const AnyTensor<B, T>& x) {
+  Node& node = *x.node();
+  if (node.fanout) {
+    return {x.context(), x.shape(), Fanout::placement,
+            node.fanout_value ? node.fanout_value : x.buffer(), node.fanout};
+  }
+  AnyTensor<B, T> y = moved(x, Fanout::placement);
+  node.fanout = y.node();
+  if (y.data() != x.data()) node.fanout_value = y.buffer();
+  x.context().note_fanout(x.node());
   return y;
 }
 
 }  // namespace detail
 
-/// The same value with placement `To`. The collectives of both directions are chosen at compile
-/// time; docs/placements.md has the table. Converting one tensor to `Fanout` twice costs nothing
-/// more.
+/// The same value with placement `To`. The two placements decide the collectives of both
+/// directions; docs/placements.md has the table. Converting one tensor to `Fanout` twice costs
+/// nothing more.
 template <PlacementTag To, Backend B, Real T, class From>
 Tensor<B, T, To> redistribute(const Tensor<B, T, From>& x) {
   if constexpr (std::is_same_v<From, To>) {
     return x;
   } else if constexpr (std::is_same_v<To, Fanout>) {
-    Node& node = *x.node();
-    if (node.fanout) {
-      return {x.context(), x.shape(), node.fanout_value ? node.fanout_value : x.buffer(),
-              node.fanout};
-    }
-    Tensor<B, T, Fanout> y = detail::move_tensor<Fanout>(x);
-    node.fanout = y.node();
-    if (y.data() != x.data()) node.fanout_value = y.buffer();
-    x.context().note_fanout(x.node());
-    return y;
+    return {detail::fanned_out(x), "redistribute"};
   } else {
-    return detail::move_tensor<To>(x);
+    return {detail::moved(x, To::placement), "redistribute"};
   }
 }
 

@@ -21,20 +21,12 @@ class Relayout {
         ranks_(context.rank().size(axis)),
         me_(context.rank().index(axis)) {}
 
-  template <Placement From, Placement To>
-  Buffer move(const Buffer& x) const {
-    if (ranks_ == 1 || !context_.computes()) return x;
-    if constexpr (From == To || (From.whole() && To.whole())) {
-      return x;
-    } else if constexpr (From.whole()) {
-      return To.sharded() ? slice(x, To.dim) : me_ == 0 ? x : zeros();
-    } else if constexpr (From.summed()) {
-      return To.sharded() ? reduce_scatter(x, To.dim) : all_reduce(x);
-    } else if constexpr (To.sharded()) {
-      return all_to_all(x, From.dim, To.dim);
-    } else {
-      return To.summed() ? surround_with_zeros(x, From.dim) : all_gather(x, From.dim);
-    }
+  Buffer move(const Buffer& x, Placement from, Placement to) const {
+    if (ranks_ == 1 || !context_.computes() || from == to || (from.whole() && to.whole())) return x;
+    if (from.whole()) return to.sharded() ? slice(x, to.dim) : me_ == 0 ? x : zeros();
+    if (from.summed()) return to.sharded() ? reduce_scatter(x, to.dim) : all_reduce(x);
+    if (to.sharded()) return all_to_all(x, from.dim, to.dim);
+    return to.summed() ? surround_with_zeros(x, from.dim) : all_gather(x, from.dim);
   }
 
  private:

@@ -29,9 +29,16 @@ struct SequenceSplit {
   int index = 0;  // of this rank on cp
   ContextMode mode = ContextMode::ring;
 
-  /// What this rank holds of a tensor [batch, seq, ...]. A smaller one is not split.
+  /// The dimension that the cp ranks share out, or `Roles::none`. One position is broadcast.
+  int split_dim(const Shape& shape) const {
+    const int dim = shape.roles().positions;
+    return mesh.cp > 1 && dim != Roles::none && shape[dim] != 1 ? dim : Roles::none;
+  }
+
+  /// What this rank holds of a tensor.
   Shape local(const Shape& shape) const {
-    return mesh.cp == 1 || shape.dims() < 2 ? shape : shape.with(seq, shape[seq] / mesh.cp);
+    const int dim = split_dim(shape);
+    return dim == Roles::none ? shape : shape.with(dim, shape[dim] / mesh.cp);
   }
 
   PositionMap positions(Index length) const { return positions_of(index, length); }
@@ -57,14 +64,17 @@ struct SequenceSplit {
     return whole;
   }
 
-  void require_length(Index length) const {
+  /// `whose` ends the name of the sequence in the error.
+  void require_length(Index length, const std::string& whose = "") const {
     const Index parts = pieces(mesh.cp);
-    if (length % parts == 0) return;
-    fail("a sequence of ", length, " cannot be cut into the ", parts, " equal pieces that ", mode,
-         " attention needs at cp=", mesh.cp, "; use a length of ", round_up(length, parts),
+    if (can_cut(length)) return;
+    fail("a sequence of ", length, whose, " cannot be cut into the ", parts, " equal pieces that ",
+         mode, " attention needs at cp=", mesh.cp, "; use a length of ", round_up(length, parts),
          ", or the mesh ",
          mesh.narrowed(Axis::cp, [&](int cp) { return length % pieces(cp) == 0; }));
   }
+
+  bool can_cut(Index length) const { return length % pieces(mesh.cp) == 0; }
 
   /// `kv_heads` is what one tp rank holds.
   template <class Name>

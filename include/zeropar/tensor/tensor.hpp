@@ -2,35 +2,48 @@
 
 #include <utility>
 
-#include "zeropar/tensor/context.hpp"
+#include "zeropar/tensor/dimensions.hpp"
 
 namespace zeropar {
 
-/// An activation on back end `B`, stored as `T`, with placement `P` on the tensor axis.
-/// A cheap, immutable handle that is valid during one call of the loss function.
-template <Backend B, Real T, PlacementTag P>
-class Tensor {
+// A namespace of its own, so that the library's inner functions are not found through a `Tensor`.
+namespace detail::erased {
+
+/// A tensor with its placement as a value. Operations are compiled once for all placements on it.
+template <Backend B, Real T>
+class AnyTensor {
  public:
   using Element = T;
-  using PlacedAs = P;
-  static constexpr Placement placement = P::placement;
 
   /// Another handle to a tensor that exists.
-  Tensor(Context<B>& context, const Shape& shape, Buffer buffer, NodeRef node)
-      : context_(&context), shape_(shape), buffer_(std::move(buffer)), node_(std::move(node)) {}
+  AnyTensor(Context<B>& context, const Shape& shape, Placement placed, Buffer buffer, NodeRef node)
+      : context_(&context),
+        shape_(shape),
+        placed_(placed),
+        buffer_(std::move(buffer)),
+        node_(std::move(node)) {}
 
   /// A new tensor with this value. Throws if it lacks the dimension to shard.
-  Tensor(Context<B>& context, const Shape& shape, Buffer buffer, bool needs_gradient)
-      : Tensor(context, shape, std::move(buffer), context.make_node(needs_gradient)) {
+  AnyTensor(Context<B>& context, const Shape& shape, Placement placed, Buffer buffer,
+            bool needs_gradient)
+      : AnyTensor(context, shape, placed, std::move(buffer), context.make_node(needs_gradient)) {
     context.note_made(node_, buffer_, size(), dtype_of<T>);
   }
 
   /// Uninitialised, for an operation to fill.
-  Tensor(Context<B>& context, const Shape& shape, bool needs_gradient)
-      : Tensor(context, shape, Buffer(), context.make_node(needs_gradient)) {
+  AnyTensor(Context<B>& context, const Shape& shape, Placement placed, bool needs_gradient)
+      : AnyTensor(context, shape, placed, Buffer(), context.make_node(needs_gradient)) {
     buffer_ = context.template allocate<T>(size());
     context.note_made(node_, buffer_, size(), dtype_of<T>);
   }
+
+  Placement placed() const { return placed_; }
+  /// The same handle under another name for its placement.
+  AnyTensor relabelled(Placement placed) const {
+    return {*context_, shape_, placed, buffer_, node_};
+  }
+  /// The dimension that tp splits, counted from 0, or `Roles::none`.
+  int split_dim() const { return placed_.sharded() ? shape_.resolve(placed_.dim) : Roles::none; }
 
   /// The shape of the whole tensor, the same on every rank.
   const Shape& shape() const { return shape_; }
@@ -38,12 +51,8 @@ class Tensor {
   /// The shape of what this rank holds.
   Shape local_shape() const {
     const Shape shape = context_->sequence().local(shape_);
-    if constexpr (placement.sharded()) {
-      return shape.with(placement.dim,
-                        context_->rank().share(Axis::tp, shape[placement.dim]).size());
-    } else {
-      return shape;
-    }
+    if (!placed_.sharded()) return shape;
+    return shape.with(placed_.dim, context_->rank().share(Axis::tp, shape[placed_.dim]).size());
   }
 
   /// This rank's elements, and their count as a matrix [rows, last dimension].
@@ -51,7 +60,7 @@ class Tensor {
   Index rows() const { return local_shape().before(feature); }
   Index columns() const { return local_shape()[feature]; }
 
-  /// An operation asks for one of these in every pass, which is how a pipeline learns what to send.
+  /// Null while only shapes flow. Asking for one of these tells a pipeline what it must send.
   T* data() const { return buffer().template data<T>(); }
   const Buffer& buffer() const {
     context_->note_read(*node_, buffer_);
@@ -73,8 +82,50 @@ class Tensor {
 
   Context<B>* context_;
   Shape shape_;
+  Placement placed_;
   Buffer buffer_;
   NodeRef node_;
+};
+
+}  // namespace detail::erased
+
+namespace detail {
+
+using erased::AnyTensor;
+
+}  // namespace detail
+
+/// An activation on back end `B`, stored as `T`, with placement `P` on the tensor axis.
+/// A cheap, immutable handle that is valid during one call of the loss function.
+template <Backend B, Real T, PlacementTag P>
+class Tensor : public detail::AnyTensor<B, T> {
+  using Any = detail::AnyTensor<B, T>;
+
+ public:
+  using PlacedAs = P;
+  static constexpr Placement placement = P::placement;
+
+  /// Another handle to a tensor that exists.
+  Tensor(Context<B>& context, const Shape& shape, Buffer buffer, NodeRef node)
+      : Any(context, shape, placement, std::move(buffer), std::move(node)) {}
+
+  /// A new tensor with this value. Throws if it lacks the dimension to shard.
+  Tensor(Context<B>& context, const Shape& shape, Buffer buffer, bool needs_gradient)
+      : Any(context, shape, placement, std::move(buffer), needs_gradient) {}
+
+  /// Uninitialised, for an operation to fill.
+  Tensor(Context<B>& context, const Shape& shape, bool needs_gradient)
+      : Any(context, shape, placement, needs_gradient) {}
+
+  /// The result of `operation`. Throws unless it has this placement, which types cannot tell if one
+  /// dimension is counted from the start and another from the end.
+  Tensor(const Any& result, const char* operation) : Any(result.relabelled(placement)) {
+    const Placement found = result.placed();
+    detail::require(found.kind == placement.kind && result.split_dim() == this->split_dim(),
+                    operation, ": its result of ", result.shape(), " is ", found,
+                    ", but the types give ", placement,
+                    "; count the split and the operation's dimensions from the same end");
+  }
 };
 
 /// A tensor of no dimensions. One that sums over samples or positions holds this rank's share of
@@ -175,23 +226,10 @@ class Ids {
 namespace detail {
 
 /// Lets `x` leave the model beside its result.
-template <Backend B, Real T, class P>
-Tap& tap(const Tensor<B, T, P>& x, Tap::Kind kind, Index ordinal) {
+template <Backend B, Real T>
+Tap& tap(const AnyTensor<B, T>& x, Tap::Kind kind, Index ordinal) {
   return x.context().taps().emplace_back(
-      Tap{kind, ordinal, x.shape(), P::placement, dtype_of<T>, x.size(), x.buffer(), x.node()});
-}
-
-/// For operations across the last dimension, which under cp must not be the sequence.
-template <Backend B, class Name>
-void require_features_apart(const Context<B>& context, const Shape& shape, const Name& consumer) {
-  if (shape.dims() < 3) context.require_whole_sequences(consumer, shape);
-}
-
-/// For an operation that is not linear.
-inline void require_no_scalar(const Shape& shape, const char* operation) {
-  require(shape.dims() > 0, operation,
-          " got a Scalar, which holds only this rank's share of a sum, so the result would depend "
-          "on the layout; add or scale it and end with sum_loss, or use sum(x, dim)");
+      Tap{kind, ordinal, x.shape(), x.placed(), dtype_of<T>, x.size(), x.buffer(), x.node()});
 }
 
 /// Catches a `Shard<n>` that names the last dimension by number, which its type cannot show.

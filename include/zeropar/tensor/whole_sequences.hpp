@@ -1,6 +1,6 @@
 #pragma once
 
-// Between the positions that a cp rank holds of a tensor [batch, seq, ...], and all of them.
+// Between the positions that a cp rank holds of a tensor, and all of them.
 
 #include "zeropar/tensor/context.hpp"
 
@@ -20,10 +20,11 @@ void copy_positions(Stream& stream, const SequenceSplit& split, const Shape& sha
                    ? kernels::Copy{inner, outer, bytes, rows, pitch / split.mesh.cp, pitch}
                    : kernels::Copy{outer, inner, bytes, rows, pitch, pitch / split.mesh.cp});
   };
-  if (split.local(shape) == shape) return copy(0, 0, shape.elements() * element_bytes, 1, 0);
-  const Index width = shape.after(seq) * element_bytes;
-  split.for_each_run(shape[seq], [&](Index local, Index global, Index count) {
-    copy(global * width, local * width, count * width, shape[0], shape[seq] * width);
+  const int dim = split.split_dim(shape);
+  if (dim == Roles::none) return copy(0, 0, shape.elements() * element_bytes, 1, 0);
+  const Index width = shape.after(dim) * element_bytes;
+  split.for_each_run(shape[dim], [&](Index local, Index global, Index count) {
+    copy(global * width, local * width, count * width, shape.before(dim), shape[dim] * width);
   });
 }
 
@@ -54,7 +55,9 @@ class WholeSequences {
   }
 
  private:
-  bool stays() const { return context_->sequence().mesh.cp == 1 || !context_->computes(); }
+  bool stays() const {
+    return context_->sequence().split_dim(shape_) == Roles::none || !context_->computes();
+  }
   Index slot() const { return context_->sequence().local(shape_).elements(); }
   Buffer allocate(Index count) const {
     return context_->template allocate<std::byte>(count * size_of(dtype_));

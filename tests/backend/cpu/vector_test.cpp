@@ -6,7 +6,7 @@
 
 namespace test::vector_test {
 
-using zp::detail::Activation;
+namespace functions = zp::detail::functions;
 
 TEST_SUITE_BEGIN("backend");
 
@@ -31,13 +31,15 @@ double gelu(double x) {
 }
 double slope(double (*f)(double), double x) { return (f(x + 1e-7) - f(x - 1e-7)) / 2e-7; }
 
-template <class T, Activation Kind>
+template <class T, class Function>
 void check_activation(cpu::Workers& workers, Index n, double (*f)(double)) {
   Array<T> x(n, 1, 3.0F), dy(n, 2), y(n, 3);
   if (n > 2) x.data()[0] = zp::from_float<T>(-200.0F), x.data()[1] = zp::from_float<T>(200.0F);
-  cpu::compute(workers, kernels::ActivationForward<T, Kind>{y.data(), x.data(), n});
+  cpu::compute(workers,
+               kernels::map_values(Function{}, kernels::MapLayout::dense(n), y.data(), x.data()));
   y.check([&](Index i) { return f(x[i]); });
-  cpu::compute(workers, kernels::ActivationBackward<T, Kind>{y.data(), dy.data(), x.data(), n});
+  cpu::compute(workers, kernels::map_gradients(Function{}, kernels::MapLayout::dense(n), {y.data()},
+                                               dy.data(), x.data()));
   y.check([&](Index i) { return dy[i] * slope(f, x[i]); }, 1e-5);
 }
 
@@ -72,27 +74,30 @@ void check_overlap(const std::vector<bool>& a, const std::vector<bool>& b, doubl
 TEST_CASE_TEMPLATE("element-wise kernels match fp64", T, float, zp::BFloat16, zp::Float16) {
   for_each_size([](cpu::Workers& workers, Index rows, Index columns) {
     const Index n = rows * columns;
-    check_activation<T, Activation::relu>(workers, n, relu);
-    check_activation<T, Activation::silu>(workers, n, silu);
-    check_activation<T, Activation::gelu>(workers, n, gelu);
-    check_activation<T, Activation::sigmoid>(workers, n,
-                                             [](double x) { return 1 / (1 + std::exp(-x)); });
-    check_activation<T, Activation::tanh>(workers, n, [](double x) { return std::tanh(x); });
+    check_activation<T, functions::Relu>(workers, n, relu);
+    check_activation<T, functions::Silu>(workers, n, silu);
+    check_activation<T, functions::Gelu>(workers, n, gelu);
+    check_activation<T, functions::Sigmoid>(workers, n,
+                                            [](double x) { return 1 / (1 + std::exp(-x)); });
+    check_activation<T, functions::Tanh>(workers, n, [](double x) { return std::tanh(x); });
 
-    Array<T> a(n, 1), b(n, 2), c(n, 3), y(n, 4), z(n, 5), factor(columns, 6), bias(columns, 7);
+    Array<T> a(n, 1), b(n, 2), c(n, 3), y(n, 4), z(n, 5), factor(columns, 6);
     cpu::compute(workers, kernels::Add<T>{y.data(), a.data(), b.data(), n});
     y.check([&](Index i) { return a[i] + b[i]; });
     cpu::compute(workers, kernels::AddMany<T>{y.data(), {a.data(), b.data(), c.data()}, 3, n});
     y.check([&](Index i) { return a[i] + b[i] + c[i]; });
-    cpu::compute(workers, kernels::SwiGluForward<T>{y.data(), a.data(), b.data(), n});
+    cpu::compute(workers, kernels::map_values(functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                              y.data(), a.data(), b.data()));
     y.check([&](Index i) { return silu(a[i]) * b[i]; });
     cpu::compute(workers,
-                 kernels::SwiGluBackward<T>{y.data(), z.data(), c.data(), a.data(), b.data(), n});
+                 kernels::map_gradients(functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                        {y.data(), z.data()}, c.data(), a.data(), b.data()));
     y.check([&](Index i) { return c[i] * b[i] * slope(silu, a[i]); });
     z.check([&](Index i) { return c[i] * silu(a[i]); });
-    cpu::compute(workers, kernels::ColumnAffine<T>{y.data(), a.data(), factor.data(), bias.data(),
-                                                   rows, columns});
-    y.check([&](Index i) { return (a[i] * factor[i % columns]) + bias[i % columns]; });
+    const auto by_column = kernels::MapLayout::matrix(rows, columns, {columns, columns, 0});
+    cpu::compute(workers, kernels::map_values(functions::Product{}, by_column, y.data(), a.data(),
+                                              factor.data()));
+    y.check([&](Index i) { return a[i] * factor[i % columns]; });
   });
 }
 
@@ -359,8 +364,8 @@ TEST_CASE_TEMPLATE("a NaN survives vector code and rounding", T, zp::BFloat16, z
       std::vector<float> x(19, zp::detail::from_bits<float>(bits));
       std::vector<T> y(x.size());
       cpu::compute(workers, kernels::Convert<float, T>{y.data(), x.data(), 19});
-      cpu::compute(workers,
-                   kernels::ActivationForward<T, Activation::relu>{y.data(), y.data(), 19});
+      cpu::compute(workers, kernels::map_values(functions::Relu{}, kernels::MapLayout::dense(19),
+                                                y.data(), y.data()));
       CHECK(std::all_of(y.begin(), y.end(), [](T v) { return std::isnan(zp::to_float(v)); }));
     }
   });
@@ -388,12 +393,15 @@ TEST_CASE("each kernel of a backward pass carries an fp16 overflow on, for loss 
         kernels::CrossEntropyBackward<T>{
             a.data(), x.data(), any.data(), &scale, {ids, nullptr, rows}, columns, 0},
         a));
-    CHECK(overflows(
-        kernels::ActivationBackward<T, Activation::relu>{a.data(), dy.data(), x.data(), n}, a));
-    CHECK(overflows(
-        kernels::ActivationBackward<T, Activation::gelu>{a.data(), dy.data(), x.data(), n}, a));
-    CHECK(overflows(
-        kernels::SwiGluBackward<T>{a.data(), b.data(), dy.data(), x.data(), x.data(), n}, a, b));
+    CHECK(overflows(kernels::map_gradients(functions::Relu{}, kernels::MapLayout::dense(n),
+                                           {a.data()}, dy.data(), x.data()),
+                    a));
+    CHECK(overflows(kernels::map_gradients(functions::Gelu{}, kernels::MapLayout::dense(n),
+                                           {a.data()}, dy.data(), x.data()),
+                    a));
+    CHECK(overflows(kernels::map_gradients(functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                           {a.data(), b.data()}, dy.data(), x.data(), x.data()),
+                    a, b));
     CHECK(overflows(
         kernels::Rotary<T>{a.data(), dy.data(), any.data(), rows, rows, 1, columns, true}, a));
     CHECK(overflows(kernels::RmsNormBackward<T>{a.data(), wide.data(), dy.data(), x.data(),

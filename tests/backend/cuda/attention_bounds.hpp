@@ -23,7 +23,7 @@ class AttentionBounds {
   AttentionBounds(const AttentionArrays& arrays, DType weights)
       : a_(arrays), s_(arrays.shape), weights_(weights) {
     out = dq = std::vector<float>(to_size(s_.batch * s_.sequence * s_.heads * s_.head_size));
-    dk = dv = std::vector<float>(to_size(s_.batch * s_.sequence * s_.kv_heads * s_.head_size));
+    dk = dv = std::vector<float>(to_size(s_.batch * s_.keys() * s_.kv_heads * s_.head_size));
     for (Index batch = 0; batch < s_.batch; ++batch) {
       for (Index head = 0; head < s_.heads; ++head) {
         for (Index query = 0; query < s_.sequence; ++query) add_query(batch, head, query);
@@ -54,9 +54,9 @@ class AttentionBounds {
     const Index at = ((((batch * s_.sequence) + query) * s_.heads) + head) * s_.head_size;
     const auto key_at = [&](Index key) {
       const Index kv_head = head / (s_.heads / s_.kv_heads);
-      return ((((batch * s_.sequence) + key) * s_.kv_heads) + kv_head) * s_.head_size;
+      return ((((batch * s_.keys()) + key) * s_.kv_heads) + kv_head) * s_.head_size;
     };
-    const Index keys = s_.causal ? query + 1 : s_.sequence;
+    const Index keys = s_.causal ? query + 1 : s_.keys();
     std::vector<float> scores;
     float largest = 0;
     for (Index key = 0; key < keys; ++key) {

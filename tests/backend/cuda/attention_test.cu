@@ -35,10 +35,11 @@ struct Case {
   std::uint32_t threshold = 0;
   Index first_head = 0, first_query = 0, first_key = 0;
   Packed packed{};
+  Index keys = sequence;
 
   Index queries() const { return batch * sequence * heads; }
   Index q_elements() const { return queries() * head_size; }
-  Index kv_elements() const { return batch * sequence * kv_heads * head_size; }
+  Index kv_elements() const { return batch * keys * kv_heads * head_size; }
 };
 
 /// In the order of `place_arrays`.
@@ -55,7 +56,8 @@ Passes<S> place_arrays(Arrays<S, T>& arrays, const Case& c, bool causal) {
   const float scale = 1.0F / std::sqrt(static_cast<float>(std::max<Index>(c.head_size, 1)));
   kernels::AttentionForward<S> f{};
   kernels::AttentionBackward<S> b{};
-  b.shape = f.shape = {c.batch, c.sequence, c.heads, c.kv_heads, c.head_size, scale, causal};
+  b.shape =
+      f.shape = {c.batch, c.sequence, c.heads, c.kv_heads, c.head_size, scale, causal, c.keys};
   f.out = arrays.output(c.q_elements());
   f.log_sum_exp = arrays.floats(c.queries());
   b.dq = arrays.output(c.q_elements());
@@ -333,6 +335,15 @@ TEST_CASE("CUDA flash attention gives each head of a group its own mask") {
   const Index blocks = detail::cuda::attention::balanced_blocks(queue.multiprocessors());
   compare<BFloat16>(queue, {.batch = blocks / 2, .sequence = 9, .heads = 3, .threshold = 20000},
                     true);
+}
+
+TEST_CASE_TEMPLATE("CUDA attention takes keys of another length", T, float, BFloat16) {
+  Queue queue;
+  for (const auto& [queries, keys] : {std::pair{5, 150}, {131, 33}}) {
+    compare<T>(queue, {.batch = 2, .sequence = queries, .heads = 2, .head_size = 32, .keys = keys},
+               false);
+    compare<T>(queue, {.sequence = queries, .threshold = 9000, .keys = keys}, false);
+  }
 }
 
 TEST_CASE_TEMPLATE("CUDA attention keeps to documents", T, float, BFloat16, Float16) {

@@ -257,15 +257,17 @@ TEST_CASE("CUDA sweeps loop when the grid is at its limit") {
   });
 }
 
-template <class T, Activation Kind>
+template <class T, class Function>
 void check_activation(Harness& harness, Index n) {
-  CAPTURE(static_cast<int>(Kind));
+  INFO(typeid(Function).name());
   harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
-    return kernels::ActivationForward<S, Kind>{a.output(n), a.input(n, with_extremes(1)), n};
+    return kernels::map_values(Function{}, kernels::MapLayout::dense(n), a.output(n),
+                               a.input(n, with_extremes(1)));
   });
   harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
     S* dy = a.input(n, uniform(2));
-    return kernels::ActivationBackward<S, Kind>{dy, dy, a.input(n, with_extremes(1)), n};
+    return kernels::map_gradients(Function{}, kernels::MapLayout::dense(n), {dy}, dy,
+                                  a.input(n, with_extremes(1)));
   });
 }
 
@@ -273,11 +275,11 @@ TEST_CASE_TEMPLATE("CUDA activations", T, float, BFloat16, Float16) {
   Harness harness;
   for (const Index n : counts) {
     CAPTURE(n);
-    check_activation<T, Activation::relu>(harness, n);
-    check_activation<T, Activation::silu>(harness, n);
-    check_activation<T, Activation::gelu>(harness, n);
-    check_activation<T, Activation::sigmoid>(harness, n);
-    check_activation<T, Activation::tanh>(harness, n);
+    check_activation<T, functions::Relu>(harness, n);
+    check_activation<T, functions::Silu>(harness, n);
+    check_activation<T, functions::Gelu>(harness, n);
+    check_activation<T, functions::Sigmoid>(harness, n);
+    check_activation<T, functions::Tanh>(harness, n);
   }
 }
 
@@ -286,19 +288,16 @@ TEST_CASE_TEMPLATE("CUDA SwiGLU", T, float, BFloat16, Float16) {
   for (const Index n : counts) {
     CAPTURE(n);
     harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
-      return kernels::SwiGluForward<S>{a.output(n), a.input(n, with_extremes(1)),
-                                       a.input(n, uniform(2)), n};
+      return kernels::map_values(functions::SwiGlu{}, kernels::MapLayout::dense(n), a.output(n),
+                                 a.input(n, with_extremes(1)), a.input(n, uniform(2)));
     });
     for (const bool in_place : {false, true}) {
       harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
         S* gate = a.input(n, with_extremes(1));
         S* up = a.input(n, uniform(2));
-        return kernels::SwiGluBackward<S>{in_place ? gate : a.output(n),
-                                          in_place ? up : a.output(n),
-                                          a.input(n, uniform(3)),
-                                          gate,
-                                          up,
-                                          n};
+        return kernels::map_gradients(functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                      {in_place ? gate : a.output(n), in_place ? up : a.output(n)},
+                                      a.input(n, uniform(3)), gate, up);
       });
     }
   }
@@ -312,12 +311,17 @@ TEST_CASE_TEMPLATE("CUDA SwiGLU on the halves of each row", T, float, BFloat16, 
     const Index n = size.rows * half;
     harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
       const S* both = a.input(2 * n, with_extremes(1));
-      return kernels::SwiGluForward<S>{a.output(n), both, both + half, half, size.rows, 2 * half};
+      return kernels::map_values(
+          functions::SwiGlu{},
+          kernels::MapLayout::matrix(size.rows, half, {half, 2 * half, 2 * half}), a.output(n),
+          both, both + half);
     });
     harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
       S* both = a.input(2 * n, uniform(1));
-      return kernels::SwiGluBackward<S>{
-          both, both + half, a.input(n, uniform(3)), both, both + half, half, size.rows, 2 * half};
+      return kernels::map_gradients(
+          functions::SwiGlu{},
+          kernels::MapLayout::matrix(size.rows, half, {2 * half, half, 2 * half, 2 * half}),
+          {both, both + half}, a.input(n, uniform(3)), both, both + half);
     });
   }
 }
@@ -343,25 +347,50 @@ TEST_CASE_TEMPLATE("CUDA Rotary on some columns of wider rows", T, float, BFloat
   }
 }
 
-TEST_CASE_TEMPLATE("CUDA ColumnAffine", T, float, BFloat16, Float16) {
+TEST_CASE_TEMPLATE("CUDA maps over broadcast operands", T, float, BFloat16, Float16) {
   Harness harness;
-  for (const MatrixSize size :
-       {MatrixSize{0, 8}, {3, 0}, {0, 1}, {1, 1}, {301, 1}, {5, 7}, {1100, 24}, {19, 2056}}) {
-    CAPTURE(size.rows);
-    CAPTURE(size.columns);
-    const Index n = size.rows * size.columns;
-    for (const auto& [scales, shifts] : {std::pair{true, true}, {true, false}, {false, true}}) {
-      harness.compare<T>(
-          Match::close, [&, scales = scales, shifts = shifts]<class S>(Arrays<S, T>& a) {
-            S* x = a.input(n, uniform(1));
-            return kernels::ColumnAffine<S>{scales ? a.output(n) : x,
-                                            x,
-                                            scales ? a.input(size.columns, uniform(2)) : nullptr,
-                                            shifts ? a.input(size.columns, uniform(3)) : nullptr,
-                                            size.rows,
-                                            size.columns};
-          });
-    }
+  const Shape shapes[][2] = {{{0, 8}, {8}},
+                             {{3, 0}, {0}},
+                             {{301, 1}, {1}},
+                             {{5, 7}, {7}},
+                             {{1100, 24}, {24}},
+                             {{19, 2056}, {19, 1}},
+                             {{3, 5, 16}, {3, 1, 16}},
+                             {{2, 3, 4, 5}, {2, 1, 4, 1}}};
+  for (const auto& pair : shapes) {
+    const Shape &whole = pair[0], &part = pair[1];
+    INFO(to_string(whole), " with ", to_string(part));
+    const Index n = whole.elements();
+    const kernels::Strides dense = kernels::strides_of(whole, whole.dims());
+    const kernels::Strides repeated = kernels::strides_of(part, whole.dims());
+    const auto layout = kernels::MapLayout::of(whole, std::array{dense, dense, repeated});
+    harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+      S* x = a.input(n, uniform(1));
+      return kernels::map_values(functions::Sum{-1.0F}, layout, x, x,
+                                 a.input(part.elements(), uniform(2)));
+    });
+    harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::map_multiple(kernels::MapLayout::of(whole, std::array{dense, repeated}),
+                                   a.output(n), a.input(part.elements(), uniform(2)), 0.5F);
+    });
+    harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::map_gradients(
+          functions::Product{},
+          kernels::MapLayout::of(whole, std::array{dense, dense, dense, repeated}),
+          {n % 2 == 0 ? nullptr : a.output(n), a.output(n)}, a.input(n, uniform(1)),
+          a.input(n, uniform(2)), a.input(part.elements(), uniform(3)));
+    });
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA Transpose", T, float, BFloat16, Float16) {
+  Harness harness;
+  for (const Shape& s :
+       {Shape{0, 2, 1, 3}, Shape{1, 70, 1, 33}, Shape{3, 5, 2, 64}, Shape{300, 2, 1, 3}}) {
+    harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::Transpose<S>{
+          a.output(s.elements()), a.input(s.elements(), uniform(1)), s[0], s[1], s[2], s[3]};
+    });
   }
 }
 
@@ -401,17 +430,19 @@ TEST_CASE("CUDA element-wise gradients pass an fp16 overflow on, as the CPU's do
   const Values dy = planted(uniform(1), 3, infinity);
   const Values x = planted(uniform(2), 3, -3.0F);  // where relu has no slope
   Harness harness;
-  const auto backward = [&]<Activation Kind>() {
+  const auto backward = [&]<class Function>() {
     harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
-      return kernels::ActivationBackward<S, Kind>{a.output(n), a.input(n, dy), a.input(n, x), n};
+      return kernels::map_gradients(Function{}, kernels::MapLayout::dense(n), {a.output(n)},
+                                    a.input(n, dy), a.input(n, x));
     });
   };
-  backward.template operator()<Activation::relu>();
-  backward.template operator()<Activation::silu>();
-  backward.template operator()<Activation::gelu>();
+  backward.template operator()<functions::Relu>();
+  backward.template operator()<functions::Silu>();
+  backward.template operator()<functions::Gelu>();
   harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
-    return kernels::SwiGluBackward<S>{a.output(n),   a.output(n),   a.input(n, dy),
-                                      a.input(n, x), a.input(n, x), n};
+    return kernels::map_gradients(functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                  {a.output(n), a.output(n)}, a.input(n, dy), a.input(n, x),
+                                  a.input(n, x));
   });
   harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
     return kernels::Rotary<S>{a.output(n), a.input(n, dy), a.floats(n, uniform(3)), 2, 2, 1, n / 2,

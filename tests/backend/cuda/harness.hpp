@@ -26,7 +26,7 @@ TYPE_TO_STRING(zeropar::Float16);
 namespace zeropar::kernel_test {
 
 namespace kernels = detail::kernels;
-using detail::Activation;
+namespace functions = detail::functions;
 using detail::to_size;
 using detail::cuda::check;
 using detail::cuda::Owned;

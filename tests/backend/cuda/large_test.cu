@@ -41,7 +41,10 @@ TEST_CASE("CUDA kernels reach past element 2^31") {
   check(cudaMemsetAsync(x, 0x40, to_size((count + columns) * bytes_of<BFloat16>), queue.stream()),
         "cudaMemsetAsync");  // 3 everywhere
   compute(queue, kernels::Add<BFloat16>{x, x, x, count});
-  compute(queue, kernels::ColumnAffine<BFloat16>{x, x, nullptr, bias, count / columns, columns});
+  compute(queue, kernels::map_values(
+                     functions::Sum{},
+                     kernels::MapLayout::matrix(count / columns, columns, {columns, columns, 0}), x,
+                     x, bias));
   for (const Index i : {Index{0}, boundary - 1, boundary, count - 1}) {
     BFloat16 value{};
     check(cudaMemcpyAsync(&value, x + i, sizeof value, cudaMemcpyDeviceToHost, queue.stream()),

@@ -4,13 +4,17 @@
 #include <doctest/doctest.h>
 
 #include "harness.hpp"
+#include "zeropar/backend/cpu/elementwise.hpp"
 #include "zeropar/backend/cpu/portable.hpp"
+#include "zeropar/backend/cpu/reduce.hpp"
+#include "zeropar/backend/cuda/elementwise.hpp"
 #include "zeropar/backend/cuda/portable.hpp"
-#include "zeropar/backend/portable/arithmetic.hpp"
+#include "zeropar/backend/cuda/reduce.hpp"
 #include "zeropar/backend/portable/cached_attention.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
 #include "zeropar/backend/portable/rows.hpp"
+#include "zeropar/backend/portable/softmax.hpp"
 
 namespace zeropar::kernel_test::portable_test {
 
@@ -47,7 +51,7 @@ TEST_CASE_TEMPLATE("CUDA layer norm agrees with the CPU in packs and in single e
 TEST_CASE_TEMPLATE("CUDA adapters' kernels agree with the CPU", T, float, BFloat16, Float16) {
   Harness harness;
   harness.compare<T>(Match::exact, []<class S>(Arrays<S, T>& a) {
-    return kernels::Scale<S>{{}, a.output(700), a.input(700, uniform(1)), 700, 0.3F};
+    return kernels::Scale<S>{a.output(700), a.input(700, uniform(1)), 700, 0.3F};
   });
   const kernels::MoraShape shape{3, 4, 2, 12, 6, {2, 4, 2}};  // the second half of three segments
   for (const bool transposed : {false, true}) {
@@ -66,20 +70,44 @@ TEST_CASE_TEMPLATE("CUDA adapters' kernels agree with the CPU", T, float, BFloat
   }
 }
 
-TEST_CASE_TEMPLATE("CUDA sums over positions and over features, and their gradients", T, float,
+TEST_CASE_TEMPLATE("CUDA sums and maxima along rows and down columns", T, float, BFloat16,
+                   Float16) {
+  Harness harness;
+  for (const Index width : {0, 7, 8, 2104, 24'000}) {
+    for (const bool largest : {false, true}) {
+      const Values x = planted(uniform(1), 5, largest ? not_a_number : 1.0F);
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        return kernels::ReduceRows<S>{
+            {}, a.output(3), a.input(3 * width, uniform(1, 0, 1)), 3, width, largest, 0.5F};
+      });
+      if (width > 2104) continue;
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        return kernels::ReduceColumns<S>{
+            a.output(2 * width), a.input(2 * width * 37, x), 2, 37, width, largest, 0.5F};
+      });
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("CUDA softmax and its gradient, with the row kept or read again", T, float,
                    BFloat16) {
   Harness harness;
-  for (const Index inner : {1, 37}) {
-    for (const bool transposed : {false, true}) {
-      const Index sums = 3 * inner, terms = 11 * sums;
+  for (const Index width : {7, 2104, 24'000}) {
+    for (const bool logarithm : {false, true}) {
       harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
-        return kernels::SumAlong<S>{{},
-                                    a.output(transposed ? terms : sums),
-                                    a.input(transposed ? sums : terms, uniform(1)),
-                                    3,
-                                    11,
-                                    inner,
-                                    transposed};
+        const S* x = a.input(2 * width, planted(uniform(1), 3, -infinity));
+        return kernels::SoftmaxRows<S>{{},        x,       2,          width, a.output(2 * width),
+                                       logarithm, nullptr, a.output(2)};
+      });
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        return kernels::SoftmaxGradients<S>{{},
+                                            a.output(2 * width),
+                                            nullptr,
+                                            a.input(2 * width, uniform(1, 0, 1)),
+                                            a.input(2 * width, uniform(2, -1, 0)),
+                                            2,
+                                            width,
+                                            logarithm};
       });
     }
   }
@@ -98,9 +126,6 @@ TEST_CASE_TEMPLATE("CUDA attention over a cache agrees with the CPU", T, float, 
   harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
     return kernels::CachedScores<S>{
         {}, a.floats(64), a.input(24, uniform(1)), a.input(108, uniform(2)), shape(a), 0.5F};
-  });
-  harness.compare<T>(Match::close, [](Memory& a) {
-    return kernels::Softmax{{}, a.floats(64, planted(uniform(1), 3, -infinity)), 8, 8};
   });
   harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
     return kernels::MixCachedValues<S>{

@@ -28,7 +28,7 @@ class AttentionBlocks {
       floats_ += round_up(rows * columns, 16);
       return block;
     };
-    const Index keys = round_up(shape.sequence, tile_rows);
+    const Index keys = round_up(shape.keys(), tile_rows);
     const Index tall = round_up(shape.head_size, tile_rows);
     const Index wide = round_up(shape.head_size, tile_columns(isa));
     k_ = carve(keys, tall);
@@ -53,8 +53,8 @@ class AttentionBlocks {
   template <class T>
   void load_head(const T* k, const T* v, Index batch, Index kv_head) const {
     std::fill_n(k_.data, floats_, 0.0F);
-    copy_block(isa_, k_, kv_rows(k, batch, kv_head), shape_.sequence, shape_.head_size);
-    copy_block(isa_, v_, kv_rows(v, batch, kv_head), shape_.sequence, shape_.head_size);
+    copy_block(isa_, k_, kv_rows(k, batch, kv_head), shape_.keys(), shape_.head_size);
+    copy_block(isa_, v_, kv_rows(v, batch, kv_head), shape_.keys(), shape_.head_size);
   }
 
   template <class T>
@@ -115,23 +115,22 @@ class AttentionBlocks {
 
   template <class T>
   void store_key_gradients(T* dk, T* dv, Index batch, Index kv_head) const {
-    copy_block(isa_, kv_rows(dk, batch, kv_head), dk_, shape_.sequence, shape_.head_size);
-    copy_block(isa_, kv_rows(dv, batch, kv_head), dv_, shape_.sequence, shape_.head_size);
+    copy_block(isa_, kv_rows(dk, batch, kv_head), dk_, shape_.keys(), shape_.head_size);
+    copy_block(isa_, kv_rows(dv, batch, kv_head), dv_, shape_.keys(), shape_.head_size);
   }
 
  private:
   template <class T>
-  Rows<T> head_rows(T* x, Index batch, Index head, Index heads) const {
-    return Rows<T>{x, heads * shape_.head_size}.from(batch * shape_.sequence,
-                                                     head * shape_.head_size);
+  Rows<T> head_rows(T* x, Index batch, Index head, Index heads, Index length) const {
+    return Rows<T>{x, heads * shape_.head_size}.from(batch * length, head * shape_.head_size);
   }
   template <class T>
   Rows<T> q_rows(T* x, Index batch, Index head) const {
-    return head_rows(x, batch, head, shape_.heads);
+    return head_rows(x, batch, head, shape_.heads, shape_.sequence);
   }
   template <class T>
   Rows<T> kv_rows(T* x, Index batch, Index head) const {
-    return head_rows(x, batch, head, shape_.kv_heads);
+    return head_rows(x, batch, head, shape_.kv_heads, shape_.keys());
   }
 
   /// In a short last block the spare lanes compute on stale values and are never read.
@@ -152,7 +151,7 @@ class AttentionBlocks {
   /// The keys that any of the queries sees, from the start of a tile.
   Range keys_seen_by(const kernels::AttentionDocuments& documents, Index batch,
                      Range queries) const {
-    const Index end = shape_.causal ? queries.end : shape_.sequence;
+    const Index end = shape_.causal ? queries.end : shape_.keys();
     if (!documents.table) return {0, end};
     const Range keys{std::max<Index>(0, documents.keys_of(batch, queries.begin).begin),
                      std::min<Index>(end, documents.keys_of(batch, queries.end - 1).end)};

@@ -1,31 +1,15 @@
 #pragma once
 
+#include <algorithm>
+
 #include "zeropar/backend/cpu/workers.hpp"
 #include "zeropar/backend/kernels.hpp"
 
 namespace zeropar::detail::cpu {
 
-template <class T>
-void compute(Workers& workers, const kernels::Add<T>& k) {
-  workers.for_elements(k.count, [k](auto lanes) ZEROPAR_INLINE {
-    lanes.store(k.y, lanes.load(k.a) + lanes.load(k.b));
-  });
-}
-
-template <class T>
-void compute(Workers& workers, const kernels::Accumulate<T>& k) {
-  workers.for_elements(k.count, [k](auto lanes) ZEROPAR_INLINE {
-    lanes.store(k.total, lanes.load(k.total) + lanes.load(k.x));
-  });
-}
-
-template <class From, class To>
-void compute(Workers& workers, const kernels::Weigh<From, To>& k) {
-  if (k.changes_nothing()) return;
-  workers.for_elements(k.count, [k, factor = *k.factor](auto lanes) ZEROPAR_INLINE {
-    const auto part = lanes.load(k.x) * factor;
-    lanes.store(k.y, k.accumulate ? lanes.load(k.y) + part : part);
-  });
+template <kernels::Sweeps Kernel>
+void compute(Workers& workers, const Kernel& k) {
+  if (!kernels::is_idle(k)) workers.for_elements(k.count, k);
 }
 
 template <class T>
@@ -37,61 +21,51 @@ void compute(Workers& workers, const kernels::AddMany<T>& k) {
   });
 }
 
-template <class T, Activation Kind>
-void compute(Workers& workers, const kernels::ActivationForward<T, Kind>& k) {
-  workers.for_elements(k.count, [k](auto lanes) ZEROPAR_INLINE {
-    lanes.store(k.y, math::activate<Kind>(lanes.load(k.x)).value);
+/// Some columns of one row. Everything is copied first, so that the stores cannot alias it.
+template <class Set, kernels::Maps Kernel>
+ZEROPAR_INLINE inline void map_row(const Kernel& k, Index row, Range columns) {
+  using T = typename Kernel::Element;
+  Index starts[Kernel::inputs + 1];
+  k.layout.locate(row, starts);
+  T* out[Kernel::outputs];
+  const T* in[Kernel::inputs];
+  Vec<Set> fixed[Kernel::inputs];
+  repeat<Kernel::outputs>([&](auto i) ZEROPAR_INLINE {
+    out[i] = k.out[i] != nullptr ? k.out[i] + starts[0] : nullptr;
+  });
+  repeat<Kernel::inputs>([&](auto i) ZEROPAR_INLINE {
+    in[i] = k.in[i] != nullptr ? k.in[i] + starts[i + 1] : nullptr;
+    const bool repeats = in[i] != nullptr && k.layout.repeats[i + 1];
+    fixed[i] = repeats ? to_float(*std::exchange(in[i], nullptr)) : k.constants[i];
+  });
+  const auto function = k.function;
+  for_lanes(Set{}, columns, [&](auto lanes) ZEROPAR_INLINE {
+    Vec<Set> x[Kernel::inputs], y[Kernel::outputs];
+    repeat<Kernel::inputs>([&](auto i) ZEROPAR_INLINE {
+      x[i] = fixed[i];
+      if (in[i] != nullptr) x[i] = lanes.load(in[i]);
+    });
+    Kernel::apply(function, y, x);
+    repeat<Kernel::outputs>([&](auto i) ZEROPAR_INLINE {
+      if (out[i] != nullptr) lanes.store(out[i], y[i]);
+    });
   });
 }
 
-template <class T, Activation Kind>
-void compute(Workers& workers, const kernels::ActivationBackward<T, Kind>& k) {
-  workers.for_elements(k.count, [k](auto lanes) ZEROPAR_INLINE {
-    lanes.store(k.dx, lanes.load(k.dy) * math::activate<Kind>(lanes.load(k.x)).slope);
-  });
-}
-
-template <class T>
-void compute(Workers& workers, const kernels::SwiGluForward<T>& all) {
-  for (Index row = 0; row < all.rows; ++row) {
-    workers.for_elements(all.count, [k = all.row(row)](auto lanes) ZEROPAR_INLINE {
-      lanes.store(k.y,
-                  math::activate<Activation::silu>(lanes.load(k.gate)).value * lanes.load(k.up));
-    });
-  }
-}
-
-template <class T>
-void compute(Workers& workers, const kernels::SwiGluBackward<T>& all) {
-  for (Index row = 0; row < all.rows; ++row) {
-    workers.for_elements(all.count, [k = all.row(row)](auto lanes) ZEROPAR_INLINE {
-      const auto silu = math::activate<Activation::silu>(lanes.load(k.gate));
-      const auto dy = lanes.load(k.dy);
-      const auto up = lanes.load(k.up);
-      lanes.store(k.dgate, dy * up * silu.slope);
-      lanes.store(k.dup, dy * silu.value);
-    });
-  }
-}
-
-template <class T>
-void compute(Workers& workers, const kernels::ColumnAffine<T>& k) {
-  if (k.columns == 1) {  // one factor for all: run along the rows
-    const float factor = k.factor != nullptr ? to_float(*k.factor) : 1.0F;
-    const float bias = k.bias != nullptr ? to_float(*k.bias) : 0.0F;
-    workers.for_elements(k.rows, [=](auto lanes) ZEROPAR_INLINE {
-      lanes.store(k.y, (lanes.load(k.x) * factor) + bias);
-    });
-    return;
-  }
-  workers.for_rows(k.rows, k.columns, [k](auto set, Index row) ZEROPAR_INLINE {
-    for_lanes(set, {0, k.columns}, [&](auto lanes) ZEROPAR_INLINE {
-      auto x = lanes.load(k.x + (row * k.columns));
-      if (k.factor != nullptr) x = x * lanes.load(k.factor);
-      if (k.bias != nullptr) x = x + lanes.load(k.bias);
-      lanes.store(k.y + (row * k.columns), x);
-    });
-  });
+/// A task takes several short rows, or a piece of a long one.
+template <kernels::Maps Kernel>
+void compute(Workers& workers, const Kernel& k) {
+  const Index columns = k.layout.columns;
+  if (columns == 0) return;
+  const Index pieces = ceil_div(columns, Workers::grain);
+  const auto work = [&]<class Set>(Set, Range range) ZEROPAR_INLINE {
+    for (Index unit = range.begin; unit < range.end; ++unit) {
+      const Index row = pieces == 1 ? unit : unit / pieces;
+      const Index first = (unit - (row * pieces)) * Workers::grain;
+      map_row<Set>(k, row, {first, std::min(columns, first + Workers::grain)});
+    }
+  };
+  workers.for_ranges(k.layout.rows * pieces, ceil_div(Workers::grain, columns), work);
 }
 
 }  // namespace zeropar::detail::cpu

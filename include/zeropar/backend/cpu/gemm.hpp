@@ -10,6 +10,14 @@ namespace zeropar::detail::cpu {
 
 template <class T, class Out>
 void compute(Workers& workers, const kernels::Gemm<T, Out>& k) {
+  if (k.batches != 1) {
+    for (Index i = 0; i < k.batches; ++i) {
+      compute(workers, kernels::Gemm<T, Out>{k.c + (i * k.m * k.n), k.a + (i * k.m * k.k),
+                                             k.b + (i * k.k * k.n), k.m, k.n, k.k, k.transpose_a,
+                                             k.transpose_b, k.accumulate});
+    }
+    return;
+  }
   if (k.m == 0 || k.n == 0) return;
   if (k.k == 0) {
     if (!k.accumulate) std::fill_n(k.c, k.m * k.n, Out{});

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "zeropar/backend/cpu/workers.hpp"
+#include "zeropar/backend/cpu/elementwise.hpp"
 #include "zeropar/backend/kernels.hpp"
 
 namespace zeropar::detail::cpu {
@@ -28,13 +28,16 @@ void compute(Workers& workers, const kernels::SummarizeLogits<T>& k) {
     const float max = largest.max();
     // A shard of nothing but -inf sums to zero, where subtracting its maximum would give a NaN.
     const float shift = std::max(max, std::numeric_limits<float>::lowest());
-    Vec<Set> sum;
+    const kernels::Smoothing smoothing = k.targets.smoothing;
+    Vec<Set> sum, all;
     for_lanes(set, {0, k.columns}, [&](auto lanes) ZEROPAR_INLINE {
       sum = sum + exponential(lanes.load(logits, minus_infinity) - shift);
+      if (smoothing.on_each != 0.0F) all = all + lanes.load(logits);
     });
     const Index label = k.targets.labels[row] - k.first_column;
     const bool is_here = label >= 0 && label < k.columns;
-    k.summaries[row] = {max, sum.sum(), is_here ? to_float(logits[label]) : 0.0F};
+    const float own = is_here ? smoothing.on_label * to_float(logits[label]) : 0.0F;
+    k.summaries[row] = {max, sum.sum(), own + (smoothing.on_each * all.sum())};
   });
 }
 
@@ -59,23 +62,13 @@ void compute(Workers& workers, const kernels::CrossEntropyBackward<T>& k) {
     const Index label = k.targets.labels[row] - k.first_column;
     const bool is_here = label >= 0 && label < k.columns;
     const float target = is_here ? to_float(logits[label]) : 0.0F;  // before it is overwritten
+    const kernels::Smoothing smoothing = k.targets.smoothing;
+    const float pull = smoothing.pull(log_sum_exp) * scale, floor = smoothing.on_each * scale;
     for_lanes(set, {0, k.columns}, [&](auto lanes) ZEROPAR_INLINE {
-      lanes.store(dlogits, exponential(lanes.load(logits) - log_sum_exp) * scale);
+      lanes.store(dlogits, (exponential(lanes.load(logits) - log_sum_exp) * pull) - floor);
     });
-    if (is_here) dlogits[label] = from_float<T>(std::expm1(target - log_sum_exp) * scale);
+    if (is_here) dlogits[label] = from_float<T>(smoothing.at_label(target, log_sum_exp) * scale);
   });
-}
-
-template <class T>
-void compute(Workers& workers, const kernels::SquaredDistanceBackward<T>& k) {
-  workers.for_elements(k.count, [k, scale = k.factor * *k.seed](auto lanes) ZEROPAR_INLINE {
-    lanes.store(k.dx, (lanes.load(k.x) - lanes.load(k.target)) * scale);
-  });
-}
-
-template <class T>
-void compute(Workers& /*workers*/, const kernels::TotalBackward<T>& k) {
-  std::fill_n(k.dx, k.count, from_float<T>(*k.seed));
 }
 
 }  // namespace zeropar::detail::cpu

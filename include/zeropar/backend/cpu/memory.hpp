@@ -4,7 +4,8 @@
 #include <cstddef>
 #include <cstring>
 
-#include "zeropar/backend/cpu/workers.hpp"
+#include "zeropar/backend/cpu/blocks.hpp"
+#include "zeropar/backend/cpu/elementwise.hpp"
 #include "zeropar/backend/kernels.hpp"
 
 namespace zeropar::detail::cpu {
@@ -34,10 +35,14 @@ inline void compute(Workers& /*workers*/, const kernels::Fill& k) {
   std::fill_n(k.data, k.count, k.value);
 }
 
-template <class From, class To>
-void compute(Workers& workers, const kernels::Convert<From, To>& k) {
-  workers.for_elements(k.count,
-                       [k](auto lanes) ZEROPAR_INLINE { lanes.store(k.to, lanes.load(k.from)); });
+template <class T>
+void compute(Workers& workers, const kernels::Transpose<T>& k) {
+  constexpr Index side = 64;
+  workers.parallel_for(k.tiles(side), 0, [&](Index number, float*) {
+    const auto tile = k.tile(number, side);
+    transpose_block(workers.isa(), Rows<T>{tile.to, tile.to_pitch},
+                    Rows<const T>{tile.from, tile.from_pitch}, tile.rows, tile.columns);
+  });
 }
 
 inline void compute(Workers& workers, const kernels::Initialize& k) {

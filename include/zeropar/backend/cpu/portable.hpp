@@ -24,6 +24,11 @@ struct AcrossRow {
 
   ZEROPAR_INLINE static bool leads() { return true; }
 
+  template <class T>
+  ZEROPAR_INLINE static const T* keep(int /*slot*/, const T* row) {
+    return row;
+  }
+
   template <class Body>
   ZEROPAR_INLINE void each(const Body& body) const {
     for_lanes(Set{}, {0, columns}, body);

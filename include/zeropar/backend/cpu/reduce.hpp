@@ -96,6 +96,30 @@ void compute(Workers& workers, const kernels::ColumnSum<T>& k) {
   sums.finish(k.sums, k.accumulate);
 }
 
+/// A task walks down a strip of columns, whose results so far stay in the cache.
+template <class T>
+void compute(Workers& workers, const kernels::ReduceColumns<T>& all) {
+  constexpr Index strip = 2048;
+  const Index strips = ceil_div(all.inner, strip);
+  workers.parallel_for(all.outer * strips, strip, [&](Index task, float* so_far) {
+    vectorized(workers.isa(), [&](auto set) ZEROPAR_INLINE {
+      const kernels::ReduceColumns<T> k = all;
+      const Index outer = task / strips, first = task % strips * strip;
+      const Range columns{0, std::min(strip, k.inner - first)};
+      std::fill_n(so_far, columns.end, k.neutral());
+      for (Index row = outer * k.extent; row < (outer + 1) * k.extent; ++row) {
+        for_lanes(set, columns, [&](auto lanes) ZEROPAR_INLINE {
+          lanes.store(so_far,
+                      k.join(lanes.load(so_far), lanes.load(k.x + (row * k.inner) + first)));
+        });
+      }
+      for_lanes(set, columns, [&](auto lanes) ZEROPAR_INLINE {
+        lanes.store(k.y + (outer * k.inner) + first, lanes.load(so_far) * k.scale);
+      });
+    });
+  });
+}
+
 template <class T>
 void compute(Workers& workers, const kernels::Total<T>& k) {
   *k.total += sum_of(workers, k.count, [k](auto lanes) ZEROPAR_INLINE { return lanes.load(k.x); });

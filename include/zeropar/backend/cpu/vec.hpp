@@ -48,8 +48,20 @@ struct Vec {
   ZEROPAR_INLINE friend Vec larger_magnitude(const Vec& a, const Vec& b) {
     return Vec(reinterpret_cast<Words>(a.v) > reinterpret_cast<Words>(b.v) ? a.v : b.v);
   }
-  ZEROPAR_INLINE friend Vec unless_nonpositive(const Vec& test, const Vec& value) {
-    return Vec(test.v <= Floats{} ? Floats{} : value.v);
+  // A comparison gives 1 or 0 in each lane.
+  ZEROPAR_INLINE friend Vec operator<(const Vec& a, const Vec& b) {
+    return Vec(a.v < b.v ? Vec(1.0F).v : Floats{});
+  }
+  ZEROPAR_INLINE friend Vec operator<=(const Vec& a, const Vec& b) {
+    return Vec(a.v <= b.v ? Vec(1.0F).v : Floats{});
+  }
+  ZEROPAR_INLINE friend Vec operator>(const Vec& a, const Vec& b) { return b < a; }
+  ZEROPAR_INLINE friend Vec operator>=(const Vec& a, const Vec& b) { return b <= a; }
+  ZEROPAR_INLINE friend Vec equal(const Vec& a, const Vec& b) {
+    return Vec(a.v == b.v ? Vec(1.0F).v : Floats{});
+  }
+  ZEROPAR_INLINE friend Vec where(const Vec& condition, const Vec& a, const Vec& b) {
+    return Vec(condition.v == Floats{} ? b.v : a.v);
   }
   ZEROPAR_INLINE friend Vec square_root(const Vec& x) {
     Vec root = x;
@@ -74,6 +86,26 @@ struct Vec {
     series = multiply_add(series, r, 1.0F);
     const Vec power(reinterpret_cast<Floats>(reinterpret_cast<Words>(biased.v) << 23));
     return Vec(x.v < Vec(-87.0F).v ? Floats{} : series.v * power.v);
+  }
+
+  /// With x = m 2^n and m near 1, log m is the series of 2 atanh((m - 1) / (m + 1)).
+  ZEROPAR_INLINE friend Vec logarithm(const Vec& x) {
+    const Vec subnormal = x < 0x1p-126F;
+    const Vec normal = where(subnormal, x * 0x1p23F, x);
+    constexpr std::uint32_t half_root_two = 0x3f3504f3U;
+    const Words shifted = reinterpret_cast<Words>(normal.v) + (0x3f800000U - half_root_two);
+    const Vec m(reinterpret_cast<Floats>((shifted & 0x7fffffU) + half_root_two));
+    const Vec biased(reinterpret_cast<Floats>((shifted >> 23) | 0x4b000000U));
+    const Vec n = biased - (0x1p23F + 127.0F) - (subnormal * 23.0F);
+    const Vec s = (m - 1.0F) / (m + 1.0F);
+    const Vec square = s * s;
+    Vec series = multiply_add(square, 2.0F / 9, 2.0F / 7);
+    series = multiply_add(series, square, 2.0F / 5);
+    series = multiply_add(series, square, 2.0F / 3);
+    series = multiply_add(series, square, 2.0F);
+    const Vec finite = multiply_add(n, 0.693147181F, series * s);
+    return where(x > 0.0F, where(x < -minus_infinity, finite, x),
+                 where(equal(x, 0.0F), minus_infinity, std::numeric_limits<float>::quiet_NaN()));
   }
 
   ZEROPAR_INLINE float sum() const {

@@ -40,7 +40,8 @@ void choose_path(Queue& queue, const Kernel& k, const Geometry& g, const Arrays*
 template <class T, class Kernel, class... Arrays>
 void dispatch(Queue& queue, const Kernel& k, const Geometry& g, const Arrays*... arrays) {
   if (k.dropout.noise.threshold == 0) return choose_path<T, false>(queue, k, g, arrays...);
-  const Index end = std::max(k.dropout.first_query, k.dropout.first_key) + k.shape.sequence;
+  const Index end = std::max(k.dropout.first_query, k.dropout.first_key) +
+                    std::max(k.shape.sequence, k.shape.keys());
   require(end <= INT_MAX, "attention: dropout over ", end, " positions exceeds the CUDA limit of ",
           INT_MAX);
   choose_path<T, true>(queue, k, g, arrays...);

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <concepts>
 
+#include "zeropar/backend/cuda/elementwise.hpp"
 #include "zeropar/backend/cuda/reduce.hpp"
 
 namespace zeropar::detail::cuda {
@@ -37,7 +38,8 @@ __global__ void __launch_bounds__(most_row_threads)
   rows_of_block().until(k.targets.rows, [&](Index row) {
     const T* logits = k.logits + (row * k.columns);
     float largest = -INFINITY;
-    float sum = 0.0F;
+    float sum = 0.0F, all = 0.0F;
+    const kernels::Smoothing smoothing = k.targets.smoothing;
     const auto raise_largest = [&](float raised) {
       sum *= __expf(softmax_shift(largest) - softmax_shift(raised));
       largest = raised;
@@ -47,13 +49,16 @@ __global__ void __launch_bounds__(most_row_threads)
       const auto values = lanes.load(logits);
       raise_largest(fmaxf(largest, values.max()));
       sum += exponential(values - softmax_shift(largest)).sum();
+      all += values.sum();
     });
     raise_largest(max_across(largest));
     sum = sum_across(sum);
+    all = smoothing.on_each != 0.0F ? smoothing.on_each * sum_across(all) : 0.0F;
     if (threadIdx.x != 0) return;
     const Index label = k.targets.labels[row] - k.first_column;
     const bool is_here = label >= 0 && label < k.columns;
-    k.summaries[row] = {largest, sum, is_here ? load_one(logits + label) : 0.0F};
+    k.summaries[row] = {largest, sum,
+                        is_here ? all + (smoothing.on_label * load_one(logits + label)) : all};
   });
 }
 
@@ -99,11 +104,13 @@ __global__ void __launch_bounds__(most_row_threads)
     const bool corrects = threadIdx.x == 0 && label >= 0 && label < k.columns;
     const float target = corrects ? load_one(logits + label) : 0.0F;
     __syncthreads();
+    const kernels::Smoothing smoothing = k.targets.smoothing;
+    const float pull = smoothing.pull(log_sum_exp) * scale, floor = smoothing.on_each * scale;
     sweep.for_each(Turns::in_block(), [&](auto lanes) {
-      lanes.store(dlogits, exponential(lanes.load(logits) - log_sum_exp) * scale);
+      lanes.store(dlogits, (exponential(lanes.load(logits) - log_sum_exp) * pull) - floor);
     });
     __syncthreads();
-    if (corrects) Lanes<1>{label}.store(dlogits, expm1f(target - log_sum_exp) * scale);
+    if (corrects) Lanes<1>{label}.store(dlogits, smoothing.at_label(target, log_sum_exp) * scale);
   });
 }
 
@@ -111,30 +118,6 @@ template <class T>
 void compute(Queue& queue, const kernels::CrossEntropyBackward<T>& k) {
   queue.launch(cross_entropy_backward_kernel<T>,
                block_per_row(k.targets.rows, k.columns / pack_width<T>), k);
-}
-
-template <class T>
-__global__ void squared_distance_backward_kernel(kernels::SquaredDistanceBackward<T> k,
-                                                 SweepOf<float> sweep) {
-  const float scale = k.factor * *k.seed;
-  sweep.for_each(
-      [&](auto lanes) { lanes.store(k.dx, (lanes.load(k.x) - lanes.load(k.target)) * scale); });
-}
-
-template <class T>
-void compute(Queue& queue, const kernels::SquaredDistanceBackward<T>& k) {
-  launch_sweep(queue, squared_distance_backward_kernel<T>, k, k.count, k.dx, k.x, k.target);
-}
-
-template <class T>
-__global__ void total_backward_kernel(kernels::TotalBackward<T> k, SweepOf<T> sweep) {
-  const float seed = *k.seed;
-  sweep.for_each([&](auto lanes) { lanes.store(k.dx, seed); });
-}
-
-template <class T>
-void compute(Queue& queue, const kernels::TotalBackward<T>& k) {
-  launch_sweep(queue, total_backward_kernel<T>, k, k.count, k.dx);
 }
 
 }  // namespace zeropar::detail::cuda

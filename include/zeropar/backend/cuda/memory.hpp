@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "zeropar/backend/cuda/columns.hpp"
+#include "zeropar/backend/cuda/elementwise.hpp"
 #include "zeropar/backend/kernels.hpp"
 
 namespace zeropar::detail::cuda {
@@ -63,17 +63,29 @@ void compute(Queue& queue, const Fill& k) {
   launch_sweep(queue, fill_kernel<Fill>, k, k.count, k.data);
 }
 
-template <class From, class To>
-using ConvertSweep = SweepOf<std::conditional_t<(sizeof(From) > sizeof(To)), From, To>>;
-
-template <class From, class To>
-__global__ void convert_kernel(kernels::Convert<From, To> k, ConvertSweep<From, To> sweep) {
-  sweep.for_each([&](auto lanes) { lanes.store(k.to, lanes.load(k.from)); });
+/// A tile passes through shared memory, so that both its loads and its stores run along rows.
+template <class T>
+__global__ void transpose_kernel(kernels::Transpose<T> k, Index tiles) {
+  constexpr int side = warp_threads;
+  __shared__ T held[side][side + (4 / sizeof(T))];  // the spare word moves each row to other banks
+  const unsigned lane = threadIdx.x;
+  Turns{blockIdx.x, gridDim.x}.until(tiles, [&](Index number) {
+    const auto tile = k.tile(number, side);
+    for (unsigned row = threadIdx.y; row < tile.rows && lane < tile.columns; row += blockDim.y)
+      held[row][lane] = tile.from[(row * tile.from_pitch) + lane];
+    __syncthreads();
+    for (unsigned row = threadIdx.y; row < tile.columns && lane < tile.rows; row += blockDim.y)
+      tile.to[(row * tile.to_pitch) + lane] = held[lane][row];
+    __syncthreads();
+  });
 }
 
-template <class From, class To>
-void compute(Queue& queue, const kernels::Convert<From, To>& k) {
-  launch_sweep(queue, convert_kernel<From, To>, k, k.count, k.to, k.from);
+template <class T>
+void compute(Queue& queue, const kernels::Transpose<T>& k) {
+  const Index tiles = k.tiles(warp_threads);
+  const dim3 grid = sweep_shape(queue, tiles * sweep_threads).grid;
+  queue.launch(transpose_kernel<T>, {grid, extents(warp_threads, sweep_threads / warp_threads)}, k,
+               tiles);
 }
 
 /// Bound by the generator's arithmetic, so packs would gain nothing.

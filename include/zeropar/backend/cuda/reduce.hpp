@@ -232,4 +232,41 @@ void compute(Queue& queue, const kernels::ColumnSum<T>& k) {
   }
 }
 
+inline constexpr int reduction_bands = 16;
+
+/// A block takes a warp's width of packs, and each of its warps takes a share of the extent.
+template <class T, int Width>
+__global__ void __launch_bounds__(warp_threads* reduction_bands)
+    reduce_columns_kernel(kernels::ReduceColumns<T> k) {
+  __shared__ Pack<float, Width> bands[reduction_bands][warp_threads];
+  const Lanes<Width> lanes{own_column<Width>()};
+  const bool inside = lanes.first < k.inner;
+  Turns{blockIdx.y, gridDim.y}.until(k.outer, [&](Index outer) {
+    Vec<Width> result(k.neutral());
+    Turns{threadIdx.y, reduction_bands}.until<2>(inside ? k.extent : 0, [&](Index row) {
+      result = k.join(result, lanes.load(k.x + (((outer * k.extent) + row) * k.inner)));
+    });
+    bands[threadIdx.y][threadIdx.x] = narrow<float>(result);
+    __syncthreads();
+    if (threadIdx.y == 0 && inside) {
+#pragma unroll 1
+      for (int band = 1; band < reduction_bands; ++band)
+        result = k.join(result, widen(bands[band][threadIdx.x]));
+      lanes.store(k.y + (outer * k.inner), result * k.scale);
+    }
+    __syncthreads();
+  });
+}
+
+template <class T>
+void compute(Queue& queue, const kernels::ReduceColumns<T>& k) {
+  const auto launch = [&]<int Width>(std::integral_constant<int, Width>) {
+    const dim3 grid =
+        extents(ceil_div(k.inner / Width, warp_threads), std::min<Index>(k.outer, 65535));
+    queue.launch(reduce_columns_kernel<T, Width>, {grid, extents(warp_threads, reduction_bands)},
+                 k);
+  };
+  with_row_width<pack_width<T>>(launch, k.inner, k.y, k.x);
+}
+
 }  // namespace zeropar::detail::cuda

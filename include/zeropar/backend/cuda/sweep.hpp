@@ -66,6 +66,11 @@ class Sweep {
     if (array != nullptr && (phase(array) + head_) % Width != 0) packs_ = 0;
   }
 
+  /// For rows that lie this many elements apart.
+  void include_pitch(Index pitch) {
+    if (pitch % Width != 0) packs_ = 0;
+  }
+
   /// The most threads that would all have work.
   Index parallelism() const { return std::max(packs_, count_ - (packs_ * Width)); }
 

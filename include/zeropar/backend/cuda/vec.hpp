@@ -75,8 +75,25 @@ struct Vec {
   friend ZEROPAR_DEVICE Vec square_root(const Vec& a) {
     return map([](float x) { return sqrtf(x); }, a);
   }
-  friend ZEROPAR_DEVICE Vec unless_nonpositive(const Vec& test, const Vec& value) {
-    return map([](float t, float v) { return t <= 0.0F ? 0.0F : v; }, test, value);
+  friend ZEROPAR_DEVICE Vec logarithm(const Vec& a) {
+    return map([](float x) { return logf(x); }, a);
+  }
+  friend ZEROPAR_DEVICE Vec maximum(const Vec& a, const Vec& b) { return where(a > b, a, b); }
+
+  // A comparison gives 1 or 0 in each lane.
+  friend ZEROPAR_DEVICE Vec operator<(const Vec& a, const Vec& b) {
+    return map([](float x, float y) { return x < y ? 1.0F : 0.0F; }, a, b);
+  }
+  friend ZEROPAR_DEVICE Vec operator<=(const Vec& a, const Vec& b) {
+    return map([](float x, float y) { return x <= y ? 1.0F : 0.0F; }, a, b);
+  }
+  friend ZEROPAR_DEVICE Vec operator>(const Vec& a, const Vec& b) { return b < a; }
+  friend ZEROPAR_DEVICE Vec operator>=(const Vec& a, const Vec& b) { return b <= a; }
+  friend ZEROPAR_DEVICE Vec equal(const Vec& a, const Vec& b) {
+    return map([](float x, float y) { return x == y ? 1.0F : 0.0F; }, a, b);
+  }
+  friend ZEROPAR_DEVICE Vec where(const Vec& condition, const Vec& a, const Vec& b) {
+    return map([](float c, float x, float y) { return c == 0.0F ? y : x; }, condition, a, b);
   }
 
   // The hardware's approximations, a few units in the last place off. With the exact forms, a

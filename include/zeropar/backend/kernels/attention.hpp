@@ -1,5 +1,6 @@
 #pragma once
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/backend/documents.hpp"
 #include "zeropar/backend/noise.hpp"
 #include "zeropar/core/shape.hpp"
@@ -12,6 +13,17 @@ struct AttentionShape {
   Index batch, sequence, heads, kv_heads, head_size;
   float scale;  // of the scores
   bool causal;
+  Index other_sequence = 0;  // of k and v, if it is not that of q. Such attention is not causal.
+
+  Index keys() const { return other_sequence > 0 ? other_sequence : sequence; }
+
+  /// A causal mask halves it. Documents would lower it further, by how much only the data can say.
+  template <class T>
+  KernelCost cost(int products, int arrays) const {
+    return {times(batch, (sequence * heads) + (keys() * kv_heads), head_size, sizeof(T), arrays),
+            times(causal ? 1 : 2, products, batch, heads, sequence, keys(), head_size),
+            sizeof(T) == 2 ? Arithmetic::attention16 : Arithmetic::attention32};
+  }
 };
 
 /// Dropout of the attention weights, after the softmax. The three offsets say where the arrays lie
@@ -32,6 +44,8 @@ struct AttentionForward {
   AttentionShape shape;
   AttentionDropout dropout{};
   AttentionDocuments documents{};
+
+  KernelCost cost() const { return shape.cost<T>(2, 2); }
 };
 
 /// `out` and `log_sum_exp` may be those of an attention over more keys than `k` holds; the outputs
@@ -50,6 +64,8 @@ struct AttentionBackward {
   AttentionShape shape;
   AttentionDropout dropout{};
   AttentionDocuments documents{};
+
+  KernelCost cost() const { return shape.cost<T>(5, 4); }
 };
 
 /// Joins the attention of the same queries over two sets of keys. `out` is updated in place;
@@ -62,6 +78,8 @@ struct MergeAttention {
   const T* part;
   const float* part_log_sum_exp;
   Index batch, sequence, heads, head_size;
+
+  KernelCost cost() const { return passes<float>(batch * sequence * heads * head_size, 3); }
 };
 
 }  // namespace zeropar::detail::kernels

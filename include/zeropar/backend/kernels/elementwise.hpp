@@ -4,7 +4,9 @@
 
 #include <cstdint>
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/backend/documents.hpp"
+#include "zeropar/backend/kernels/sweeps.hpp"
 #include "zeropar/backend/math.hpp"
 #include "zeropar/backend/noise.hpp"
 #include "zeropar/core/host_tensor.hpp"
@@ -18,6 +20,13 @@ struct Add {
   const T* a;
   const T* b;
   Index count;
+
+  auto arrays() const { return std::tuple(y, a, b); }
+  ZEROPAR_MATH void operator()(const auto& lanes) const {
+    lanes.store(y, lanes.load(a) + lanes.load(b));
+  }
+
+  KernelCost cost() const { return passes<T>(count, 3); }
 };
 
 inline constexpr int max_summands = 64;
@@ -29,62 +38,22 @@ struct AddMany {
   const T* x[max_summands];
   int summands;
   Index count;
+
+  KernelCost cost() const { return passes<T>(count, summands + 1); }
 };
 
-template <Real T, Activation Kind>
-struct ActivationForward {
+/// y = x * factor
+template <Real T>
+struct Scale {
   T* y;
   const T* x;
   Index count;
-};
+  float factor;
 
-template <Real T, Activation Kind>
-struct ActivationBackward {
-  T* dx;
-  const T* dy;
-  const T* x;
-  Index count;
-};
+  auto arrays() const { return std::tuple(y, x); }
+  ZEROPAR_MATH void operator()(const auto& lanes) const { lanes.store(y, lanes.load(x) * factor); }
 
-/// y[rows, count] = silu(gate) * up. The rows of `gate` and `up`, and of their gradients, lie
-/// `pitch` elements apart.
-template <Real T>
-struct SwiGluForward {
-  T* y;
-  const T* gate;
-  const T* up;
-  Index count;
-  Index rows = 1, pitch = 0;
-
-  ZEROPAR_HOST_DEVICE SwiGluForward row(Index r) const {
-    return {y + (r * count), gate + (r * pitch), up + (r * pitch), count};
-  }
-};
-
-template <Real T>
-struct SwiGluBackward {
-  T* dgate;
-  T* dup;
-  const T* dy;
-  const T* gate;
-  const T* up;
-  Index count;
-  Index rows = 1, pitch = 0;
-
-  ZEROPAR_HOST_DEVICE SwiGluBackward row(Index r) const {
-    const Index at = r * pitch;
-    return {dgate + at, dup + at, dy + (r * count), gate + at, up + at, count};
-  }
-};
-
-/// y[rows, columns] = x * factor[columns] + bias[columns]. Either vector may be null.
-template <Real T>
-struct ColumnAffine {
-  T* y;
-  const T* x;
-  const T* factor;
-  const T* bias;
-  Index rows, columns;
+  KernelCost cost() const { return passes<T>(count, 2); }
 };
 
 /// Turns each pair (j, j + head_size / 2) of x[rows, heads, head_size] by the angle of position
@@ -104,6 +73,8 @@ struct Rotary {
   ZEROPAR_HOST_DEVICE Index position_of(Index row) const {
     return documents.position_in_document(row / sequence, positions.global(row % sequence));
   }
+
+  KernelCost cost() const { return passes<T>(rows * heads * head_size, 2); }
 };
 
 /// total += x
@@ -112,6 +83,13 @@ struct Accumulate {
   float* total;
   const T* x;
   Index count;
+
+  auto arrays() const { return std::tuple(total, x); }
+  ZEROPAR_MATH void operator()(const auto& lanes) const {
+    lanes.store(total, lanes.load(total) + lanes.load(x));
+  }
+
+  KernelCost cost() const { return {times(count, sizeof(T) + (2 * sizeof(float)))}; }
 };
 
 /// y = *factor * x, or += with `accumulate`. It may run in place, and then a factor of 1 costs
@@ -127,6 +105,17 @@ struct Weigh {
   ZEROPAR_HOST_DEVICE bool changes_nothing() const {
     return *factor == 1.0F && !accumulate && static_cast<const void*>(y) == x;
   }
+
+  auto arrays() const { return std::tuple(y, x); }
+  ZEROPAR_MATH void operator()(const auto& lanes) const {
+    auto part = lanes.load(x) * *factor;
+    if (accumulate) part = lanes.load(y) + part;
+    lanes.store(y, part);
+  }
+
+  KernelCost cost() const {
+    return {times(count, sizeof(From) + (sizeof(To) * (accumulate ? 2 : 1)))};
+  }
 };
 
 /// y[samples, sequence, inner] = x * noise.scale where the mask keeps an element, and else 0. The
@@ -139,6 +128,8 @@ struct Dropout {
   PositionMap positions;
   ShardMap map;
   Noise noise;
+
+  KernelCost cost() const { return passes<T>(samples * sequence * inner, 2, 1); }
 };
 
 /// ids[rows, sequence] = the position of each column in the whole sequence, or in its document.
@@ -151,6 +142,8 @@ struct CountPositions {
   ZEROPAR_HOST_DEVICE Token id(Index row, Index column) const {
     return static_cast<Token>(documents.position_in_document(row, positions.global(column)));
   }
+
+  KernelCost cost() const { return passes<Token>(rows * sequence, 1); }
 };
 
 /// spans[rows, sequence] = the document of each token. One ends with each `end_of_document`, where
@@ -180,6 +173,8 @@ struct FindDocuments {
       of_row[at].end = around.end;
     }
   }
+
+  KernelCost cost() const { return {times(rows, sequence, sizeof(Token) + sizeof(Span))}; }
 };
 
 }  // namespace zeropar::detail::kernels

@@ -2,6 +2,7 @@
 
 // The table holds rows [first_row, first_row + rows) of the vocabulary.
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/core/host_tensor.hpp"
 #include "zeropar/core/shape.hpp"
 
@@ -14,6 +15,8 @@ struct EmbeddingForward {
   const T* table;
   const Token* ids;
   Index tokens, columns, first_row, rows;
+
+  KernelCost cost() const { return passes<T>(tokens * columns, 2); }
 };
 
 /// dtable[id] += dy[token], always accumulating.
@@ -23,6 +26,8 @@ struct EmbeddingBackward {
   const T* dy;
   const Token* ids;
   Index tokens, columns, first_row, rows;
+
+  KernelCost cost() const { return {times(tokens, columns, sizeof(T) + (2 * sizeof(float)))}; }
 };
 
 }  // namespace zeropar::detail::kernels

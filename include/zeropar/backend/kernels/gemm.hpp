@@ -1,5 +1,6 @@
 #pragma once
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/core/shape.hpp"
 
 namespace zeropar::detail::kernels {
@@ -15,6 +16,14 @@ struct Gemm {
   bool transpose_a = false;
   bool transpose_b = false;
   bool accumulate = false;
+  Index batches = 1;  // so many products, whose matrices follow each other
+
+  KernelCost cost() const {
+    return {
+        times(batches, m + n, k, sizeof(T)) + times(batches, m, n, sizeof(Out), accumulate ? 2 : 1),
+        times(2, batches, m, n, k),
+        sizeof(T) == 2 ? Arithmetic::products16 : Arithmetic::products32};
+  }
 };
 
 }  // namespace zeropar::detail::kernels

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/core/shape.hpp"
 
 namespace zeropar::detail::kernels {
@@ -16,6 +17,8 @@ struct RmsNormForward {
   float epsilon;
   const T* residual = nullptr;
   T* sum = nullptr;
+
+  KernelCost cost() const { return passes<T>(rows * columns, residual != nullptr ? 4 : 2); }
 };
 
 /// Either output may be null.
@@ -30,6 +33,8 @@ struct RmsNormBackward {
   Index rows, columns;
   bool accumulate_dx;
   bool accumulate_dweight;
+
+  KernelCost cost() const { return passes<T>(rows * columns, accumulate_dx ? 4 : 3); }
 };
 
 }  // namespace zeropar::detail::kernels

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/backend/math.hpp"
 #include "zeropar/backend/step_state.hpp"
 #include "zeropar/backend/update_rules.hpp"
@@ -16,6 +17,8 @@ struct NormPart {
   Index count;
   float order;
   const float* scale;
+
+  KernelCost cost() const { return passes<T>(count, 1); }
 };
 
 inline constexpr int max_rule_states = 4;
@@ -53,7 +56,7 @@ struct Update {
 
   /// `lanes` loads and stores one vector of each array, on either back end.
   template <class Lanes>
-  ZEROPAR_SHARED_MATH void apply(const Prepared& prepared, const Lanes& lanes) const {
+  ZEROPAR_MATH void apply(const Prepared& prepared, const Lanes& lanes) const {
     auto weight = lanes.load(arrays.master);
     decltype(weight) gradient;
     if (arrays.gradient != nullptr)
@@ -68,6 +71,10 @@ struct Update {
       for (int s = 0; s < Rule::states; ++s) lanes.store(arrays.states[s], state[s]);
     }
     if (rounded != nullptr) lanes.store(rounded, weight);
+  }
+
+  KernelCost cost() const {
+    return {times(arrays.count, (4 * (3 + (2 * Rule::states))) + (rounded != nullptr ? 2 : 0))};
   }
 };
 

@@ -96,7 +96,11 @@ class Stream {
 
   template <class Kernel>
   void run(const Kernel& kernel) {
-    add(Kind::kernel, cost_of(kernel));
+    constexpr bool has_cost = requires { kernel.cost(); };
+    static_assert(has_cost,
+                  "zeropar: the planner cannot guess what this kernel costs; give it a member such "
+                  "as KernelCost cost() const { return {.bytes = 8.0 * count}; }");
+    if constexpr (has_cost) add(Kind::kernel, kernel.cost());
   }
 
   template <class Work>
@@ -127,7 +131,7 @@ class Stream {
  private:
   using Kind = Operation::Kind;
 
-  void add(Kind kind, const Cost& cost) { recording_.add({kind, track_, 0, nullptr, cost}); }
+  void add(Kind kind, const KernelCost& cost) { recording_.add({kind, track_, 0, nullptr, cost}); }
 
   Recording& recording_;
   Track track_;

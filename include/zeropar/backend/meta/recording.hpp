@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "zeropar/backend/meta/costs.hpp"
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/backend/spans.hpp"
 #include "zeropar/core/memory.hpp"
 
@@ -28,7 +28,7 @@ struct Operation {
   Track track;
   int event = 0;
   const char* phase = nullptr;
-  Cost cost{};
+  KernelCost cost{};
   Index live = 0, activations = 0, buffers = 0;  // bytes, as it is issued
 };
 

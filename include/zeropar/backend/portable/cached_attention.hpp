@@ -38,6 +38,8 @@ struct AppendToCache : PerItem {
     const Index row = (sample * shape.capacity) + shape.newest(sample);
     cache[(row * shape.width()) + (i % shape.width())] = x[i];
   }
+
+  KernelCost cost() const { return passes<T>(items(), 2); }
 };
 
 /// scores[samples, heads, longest], with -inf for what is not seen.
@@ -65,25 +67,8 @@ struct CachedScores : PerItem {
       dot += to_float(q[(head * shape.head_size) + d]) * to_float(key[d]);
     scores[i] = dot * scale;
   }
-};
 
-/// In place.
-struct Softmax : PerRow {
-  using Element = float;
-  float* x;
-  Index rows, columns;
-
-  std::uintptr_t addresses() const { return address_bits(x); }
-
-  template <class Across>
-  ZEROPAR_SHARED_MATH void operator()(Index row, const Across& across) const {
-    float* own = x + (row * columns);
-    const float top = across.max([&](auto lanes) ZEROPAR_INLINE { return lanes.load(own); });
-    const auto raised = [&](auto lanes)
-                            ZEROPAR_INLINE { return exponential(lanes.load(own) - top); };
-    const float inverse = 1.0F / across.sum(raised);
-    across.each([&](auto lanes) ZEROPAR_INLINE { lanes.store(own, raised(lanes) * inverse); });
-  }
+  KernelCost cost() const { return passes<T>(shape.samples * shape.longest * shape.width(), 1); }
 };
 
 /// out[samples, heads, head_size] = the values, weighted by weights[samples, heads, longest].
@@ -105,6 +90,8 @@ struct MixCachedValues : PerItem {
       sum += weights[(head * shape.longest) + at] * to_float(column[at * shape.width()]);
     out[i] = from_float<T>(sum);
   }
+
+  KernelCost cost() const { return passes<T>(shape.samples * shape.longest * shape.width(), 1); }
 };
 
 }  // namespace zeropar::detail::kernels

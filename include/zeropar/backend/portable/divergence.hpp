@@ -28,7 +28,7 @@ struct SummarizePairs : PerRow {
   std::uintptr_t addresses() const { return address_bits(student, teacher); }
 
   template <class Across>
-  ZEROPAR_SHARED_MATH void operator()(Index row, const Across& across) const {
+  ZEROPAR_MATH void operator()(Index row, const Across& across) const {
     const auto s = [&](auto lanes) ZEROPAR_INLINE {
       return lanes.load(student + (row * columns)) * inverse_temperature;
     };
@@ -47,6 +47,8 @@ struct SummarizePairs : PerRow {
     });
     if (across.leads()) summaries[row] = {s_max, s_sum, t_max, t_sum, gap};
   }
+
+  KernelCost cost() const { return passes<T>(rows * columns, 2, 3); }
 };
 
 struct PairTotals {
@@ -83,6 +85,8 @@ struct JoinPairs : PerItem {
     const float weight = targets.weight(row);
     losses[row] = weight == 0.0F ? 0.0F : weight * factor * divergence;
   }
+
+  KernelCost cost() const { return passes<PairSummary>(items(), shards); }
 };
 
 /// dstudent = (its softmax - the teacher's) * temperature * weight * *seed
@@ -101,7 +105,7 @@ struct DivergenceBackward : PerRow {
   std::uintptr_t addresses() const { return address_bits(dstudent, student, teacher); }
 
   template <class Across>
-  ZEROPAR_SHARED_MATH void operator()(Index row, const Across& across) const {
+  ZEROPAR_MATH void operator()(Index row, const Across& across) const {
     const Index start = row * columns;
     const float scale = targets.weight(row) * *seed / inverse_temperature;
     const PairTotals total = totals[row];
@@ -114,6 +118,8 @@ struct DivergenceBackward : PerRow {
       lanes.store(dstudent + start, slope * scale);
     });
   }
+
+  KernelCost cost() const { return passes<T>(rows * columns, 3, 2); }
 };
 
 }  // namespace zeropar::detail::kernels

@@ -20,6 +20,8 @@ struct ReplaceIds : PerItem {
   ZEROPAR_HOST_DEVICE void operator()(Index i) const {
     to[i] = tested[i] >= replaced.begin && tested[i] < replaced.end ? replacement : from[i];
   }
+
+  KernelCost cost() const { return passes<Token>(count, 3); }
 };
 
 /// Whole sequences, and the positions of them that a cp rank holds.
@@ -53,6 +55,8 @@ struct LabelLastTokens : PerItem {
           at.map.global(local) == last ? classes[sample] : ignored_label;
     }
   }
+
+  KernelCost cost() const { return passes<Token>(at.samples * at.held, 1); }
 };
 
 /// Pairs a sample's n-th negative id with its n-th frame. The three tables must have been cleared.
@@ -80,6 +84,8 @@ struct PairPlaceholders : PerItem {
       frame += placeholder ? 1 : 0;
     }
   }
+
+  KernelCost cost() const { return passes<Token>(at.samples * at.sequence, 2); }
 };
 
 }  // namespace zeropar::detail::kernels

@@ -20,7 +20,7 @@ struct LayerNormForward : PerRow {
   std::uintptr_t addresses() const { return address_bits(y, standard, x, weight, bias); }
 
   template <class Across>
-  ZEROPAR_SHARED_MATH void operator()(Index row, const Across& across) const {
+  ZEROPAR_MATH void operator()(Index row, const Across& across) const {
     const Index start = row * columns;
     const auto count = static_cast<float>(columns);
     const float mean =
@@ -37,6 +37,8 @@ struct LayerNormForward : PerRow {
       lanes.store(y + start, (value * lanes.load(weight)) + lanes.load(bias));
     });
   }
+
+  KernelCost cost() const { return passes<T>(rows * columns, 3); }
 };
 
 /// With g = dy * weight: dx = (g - mean(g) - standard * mean(g * standard)) / deviation.
@@ -54,7 +56,7 @@ struct LayerNormBackward : PerRow {
   std::uintptr_t addresses() const { return address_bits(dx, dy, standard, weight); }
 
   template <class Across>
-  ZEROPAR_SHARED_MATH void operator()(Index row, const Across& across) const {
+  ZEROPAR_MATH void operator()(Index row, const Across& across) const {
     const Index start = row * columns;
     const auto count = static_cast<float>(columns);
     const auto scaled = [&](auto lanes)
@@ -70,6 +72,8 @@ struct LayerNormBackward : PerRow {
       lanes.store(dx + start, value);
     });
   }
+
+  KernelCost cost() const { return passes<T>(rows * columns, accumulate ? 4 : 3); }
 };
 
 }  // namespace zeropar::detail::kernels

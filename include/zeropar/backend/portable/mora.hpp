@@ -50,6 +50,8 @@ struct MoraCompress : PerItem {
     const float partner = low ? -value(at + half) : value(at - half);
     return (value(at) * cosine[0]) + (partner * cosine[half] * direction);
   }
+
+  KernelCost cost() const { return passes<T>(shape.rows * (shape.held + shape.period()), 1); }
 };
 
 /// Adds the joined chunks, repeated or cut short, to y[rows, held]. Its transpose overwrites.
@@ -74,6 +76,8 @@ struct MoraExpand : PerItem {
     }
     to[i] = from_float<T>(sum);
   }
+
+  KernelCost cost() const { return passes<T>(shape.rows * ((2 * shape.held) + shape.period()), 1); }
 };
 
 }  // namespace zeropar::detail::kernels

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/backend/math.hpp"
 #include "zeropar/core/shape.hpp"
 
@@ -26,6 +27,8 @@ namespace detail::kernels {
 ///   each(body)            body(lanes) for all `columns`
 ///   sum(term), max(term)  of term(lanes) over them
 ///   leads()               true in the one thread that is to write the row's scalars
+///   keep(slot, array)     a row to read again, without going to a GPU's memory if it is short;
+///                         `kept_rows()` then gives the number of slots
 ///
 /// `lanes.load(row)` and `lanes.store(row, values)` move fp32 vectors. `Element` is the narrowest
 /// type that they meet, and `addresses()` is `address_bits` of their arrays.

@@ -96,6 +96,8 @@ struct ChooseExperts : PerItem {
     }
     return best;
   }
+
+  KernelCost cost() const { return passes<float>(items() * r.experts, 2, 1); }
 };
 
 /// Admits a sample's tokens to an expert in the order of their positions. It leaves `rows` counted
@@ -123,6 +125,8 @@ struct AdmitTokens : PerItem {
     }
     r.loads[item] = load;
   }
+
+  KernelCost cost() const { return passes<Choice>(items() * r.at.sequence * r.top_k, 1); }
 };
 
 /// Lays the loads end to end, expert by expert, each in `slots` rows or, if that is 0, in as many
@@ -173,6 +177,8 @@ struct PlaceTokens : PerItem {
     token_of[r.rows[own] - 1] = static_cast<RowNumber>(token + 1);
     weight_of[r.rows[own] - 1] = choice.weight;
   }
+
+  KernelCost cost() const { return passes<float>(items(), 4); }
 };
 
 /// terms[held tokens], whose sum over a whole sample is its balance loss.
@@ -182,6 +188,8 @@ struct BalanceTerms : PerItem {
 
   Index items() const { return r.held_tokens(); }
   ZEROPAR_HOST_DEVICE void operator()(Index token) const { terms[token] = r.balance_of(token); }
+
+  KernelCost cost() const { return passes<float>(items() * r.experts, 1); }
 };
 
 /// counts[held tokens]: how many of each one's choices found their expert full.
@@ -197,6 +205,8 @@ struct CountDropped : PerItem {
       if (wanted && r.rows[(token * r.top_k) + k] == 0) counts[token] += 1.0F;
     }
   }
+
+  KernelCost cost() const { return passes<float>(items() * r.top_k, 2); }
 };
 
 /// dlogits[held tokens, experts], from the gradient of the weights or of the balance loss; one of
@@ -224,6 +234,8 @@ struct GateBackward : PerItem {
       dz[choice.expert] += pull;
     }
   }
+
+  KernelCost cost() const { return passes<float>(items() * r.experts, 2); }
 };
 
 }  // namespace detail::kernels

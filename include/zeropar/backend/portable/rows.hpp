@@ -1,24 +1,10 @@
 #pragma once
 
-// Scaling, and picking rows by a table.
+// Picking rows by a table.
 
 #include "zeropar/backend/portable/portable.hpp"
 
 namespace zeropar::detail::kernels {
-
-/// y = x * factor. It may run in place.
-template <Real T>
-struct Scale : PerItem {
-  T* y;
-  const T* x;
-  Index count;
-  float factor;
-
-  Index items() const { return count; }
-  ZEROPAR_HOST_DEVICE void operator()(Index i) const {
-    y[i] = from_float<T>(to_float(x[i]) * factor);
-  }
-};
 
 /// A row counted from 1, so that a cleared table names none.
 using RowNumber = std::int32_t;
@@ -39,7 +25,7 @@ struct GatherRows : PerRow {
   std::uintptr_t addresses() const { return address_bits(y, x); }
 
   template <class Across>
-  ZEROPAR_SHARED_MATH void operator()(Index row, const Across& across) const {
+  ZEROPAR_MATH void operator()(Index row, const Across& across) const {
     across.each([&](auto lanes) ZEROPAR_INLINE {
       decltype(lanes.load(x)) sum;
       if (accumulate) sum = lanes.load(y + (row * columns));
@@ -51,6 +37,8 @@ struct GatherRows : PerRow {
       lanes.store(y + (row * columns), sum);
     });
   }
+
+  KernelCost cost() const { return passes<T>(rows * columns, terms + (accumulate ? 2 : 1)); }
 };
 
 /// The gradient of those weights: dots[row] = dy[row / terms] . x[sources[row]].
@@ -66,7 +54,7 @@ struct GatheredDots : PerRow {
   std::uintptr_t addresses() const { return address_bits(dy, x); }
 
   template <class Across>
-  ZEROPAR_SHARED_MATH void operator()(Index row, const Across& across) const {
+  ZEROPAR_MATH void operator()(Index row, const Across& across) const {
     const Index source = sources[row];
     float dot = 0.0F;
     if (source != 0) {
@@ -76,6 +64,8 @@ struct GatheredDots : PerRow {
     }
     if (across.leads()) dots[row] = dot;
   }
+
+  KernelCost cost() const { return passes<T>(rows * columns, 2); }
 };
 
 }  // namespace zeropar::detail::kernels

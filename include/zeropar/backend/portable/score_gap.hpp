@@ -34,6 +34,8 @@ struct PackHeads : PerItem {
           to_float(x[i]) * p.factor;
     }
   }
+
+  KernelCost cost() const { return {times(items(), sizeof(T) + sizeof(float))}; }
 };
 
 /// Its transpose, times 2 * *seed.
@@ -54,6 +56,8 @@ struct UnpackHeads : PerItem {
     }
     dx[i] = from_float<T>(sum * p.factor * 2 * *seed);
   }
+
+  KernelCost cost() const { return {times(items(), sizeof(T) + sizeof(float))}; }
 };
 
 /// Zeroes what attention masks of scores[queries, keys], a tile of one sample from `first_query`.
@@ -70,6 +74,8 @@ struct ZeroMaskedScores : PerItem {
     if ((causal && key > query) || (documents && !documents.at(sample, query).contains(key)))
       scores[i] = 0.0F;
   }
+
+  KernelCost cost() const { return passes<float>(items(), 1); }
 };
 
 }  // namespace zeropar::detail::kernels

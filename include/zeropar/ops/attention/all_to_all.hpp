@@ -41,8 +41,7 @@ class AllToAllAttention {
 
   template <Placement From, Placement To>
   Buffer trade(const Buffer& x, const Shape& shape, const char* subject) const {
-    return Relayout<B>(local_.context, shape, dtype_of<T>, subject, Axis::cp)
-        .template move<From, To>(x);
+    return Relayout<B>(local_.context, shape, dtype_of<T>, subject, Axis::cp).move(x, From, To);
   }
 
   template <Placement From, Placement To>

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "zeropar/backend/portable/cached_attention.hpp"
+#include "zeropar/backend/portable/softmax.hpp"
+#include "zeropar/ops/attention/key_value_cache.hpp"
 #include "zeropar/ops/attention/local.hpp"
 
 namespace zeropar::detail {
@@ -9,8 +11,8 @@ namespace zeropar::detail {
 template <Backend B, Real T>
 class CachedAttention {
  public:
-  CachedAttention(Context<B>& context, const AttentionTask& task)
-      : context_(context), task_(task), cache_(*context.cache()), layer_(cache_.next_layer()) {
+  CachedAttention(Context<B>& context, const AttentionTask& task, KeyValueCache& cache)
+      : context_(context), task_(task), cache_(cache), layer_(cache_.next_layer()) {
     require(task.shape.causal, "generation needs causal attention");
   }
 
@@ -43,7 +45,8 @@ class CachedAttention {
     const Buffer scores = context_.template allocate<float>(s.batch * s.heads * shape.longest);
     auto* weights = scores.data<float>();
     context_.run(kernels::CachedScores<T>{{}, weights, inputs[0].data<T>(), keys, shape, s.scale});
-    context_.run(kernels::Softmax{{}, weights, s.batch * s.heads, shape.longest});
+    context_.run(
+        kernels::SoftmaxRows<float>{{}, weights, s.batch * s.heads, shape.longest, weights});
     Buffer out = context_.template allocate<T>(task_.queries());
     context_.run(kernels::MixCachedValues<T>{{}, out.data<T>(), weights, values, shape});
     return out;
@@ -54,6 +57,41 @@ class CachedAttention {
   const AttentionTask& task_;
   KeyValueCache& cache_;
   std::array<Buffer, 2>& layer_;
+};
+
+/// Brings a cache to the passes of a model that computes in `T`, and in fp32 where it asks to.
+template <Backend B, Real T>
+class CacheHook final : public SequenceHook<B> {
+ public:
+  explicit CacheHook(KeyValueCache& cache) : cache_(cache) {}
+
+  void begin_forward() override { cache_.begin_forward(); }
+  Index capacity() const override { return cache_.capacity(); }
+
+  std::optional<Buffer> newest_spans(Rank<B>& rank, std::optional<Token> end_of_document) override {
+    if (!cache_.is_primed()) return std::nullopt;
+    return cache_.spans(rank, end_of_document);
+  }
+
+  std::optional<Buffer> attend(Context<B>& context, const AttentionTask& task, const Qkv& inputs,
+                               DType dtype) override {
+    require(dtype == dtype_of<T> || dtype == DType::fp32, "generation in ", dtype_of<T>,
+            " cannot attend in ", dtype);
+    return dtype == DType::fp32 ? attend_in<float>(context, task, inputs)
+                                : attend_in<T>(context, task, inputs);
+  }
+
+ private:
+  template <Real Element>
+  std::optional<Buffer> attend_in(Context<B>& context, const AttentionTask& task,
+                                  const Qkv& inputs) const {
+    const CachedAttention<B, Element> cached(context, task, cache_);
+    if (cache_.is_primed()) return cached.attend_newest(inputs);
+    cached.remember(inputs);
+    return std::nullopt;
+  }
+
+  KeyValueCache& cache_;
 };
 
 }  // namespace zeropar::detail

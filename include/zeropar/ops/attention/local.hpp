@@ -1,28 +1,24 @@
 #pragma once
 
-#include <array>
-
 #include "zeropar/ops/documents.hpp"
 
 namespace zeropar::detail {
-
-/// One rank's q, k and v, or their gradients.
-using Qkv = std::array<Buffer, 3>;
 
 /// An attention in the sizes that one rank holds.
 struct AttentionTask {
   kernels::AttentionShape shape;
   kernels::AttentionDropout dropout;  // its offsets place the task, with or without dropout
   Documents documents{};
+  Documents of_keys{};  // between two sequences with padded keys
 
   kernels::AttentionDocuments placed_documents() const {
-    return {documents.table(), dropout.first_query, dropout.first_key};
+    return {documents.table(), dropout.first_query, dropout.first_key, of_keys.table()};
   }
   Index query_width() const { return shape.heads * shape.head_size; }
   Index key_width() const { return shape.kv_heads * shape.head_size; }
   Index rows() const { return shape.batch * shape.sequence; }
   Index queries() const { return rows() * query_width(); }
-  Index keys() const { return rows() * key_width(); }
+  Index keys() const { return shape.batch * shape.keys() * key_width(); }
 };
 
 /// What backward needs from forward.

@@ -32,7 +32,7 @@ class ExpertExchange {
     }
     const Index samples = router.routing().at.samples;
     const std::span<const Index> rows =
-        group_->size() > 1 ? context.peer_rows() : std::span(&samples, 1);
+        group_->size() > 1 ? context.state().peer_rows : std::span(&samples, 1);
     require(rows[to_size(group_->index)] == samples,
             "Experts: with a capacity under ep, the input ", "must have the micro-batch's ",
             rows[to_size(group_->index)], " rows, not ", samples);

@@ -19,16 +19,16 @@ class Router {
       : context_(&logits.context()), logits_(logits.node()) {
     Context<B>& context = *context_;
     const kernels::HeldPositions at = held_positions(context, logits.shape());
-    const float rate = context.cache() != nullptr          ? 0.0F
-                       : context.noise().cursor().training ? *options.capacity
-                                                           : *options.evaluation_capacity;
+    const float rate = context.sequence_hook() != nullptr ? 0.0F
+                       : context.state().noise.training   ? *options.capacity
+                                                          : *options.evaluation_capacity;
     r_ = {options.gate, at, options.count, *options.top_k, at.sequence, {}, {}, {}, {}, {}};
     if (rate > 0.0F) {
       r_.capacity = capacity_at(rate);
       slots_ = std::min(r_.capacity, at.held);
     }
     const bool noisy = options.noisy && options.gate != Gate::naive;
-    const kernels::Noise noise = context.noise().draw(noisy ? 0.5F : 0.0F, context.computes());
+    const kernels::Noise noise = context.draw(noisy ? 0.5F : 0.0F);
     const Buffer whole = WholeSequences<B>(context, logits.shape(), DType::fp32, "a gate's logits")
                              .gathered(logits.buffer());
     require(std::max(most_rows(), choices()) < std::numeric_limits<kernels::RowNumber>::max(),

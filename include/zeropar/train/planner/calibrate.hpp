@@ -87,8 +87,10 @@ class Calibration {
     return rate_of(watch_.time(Index{1} << 10, Index{1} << (B::is_host ? 22 : 26), [&](Index n) {
       return [this, n, in = watch_.template random_array<BFloat16>(2 * n),
               out = watch_.template array<BFloat16>(3 * n)] {
-        watch_.run(kernels::SwiGluForward<BFloat16>{out, in, in + n, n});
-        watch_.run(kernels::SwiGluBackward<BFloat16>{out + n, out + (2 * n), out, in, in + n, n});
+        watch_.run(kernels::map_values(functions::SwiGlu{}, kernels::MapLayout::dense(n), out, in,
+                                       in + n));
+        watch_.run(kernels::map_gradients(functions::SwiGlu{}, kernels::MapLayout::dense(n),
+                                          {out + n, out + (2 * n)}, out, in, in + n));
       };
     }));
   }

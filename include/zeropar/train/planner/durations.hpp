@@ -12,7 +12,7 @@
 namespace zeropar::detail {
 
 /// Its bytes and its arithmetic add up, which also stands for the lower pace of small products.
-inline double seconds_of(const meta::Cost& cost, const Hardware& h) {
+inline double seconds_of(const KernelCost& cost, const Hardware& h) {
   const std::array rates{h.products16, h.products32, h.attention16, h.attention32, h.exponentials};
   return h.kernel_latency + (cost.bytes / h.memory_bandwidth) +
          (cost.operations / rates[static_cast<std::size_t>(cost.arithmetic)]);
@@ -40,8 +40,7 @@ inline double seconds_of(const RecordedLaunch& launch, int rank, const Hardware&
     for (const Collective& call : launch.calls) {
       const bool near = members[to_size(call.peer)] / h.ranks_per_host == host;
       directions[call.kind == Collective::Kind::send ? 0 : 1] +=
-          meta::times(call.count, size_of(call.dtype)) /
-          (near ? h.link_bandwidth : h.network_bandwidth);
+          times(call.count, size_of(call.dtype)) / (near ? h.link_bandwidth : h.network_bandwidth);
       if (!near) latency = h.network_latency;
     }
     return latency + std::max(directions[0], directions[1]);
@@ -55,7 +54,7 @@ inline double seconds_of(const RecordedLaunch& launch, int rank, const Hardware&
       near == size ? h.link_bandwidth : std::min(h.link_bandwidth, near * h.network_bandwidth);
   double seconds = std::ceil(std::log2(size)) * (near == size ? h.link_latency : h.network_latency);
   for (const Collective& call : launch.calls) {
-    const double bytes = meta::times(call.count, size_of(call.dtype));
+    const double bytes = times(call.count, size_of(call.dtype));
     if (call.kind == Collective::Kind::all_to_all) {
       seconds +=
           bytes * std::max((near - 1) / h.link_bandwidth, (size - near) / h.network_bandwidth);

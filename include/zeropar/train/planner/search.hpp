@@ -245,7 +245,7 @@ class LayoutSearch {
     const int chunks = brief.schedule == ScheduleKind::interleaved ? 2 : 1;
     MemoryUsage first = run.ranks.front().peak;
     first.total += static_cast<Index>(
-        std::min(meta::times(end->activations - begin->activations, chunks, more), 0x1p60));
+        std::min(times(end->activations - begin->activations, chunks, more), 0x1p60));
     return first.total > run.ranks.back().peak.total ? first : run.ranks.back().peak;
   }
 

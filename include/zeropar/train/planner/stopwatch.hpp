@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "zeropar/backend/convert.hpp"
-#include "zeropar/backend/meta/costs.hpp"
+#include "zeropar/backend/cost.hpp"
 #include "zeropar/comm/lane.hpp"
 
 namespace zeropar::detail {
@@ -19,7 +19,7 @@ class Stopwatch {
   Stopwatch(Rank<B>& rank, double seconds) : rank_(rank), seconds_(seconds) {}
 
   /// Of the kernels that were last timed.
-  const meta::Cost& cost() const { return cost_; }
+  const KernelCost& cost() const { return cost_; }
 
   /// `make(size)` gives the work for a size, which doubles from `first` while that is short. The
   /// result is the slowest member's median for the last size, so all of `group` decide alike.
@@ -73,7 +73,7 @@ class Stopwatch {
 
   template <class Kernel>
   void run(const Kernel& kernel) {
-    const meta::Cost cost = meta::cost_of(kernel);
+    const KernelCost cost = kernel.cost();
     cost_.bytes += cost.bytes;
     cost_.operations += cost.operations;
     rank_.stream().run(kernel);
@@ -98,7 +98,7 @@ class Stopwatch {
   /// Bytes per second in each direction, from the same pair on about `most` floats in all.
   double link_bandwidth(const Group& group, Index most) {
     const double seconds = exchange(group, Index{1} << 10, most / group.size());
-    return meta::times(2, share_, bytes_of<float>, std::max(1, group.size() - 1)) / seconds;
+    return times(2, share_, bytes_of<float>, std::max(1, group.size() - 1)) / seconds;
   }
 
  private:
@@ -117,7 +117,7 @@ class Stopwatch {
 
   Rank<B>& rank_;
   double seconds_;
-  meta::Cost cost_;
+  KernelCost cost_;
   Index share_ = 0;  // each member's floats in the last exchange
   std::vector<Buffer> arrays_;
   std::vector<Index> times_;

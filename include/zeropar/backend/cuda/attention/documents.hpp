@@ -37,7 +37,7 @@ class HeadDocuments {
   /// Those of the row's document. A row that only pads a tile goes with the last real one.
   ZEROPAR_ATTENTION_DEVICE Span columns_of(int row) const {
     const int sample = g_.sample_of(head_);
-    const int real = min(row, g_.sequence - 1);
+    const int real = min(row, (Rows == RowsAre::queries ? g_.sequence : g_.keys) - 1);
     return Rows == RowsAre::queries ? documents_.keys_of(sample, real)
                                     : documents_.queries_of(sample, real);
   }

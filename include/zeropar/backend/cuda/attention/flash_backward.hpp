@@ -280,8 +280,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
     }
     finish_copies();
     if (next_head < heads) start_stage(stage ^ 1, next_head, next_query);
-    if (first_key >= g.sequence || first_query + queries <= g.first_query_seeing(first_key))
-      continue;
+    if (first_key >= g.keys || first_query + queries <= g.first_query_seeing(first_key)) continue;
 
     const LaneMask<Drops, queries, warp_keys, RowsAre::keys> mask(k.dropout, source, g, head,
                                                                   first_query, first_key);
@@ -339,14 +338,14 @@ __global__ void __launch_bounds__(sum_parts_threads)
 /// The partial sums stay small: at most one tile of keys for each of `balanced_blocks`.
 inline BackwardScratch plan_scratch(Queue& queue, const kernels::AttentionShape& s, int query_tile,
                                     int key_tile) {
-  const Index key_blocks = s.batch * s.kv_heads * ceil_div(s.sequence, key_tile);
+  const Index key_blocks = s.batch * s.kv_heads * ceil_div(s.keys(), key_tile);
   const Index most_parts =
       std::max<Index>(1, balanced_blocks(queue.multiprocessors()) / key_blocks);
   const Index part_heads = ceil_div(s.heads / s.kv_heads, most_parts);
   const Index parts = ceil_div(s.heads / s.kv_heads, part_heads);
   const Index padded_sequence = round_up(s.sequence, query_tile);
   const Index queries = s.batch * s.heads * padded_sequence;
-  const Index kv_elements = s.batch * s.sequence * s.kv_heads * s.head_size;
+  const Index kv_elements = s.batch * s.keys() * s.kv_heads * s.head_size;
   float* floats = queue.scratch(2 * (queries + (parts > 1 ? parts * kv_elements : 0)));
   return {.totals = reinterpret_cast<QueryTotals*>(floats),
           .padded_sequence = static_cast<int>(padded_sequence),
@@ -364,7 +363,7 @@ void run_flash(Queue& queue, const kernels::AttentionBackward<T>& k, const Geome
   const BlockOrder query_order(k.shape.batch * k.shape.heads, g.sequence, ByQuery::queries,
                                queue.multiprocessors());
   const BackwardScratch scratch = plan_scratch(queue, k.shape, ByQuery::queries, ByKey::keys);
-  const BlockOrder key_order(k.shape.batch * k.shape.kv_heads * scratch.parts.value(), g.sequence,
+  const BlockOrder key_order(k.shape.batch * k.shape.kv_heads * scratch.parts.value(), g.keys,
                              ByKey::keys, queue.multiprocessors());
   launch_flash<ByQuery::shared_bytes>(queue, flash_query_gradients<T, HeadSize, Drops>,
                                       query_order.blocks(), k, g, query_order, scratch);

@@ -362,8 +362,7 @@ template <bool Drops, class T>
 void run(Queue& queue, const kernels::AttentionBackward<T>& k, const Geometry& g) {
   const BlockOrder by_query(k.shape.batch * k.shape.heads, g.sequence, tile,
                             queue.multiprocessors());
-  const BlockOrder by_key(k.shape.batch * k.shape.kv_heads, g.sequence, tile,
-                          queue.multiprocessors());
+  const BlockOrder by_key(k.shape.batch * k.shape.kv_heads, g.keys, tile, queue.multiprocessors());
   float* overlaps = queue.scratch(k.shape.batch * k.shape.heads * g.sequence);
   queue.launch(query_gradients<T, Drops>, launch_shape(by_query, g.head_size), k, g, by_query,
                overlaps);

@@ -63,13 +63,14 @@ struct HeadRows {
 /// Kernels number heads across the batch: head h of sequence b is b * heads + h.
 class Geometry {
  public:
-  int sequence, group, head_size;
+  int sequence, keys, group, head_size;  // The first two count queries and keys.
   float scale;
   bool causal;
 
   /// With `needed`, a flag on the device, the kernels do nothing unless it is set.
   explicit Geometry(const kernels::AttentionShape& s, const int* needed = nullptr)
       : sequence(static_cast<int>(s.sequence)),
+        keys(static_cast<int>(s.keys())),
         group(s.kv_heads > 0 ? static_cast<int>(s.heads / s.kv_heads) : 0),
         head_size(static_cast<int>(s.head_size)),
         scale(s.scale),
@@ -79,7 +80,8 @@ class Geometry {
         group_(group),
         needed_(needed) {
     constexpr Index max_count = Index{1} << 30;  // leaves room to round up to whole tiles
-    require(s.sequence <= max_count, "attention: a sequence of ", s.sequence,
+    const Index longest = std::max(s.sequence, s.keys());
+    require(longest <= max_count, "attention: a sequence of ", longest,
             " positions exceeds the CUDA limit of ", max_count);
     require(s.heads * s.head_size <= max_count, "attention: ", s.heads, " heads of size ",
             s.head_size, " exceed the CUDA limit of ", max_count, " features");
@@ -97,11 +99,11 @@ class Geometry {
 
   template <class T>
   ZEROPAR_ATTENTION_DEVICE HeadRows<T> q_rows(T* x, int head) const {
-    return rows(x, head, heads_);
+    return rows(x, head, heads_, sequence);
   }
   template <class T>
   ZEROPAR_ATTENTION_DEVICE HeadRows<T> kv_rows(T* x, int kv_head) const {
-    return rows(x, kv_head, kv_heads_);
+    return rows(x, kv_head, kv_heads_, keys);
   }
 
   /// A head's row of a [batch, heads, sequence] array.
@@ -112,17 +114,18 @@ class Geometry {
 
   /// A query sees the keys below this. A query that only pads a tile sees them all.
   ZEROPAR_ATTENTION_DEVICE int keys_seen_by(int query) const {
-    return causal && query < sequence ? query + 1 : sequence;
+    return causal && query < sequence ? query + 1 : keys;
   }
   ZEROPAR_ATTENTION_DEVICE int first_query_seeing(int key) const { return causal ? key : 0; }
 
  private:
   template <class T>
-  ZEROPAR_ATTENTION_DEVICE HeadRows<T> rows(T* x, int head, const Divisor& heads) const {
+  ZEROPAR_ATTENTION_DEVICE HeadRows<T> rows(T* x, int head, const Divisor& heads,
+                                            int length) const {
     const int stride = heads.value() * head_size;
-    const Index first_position = Index{heads.quotient(head)} * sequence;
+    const Index first_position = Index{heads.quotient(head)} * length;
     return {x + (first_position * stride) + (Index{heads.remainder(head)} * head_size), stride,
-            sequence};
+            length};
   }
 
   Divisor heads_, kv_heads_, group_;

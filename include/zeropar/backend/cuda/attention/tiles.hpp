@@ -224,7 +224,7 @@ ZEROPAR_ATTENTION_DEVICE void mask_unseen_keys(WarpTile<Queries, Keys>& scores, 
                                                int first_query, int first_key) {
   using Scores = WarpTile<Queries, Keys>;
   if (first_key + Keys <= g.keys_seen_by(first_query)) return;
-  const int present = g.sequence - first_key;
+  const int present = g.keys - first_key;
   const int diagonal = g.causal ? first_query - first_key : Keys;
   scores.for_each([&](float& score, int i, int j, int e) {
     const int seen = min(present, diagonal + Scores::row(i) + 1) - Scores::column(0);

@@ -45,7 +45,8 @@ Request request_of(const Kernel<T>& k) {
           s.sequence,
           k.dropout.noise.threshold != 0,
           packed && k.documents.first_query != k.documents.first_key,
-          addresses % alignment == 0};
+          addresses % alignment == 0,
+          s.keys() != s.sequence || static_cast<bool>(k.documents.of_keys)};
 }
 
 template <class Kernel>

@@ -33,6 +33,7 @@ struct Request {
   bool dropout = false;
   bool across_pieces = false;  // the documents' queries and keys are different parts of a sequence
   bool aligned = true;
+  bool between_sequences = false;
 
   auto operator<=>(const Request&) const = default;
 };
@@ -43,7 +44,8 @@ inline std::string to_string(const Request& r) {
                 " heads of size ", k.head_size,
                 k.kv_heads != k.heads ? concat(" over ", k.kv_heads, " kv heads") : "",
                 k.causal ? ", causal" : "", k.packed ? ", packed documents" : "",
-                r.across_pieces ? " across ring pieces" : "", r.dropout ? ", dropout" : "");
+                r.across_pieces ? " across ring pieces" : "", r.dropout ? ", dropout" : "",
+                r.between_sequences ? ", between two sequences" : "");
 }
 
 struct Platform {
@@ -75,6 +77,7 @@ inline std::string obstacle(const Request& r, const Platform& on) {
   const Kind& k = r.kind;
   if (k.dtype == DType::fp32) return "cuDNN's attention takes bf16 and fp16, but not fp32";
   if (r.dropout) return "cuDNN cannot draw zeropar's masks for attention dropout";
+  if (r.between_sequences) return "zeropar gives cuDNN only the attention within one sequence";
   if (std::string why = head_size_obstacle(k.head_size, on); !why.empty()) return why;
   if (std::string why = needs_version("attention", 91002, on); !why.empty()) return why;
   if (r.sequence < 2) return "cuDNN takes no sequence of one token";

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+
+#include "zeropar/tensor/noise_source.hpp"
+#include "zeropar/tensor/region.hpp"
+#include "zeropar/tensor/taps.hpp"
+
+namespace zeropar {
+
+template <Backend B>
+class Context;
+
+namespace detail {
+
+template <Backend B>
+struct Autocaster;
+struct AttentionTask;
+
+/// One rank's q, k and v, or their gradients.
+using Qkv = std::array<Buffer, 3>;
+
+/// All that decides what a forward pass computes from here on, beside its tensors and parameters.
+/// Recomputation copies it whole, so whatever is added here is repeated faithfully.
+template <Backend B>
+struct ForwardState {
+  NoiseCursor noise{};
+  /// Null unless fp32 operations are to take their products in 16 bits.
+  const Autocaster<B>* autocaster = nullptr;
+  Recomputation recomputation{};
+  Watch watch{};
+  /// The rows of this micro-batch on each of the ep ranks, unless ep is 1.
+  std::span<const Index> peer_rows{};
+  bool repeats = false;  // This is the second run of a recomputed region.
+};
+
+/// Lets a pass go on with sequences that earlier passes have begun.
+template <Backend B>
+class SequenceHook {
+ public:
+  SequenceHook() = default;
+  SequenceHook(const SequenceHook&) = delete;
+  SequenceHook& operator=(const SequenceHook&) = delete;
+  virtual ~SequenceHook() = default;
+
+  virtual void begin_forward() = 0;
+  /// The most positions that a sequence may come to have.
+  virtual Index capacity() const = 0;
+  /// Nothing if the pass starts its sequences. Otherwise it runs one more token of each, and this
+  /// places them, as a `kernels::Span` each.
+  virtual std::optional<Buffer> newest_spans(Rank<B>& rank,
+                                             std::optional<Token> end_of_document) = 0;
+  /// Sees each call of attention, and may give its result.
+  virtual std::optional<Buffer> attend(Context<B>& context, const AttentionTask& task,
+                                       const Qkv& inputs, DType dtype) = 0;
+};
+
+}  // namespace detail
+}  // namespace zeropar
