@@ -111,6 +111,7 @@ using Conv1d = Conv<Index>;
 /// [batch, height, width, in] to [batch, height', width', out]
 using Conv2d = Conv<Extents2d>;
 
+/// Each rank computes its share of the output channels from the whole input.
 template <class Extent, class... Options>
 class Parallel<ColWise, Conv<Extent>, Options...> : public detail::ConvParameters<Extent> {
   using Output = typename detail::ColWiseOutput<Options...>::Type;
@@ -133,6 +134,7 @@ class Parallel<ColWise, Conv<Extent>, Options...> : public detail::ConvParameter
   }
 };
 
+/// Each rank takes its share of the input channels, and the results are summed over the ranks.
 template <class Extent, class... Options>
 class Parallel<RowWise, Conv<Extent>, Options...> : public detail::ConvParameters<Extent> {
   static_assert((detail::is_one_of<Options, SplitInput, PartialOutput, ScatterSequence> && ...),

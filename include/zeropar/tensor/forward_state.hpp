@@ -10,6 +10,7 @@
 
 namespace zeropar {
 
+/// One rank's side of a pass; context.hpp defines it.
 template <Backend B>
 class Context;
 

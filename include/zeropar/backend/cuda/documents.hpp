@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(sweep_threads, 1) find_documents_kernel(FindDo
     __syncthreads();
     kernels::Span around{0, length};
     for (int run = 0; run < sweep_threads; ++run) {
-      if (run < thread) around.begin = max(around.begin, last_border[run]);
+      if (run < thread) around.begin = ::max(around.begin, last_border[run]);
       if (run > thread) around.end = min(around.end, first_border[run]);
     }
     k.mark(row, own, around);

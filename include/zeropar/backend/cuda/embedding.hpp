@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(sweep_threads)
     const int count = min(tile_tokens, tokens - first);
     for (int i = thread; i < count; i += sweep_threads) tile[i] = k.ids[first + i];
     __syncthreads();
-    const int earlier = max(0, min(position - first, count));
+    const int earlier = ::max(0, ::min(position - first, count));
 #pragma unroll 8
     for (int i = 0; i < earlier; ++i) rank += tile[i] <= id ? 1 : 0;
 #pragma unroll 8

@@ -29,7 +29,7 @@ class HeadDocuments {
     Span columns = Rows == RowsAre::queries ? Span{0, g_.keys_seen_by(last)}
                                             : Span{g_.first_query_seeing(first), g_.sequence};
     if (!*this) return columns;
-    columns = {max(columns.begin, columns_of(first).begin), min(columns.end, columns_of(last).end)};
+    columns = {::max(columns.begin, columns_of(first).begin), ::min(columns.end, columns_of(last).end)};
     columns = columns.begin < columns.end ? Span{columns.begin / step * step, columns.end} : Span{};
     return {warp_uniform(columns.begin), warp_uniform(columns.end)};
   }
