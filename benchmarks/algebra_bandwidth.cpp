@@ -57,6 +57,8 @@ class Bench {
                              kernels::Strides{length * hidden, 64, hidden, 1}};
     measure("transpose of heads and positions", 2,
             kernels::map_multiple(kernels::MapLayout::of(by_head, swapped), y, a));
+    measure("concatenate or pad along the features", 1,
+            zp::detail::Window<T>({rows, hidden}, 1, {0, hidden / 2}).insert(y, a));
     measure("slice of half the features", 1,
             zp::detail::Window<T>({rows, hidden}, 1, {0, hidden / 2}).extract(y, a));
   }

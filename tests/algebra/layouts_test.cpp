@@ -119,6 +119,62 @@ TEST_CASE("a model runs twice in one loss, under a pipeline too") {
       {"earlier chunk", "pp=1"});
 }
 
+TEST_CASE("the last stage can look up a table that its head is tied to") {
+  const zp::TokenBatch pairs{random_tokens({4, 4}, 11, 1), random_tokens({4, 4}, 11, 2)};
+  using Llama = zp::Llama<zp::LlamaTensorParallel>;
+  const auto loss = [](const Llama& llama, const auto& b) {
+    const auto x = llama.embed(b.x);
+    const auto hidden = llama.layers(x, std::optional<std::remove_const_t<decltype(x)>>());
+    return zp::cross_entropy(llama.head(hidden + llama.embed(b.y)), b.x);
+  };
+  zp::check_model<Llama>(pairs, loss, {.layouts = {every_axis}}, tiny);
+}
+
+TEST_CASE("extents of 1 and lengths of the caller's choice are right under a split, or refused") {
+  const Regression batch = regression_batches({2, 4, 2}, {2, 4, 1})[0];
+  const auto check = [&](const zp::Mesh& mesh, const auto& forward) {
+    const auto loss = [&](const Bag& bag, const auto& b) {
+      return zp::mean_loss(zp::tanh(zp::redistribute<zp::Replicate>(forward(bag, b))));
+    };
+    return error_of([&] {
+      zp::check_model<Bag>(batch, loss, {.layouts = {{mesh}}},
+                           Bag::Items{{"row", {1, 5}}, {"matrix", {2, 6}}, {"square", {2, 2}}});
+    });
+  };
+  CHECK(check({.tp = 2}, [](const Bag& bag, const auto& b) {
+          return zp::matmul(zp::redistribute<zp::Shard<-1>>(b.y), bag["row"]);
+        }).empty());
+  const auto from_the_start = [](const Bag& bag, const auto& b) {
+    const auto matrix = zp::redistribute<zp::Shard<1>>(zp::as_tensor(bag["matrix"], b.x));
+    return zp::matmul(zp::redistribute<zp::Fanout>(zp::unsqueeze<2>(b.x)), matrix);
+  };
+  check_mentions(check({.tp = 2}, from_the_start), {"matmul", "from the end"});
+  const auto lengthened = [](const Bag& bag, const auto& b) {
+    return zp::broadcast(zp::as_tensor(bag["row"], b.x), zp::Shape{b.x.shape()[0], 6, 5});
+  };
+  check_mentions(check({.cp = 2}, lengthened), {"sequence of 6", "broadcast"});
+  const auto of_samples = [](const Bag& bag, const auto& b) {
+    return zp::linear(zp::sum(zp::sum(b.x, -1), -1), bag["square"]);
+  };
+  check_mentions(check({}, of_samples), {"holds the samples"});
+}
+
+TEST_CASE("positions make a causal mask for attention by hand") {
+  const Regression batch = regression_batches({2, 5, 4}, {2, 5, 4})[0];
+  const auto loss = [](const Bag& bag, const auto& b) {
+    const auto x = b.x * bag["gain"];
+    const auto scores = zp::matmul(x, zp::transpose<-2, -1>(x)) / 2;
+    const auto at = zp::cast<float>(zp::positions(x));
+    const auto is_later = zp::less(zp::unsqueeze<-1>(at), zp::unsqueeze<-2>(at));
+    const auto weights = zp::softmax(zp::where(is_later, -INFINITY, scores), -1);
+    const auto mixed = zp::matmul(weights, x);
+    zp::inspect(mixed - zp::attention(x, x, x, {.head_size = 4}),
+                [](const Floats& gap) { CHECK(norm(gap) < 1e-5); });
+    return zp::mse(mixed, b.y);
+  };
+  zp::check_model<Bag>(batch, loss, {.layouts = {{{.dp = 2}}}}, Bag::Items{{"gain", {4}}});
+}
+
 struct WrongSlope {
   ZEROPAR_MATH static auto value(const auto& x) { return x * x; }
   ZEROPAR_MATH static auto derivative(const auto& x) { return 1.9F * x; }

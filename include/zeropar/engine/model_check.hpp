@@ -127,7 +127,8 @@ inline void require_no_fault(const LossAndGradients& of, const std::string& agai
     const std::string& name = of.gradients[i].first;
     (first.empty() ? first : last) =
         first.empty() ? concat("the gradient of ", name, " differs from ", against, ": ", fault)
-                      : concat(". Others differ too, up to ", name, ", so look just after that");
+                      : concat(". Others differ too, up to ", name,
+                               "; check the operations that follow it in the forward pass");
   }
   require(first.empty(), "check_model: ", first, last);
 }

@@ -174,6 +174,7 @@ struct LlamaBlock {
 template <class ThePlan = Plan<>>
 struct Llama {
   LlamaConfig config;
+  Bookmark start;
   Planned<ThePlan, "embed_tokens", Embedding> embed;
   std::optional<Planned<ThePlan, "position_embedding", Embedding>> position_table;
   std::optional<Planned<ThePlan, "global_layer", Linear>> global_layer;
@@ -183,6 +184,7 @@ struct Llama {
 
   Llama(const Scope& s, const LlamaConfig& requested)
       : config(requested.resolved()),
+        start(s),
         embed(s / "model" / "embed_tokens", config.vocabulary, config.hidden,
               {.init = Init::normal(config.init_deviation), .padding_id = config.padding_id}),
         position_table(config.learned_positions
@@ -232,6 +234,7 @@ struct Llama {
 
  private:
   auto body(const auto& embeddings, const Documents& packed) const {
+    if (global_layer) start.enter(embeddings.context());
     auto x = redistribute<typename decltype(embed(positions(embeddings)))::PlacedAs>(embeddings);
     config.require_length(x.context().full_length(x.shape()[seq]));
     if (position_table) x = x + placed_like((*position_table)(positions(x, packed)), x);

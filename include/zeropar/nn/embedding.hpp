@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -39,15 +40,19 @@ class EmbeddingParameters {
     weight_ = scope.parameter("weight", {vocabulary, hidden}, options.init, placement);
   }
 
-  /// Ids exist on every pipeline stage, so a model that is called again can go back to its table.
-  /// Only a table that all stages share, with no tie, is looked up wherever the pass stands.
-  template <Backend B>
-  void return_to_table(Context<B>& context) const {
+  /// `look_up()` in the table's first pipeline chunk. Ids exist on every stage, so a model that is
+  /// called again can go back there. A chunk that holds a tied copy then goes on, as it may be the
+  /// one that wants the rows. A table that all stages share is looked up wherever the pass stands.
+  template <Backend B, class LookUp>
+  auto at_table(Context<B>& context, const LookUp& look_up) const {
     const std::vector<int>& chunks = weight_->chunks;
+    const int here = context.chunk();
     const bool stays = chunks.size() > 1 && !weight_->tied;
-    if (chunks.front() < context.chunk() && !stays && !context.discarding() &&
-        !context.state().repeats)
+    if (chunks.front() < here && !stays && !context.discarding() && !context.state().repeats)
       context.enter_chunk(chunks.front(), weight_->name);
+    auto rows = look_up();
+    if (std::ranges::count(chunks, here) > 0) context.enter_chunk(here, weight_->name);
+    return rows;
   }
 
  private:
@@ -69,8 +74,7 @@ class Embedding : public detail::EmbeddingParameters {
 
   template <Backend B, Real T>
   Tensor<B, T, Replicate> operator()(const Ids<B, T>& ids) const {
-    return_to_table(ids.context());
-    return embedding(ids, weight(), padding_id());
+    return at_table(ids.context(), [&] { return embedding(ids, weight(), padding_id()); });
   }
 };
 

@@ -140,7 +140,9 @@ class Parallel<RowWise, Linear, Options...> : public detail::LinearParameters {
     static_assert(P::placement.whole() || std::is_same_v<P, Shard<feature>> ||
                       (gathers && std::is_same_v<P, Shard<seq>>),
                   "zeropar: a RowWise Linear needs an input that is split on features, but got one "
-                  "that is Partial or split elsewhere; redistribute<Shard<feature>> it first");
+                  "that is Partial or split elsewhere; redistribute<Shard<feature>> it first. "
+                  "To keep a split with no collective, give dimensions as template arguments that "
+                  "count from the end, as in mean<-2>(x) and transpose<-3, -2>(x)");
     auto part =
         detail::multiply_by_weight<Partial>(redistribute<Shard<feature>>(x), weight(), adapter());
     if constexpr (Output::placement.summed()) {
@@ -163,8 +165,9 @@ class Parallel<ColWise, Embedding, Options...> : public detail::EmbeddingParamet
 
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
-    return_to_table(ids.context());
-    return redistribute<Output>(detail::look_up<Shard<feature>>(ids, weight(), padding_id()));
+    return at_table(ids.context(), [&] {
+      return redistribute<Output>(detail::look_up<Shard<feature>>(ids, weight(), padding_id()));
+    });
   }
 };
 
@@ -184,8 +187,9 @@ class Parallel<RowWise, Embedding, Options...> : public detail::EmbeddingParamet
 
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
-    return_to_table(ids.context());
-    return redistribute<Output>(detail::look_up<Partial>(ids, weight(), padding_id()));
+    return at_table(ids.context(), [&] {
+      return redistribute<Output>(detail::look_up<Partial>(ids, weight(), padding_id()));
+    });
   }
 };
 

@@ -212,6 +212,7 @@ Tensor<B, T, P> broadcast(const Tensor<B, T, P>& x, const Shape& shape) {
   const Shape joined =
       detail::broadcast_shapes(x.shape(), shape, x.context().sequence(), "broadcast");
   detail::require(joined == shape, "broadcast: ", x.shape(), " does not fit into ", shape);
+  detail::require_cuttable(x.context(), joined, "broadcast");
   return {detail::expanded(x, joined, P::placement, "broadcast"), "broadcast"};
 }
 

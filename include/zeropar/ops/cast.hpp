@@ -2,9 +2,35 @@
 
 #include <type_traits>
 
+#include "zeropar/backend/portable/portable.hpp"
 #include "zeropar/tensor/tensor.hpp"
 
 namespace zeropar {
+namespace detail::kernels {
+
+template <Real T>
+struct IdsAsNumbers : PerItem {
+  T* y;
+  const Token* ids;
+  Index count;
+
+  Index items() const { return count; }
+  KernelCost cost() const { return passes<Token>(count, 2); }
+  ZEROPAR_HOST_DEVICE void operator()(Index i) const {
+    y[i] = from_float<T>(static_cast<float>(ids[i]));
+  }
+};
+
+}  // namespace detail::kernels
+
+/// An integer field or `positions` as numbers, to make masks from. Only `float` keeps large ones
+/// exact.
+template <Real To, Backend B, Real From>
+Tensor<B, To, Replicate> cast(const Ids<B, From>& ids) {
+  Tensor<B, To, Replicate> y(ids.context(), ids.shape(), false);
+  ids.context().run(detail::kernels::IdsAsNumbers<To>{{}, y.data(), ids.data(), ids.size()});
+  return y;
+}
 
 /// The same tensor stored as `To`. One of the two types is `float`.
 template <Real To, Backend B, Real From, class P>

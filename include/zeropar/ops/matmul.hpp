@@ -58,8 +58,11 @@ AnyTensor<B, T> factor_of(const AnyTensor<B, T>& x, int inner, const Shape& resu
                              result.roles().positions != result.dims() - 1;
   if (is_one_matrix) {
     const int from_end = own.sharded() ? result.resolve(own.dim) - result.dims() : 0;
-    return from_end == -1 || from_end == -2 ? fitted(x, x.shape(), shard_on(from_end), "matmul")
-                                            : x;
+    require(!x.placed().sharded() || x.split_dim() - 2 == from_end, "matmul: ", x.shape(), " is ",
+            x.placed(), ", which is another dimension of the result ", result,
+            "; count the split from the end");
+    const bool cut = !x.placed().sharded() && (from_end == -1 || from_end == -2);
+    return cut ? moved(x, shard_on(from_end)) : x;
   }
   return expanded(x, spliced(result, dim, 1, {x.shape()[inner]}), own, "matmul");
 }

@@ -78,6 +78,7 @@ Tensor<B, T, TagOf<Ruled.gives>> typed(const AnyTensor<B, T>& result, const char
 template <PlacementTag P, class Forward, class Backward, Backend B, Real T, class... Inputs>
 Tensor<B, T, P> operation(const Shape& shape, const Forward& forward, const Backward& backward,
                           const Tensor<B, T, Inputs>&... inputs) {
+  (detail::require_cuttable(inputs.context(), shape, "operation"), ...);
   const auto fill = [&](const detail::AnyTensor<B, T>& y) {
     forward(y.data(), static_cast<const T*>(inputs.data())...);
     y.context().on_backward(

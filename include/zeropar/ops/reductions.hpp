@@ -37,8 +37,8 @@ struct Lines {
   /// For a map whose first `whole` slots have whole lines, and whose next has one value for each.
   kernels::MapLayout layout(std::size_t whole) const {
     const Shape shape{outer, extent, inner};
-    std::array<kernels::Strides, 3> strides{};
-    strides.fill(kernels::strides_of(shape, 3));
+    const auto dense = kernels::strides_of(shape, 3);
+    std::array strides{dense, dense, dense};
     strides[whole] = kernels::strides_of(shape.with(1, 1), 3);
     return kernels::MapLayout::of(shape, std::span(strides).first(whole + 1));
   }

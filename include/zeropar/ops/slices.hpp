@@ -81,13 +81,13 @@ AnyTensor<B, T> padded(const AnyTensor<B, T>& x, int given, Index before, Index 
   const int dim = whole_dimension(x, given, "pad");
   require(before >= 0 && after >= 0 && std::max(before, after) <= Shape::max_elements,
           "pad: cannot add ", before, " and ", after, " entries; use slice to remove some");
-  const Shape shape = x.shape().with(dim, before + x.shape()[dim] + after);
+  const Shape shape = spliced(x.shape(), dim, 1, {before + x.shape()[dim] + after});
   return record<B, T>({&x}, shape, x.placed(), [&](const AnyTensor<B, T>& y) {
     for (const Range margin : {Range{0, before}, Range{shape[dim] - after, shape[dim]}}) {
       const Window<T> zeros(y.local_shape(), dim, margin);
-      y.context().run(
-          kernels::map_multiple<T>(kernels::MapLayout::matrix(zeros.rows, zeros.run, {zeros.pitch}),
-                                   y.data() + zeros.start, nullptr));
+      const auto layout = kernels::MapLayout::matrix(zeros.rows, zeros.run, {zeros.pitch});
+      const T* const nothing = nullptr;
+      y.context().run(kernels::map_multiple(layout, y.data() + zeros.start, nothing));
     }
     place_within(y, x, dim, before);
   });

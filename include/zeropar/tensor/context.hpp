@@ -299,7 +299,8 @@ class Context {
     chunk_ = 0;
     active_chunk_ = chunk;
     open_regions_ = 0;
-    state_ = {.autocaster = policy_autocaster_};
+    state_ = {};
+    state_.autocaster = policy_autocaster_;
     taps_.clear();
     if (hook_ != nullptr) hook_->begin_forward();
   }

@@ -78,7 +78,7 @@ class Crossings {
       require(crossing.maker <= chunk, "a tensor that pipeline chunk ", crossing.maker,
               " makes is read in the earlier chunk ", chunk,
               ", but a pipeline only sends forwards; feed blocks only with what comes from the "
-              "layers before them, or use pp=1");
+              "layers before them, enter a Bookmark where a second call starts, or use pp=1");
       crossing.last_reader = std::max(crossing.last_reader, chunk);
     } else {
       require_as_traced(chunk != active_ || static_cast<bool>(value));

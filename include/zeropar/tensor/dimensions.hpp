@@ -42,10 +42,19 @@ void require_unshared(const Context<B>& context, const Shape& shape, int dim,
   if (dim == context.sequence().split_dim(shape)) context.require_whole_sequences(operation, shape);
 }
 
-/// The same for the last dimension. A lone vector counts as one row of features.
+/// The same for the last dimension.
 template <Backend B, class Name>
 void require_features_apart(const Context<B>& context, const Shape& shape, const Name& consumer) {
-  if (shape.dims() > 1) require_unshared(context, shape, shape.dims() - 1, consumer);
+  if (shape.dims() > 0) require_unshared(context, shape, shape.dims() - 1, consumer);
+}
+
+/// For a shape of the caller's choice. An expert's rows are no sequence, and may be any number.
+template <Backend B>
+void require_cuttable(Context<B>& context, const Shape& shape, const char* operation) {
+  const SequenceSplit& split = context.sequence();
+  const int dim = split.split_dim(shape);
+  if (dim == Roles::none || context.state().noise.in_expert || split.can_cut(shape[dim])) return;
+  split.require_length(shape[dim], concat(" in the result of ", operation));
 }
 
 /// For an operation that takes dimension 0 as the samples and dimension 1 as the positions.

@@ -122,7 +122,7 @@ constexpr void refuse() {
   static_assert(Found != Misfit::sum,
                 "zeropar: the two sides of a sum have different placements; redistribute one of "
                 "them, or end a ColWise layer with GatherOutput or a RowWise layer. A whole tensor "
-                "joins a Shard as redistribute<Fanout>");
+                "joins a Shard as redistribute<Fanout>. The same holds for concatenate");
   static_assert(Found != Misfit::product,
                 "zeropar: the two sides of a product need one placement, which is not Partial; "
                 "redistribute them first. A whole tensor scales a Shard or a Partial as "
@@ -139,7 +139,8 @@ constexpr void refuse() {
       Found != Misfit::matmul,
       "zeropar: matmul takes two whole operands of one placement, two that are split on "
       "the same batch dimension, a Shard<-1> with a Shard<-2>, or anything with a Fanout; "
-      "redistribute them first");
+      "redistribute them first. After a transpose, check that it counted its dimensions from the "
+      "same end as the split, as transpose<-3, -2> does for heads");
   static_assert(
       Found != Misfit::flattened_shard,
       "zeropar: flatten would interleave the shards of its inner dimension; transpose the "
