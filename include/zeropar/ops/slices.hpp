@@ -27,6 +27,10 @@ struct Window {
   kernels::Copy insert(T* whole, const T* part) const {
     return {whole + start, part, run * bytes_of<T>, rows, pitch * bytes_of<T>, run * bytes_of<T>};
   }
+  auto clear(T* whole) const {
+    return kernels::map_multiple<T>(kernels::MapLayout::matrix(rows, run, {pitch, 0}),
+                                    whole + start, nullptr);
+  }
   auto add(T* whole, const T* part) const {
     return kernels::map_values(functions::Sum{},
                                kernels::MapLayout::matrix(rows, run, {pitch, pitch, run}),
@@ -84,10 +88,7 @@ AnyTensor<B, T> padded(const AnyTensor<B, T>& x, int given, Index before, Index 
   const Shape shape = spliced(x.shape(), dim, 1, {before + x.shape()[dim] + after});
   return record<B, T>({&x}, shape, x.placed(), [&](const AnyTensor<B, T>& y) {
     for (const Range margin : {Range{0, before}, Range{shape[dim] - after, shape[dim]}}) {
-      const Window<T> zeros(y.local_shape(), dim, margin);
-      const auto layout = kernels::MapLayout::matrix(zeros.rows, zeros.run, {zeros.pitch});
-      const T* const nothing = nullptr;
-      y.context().run(kernels::map_multiple(layout, y.data() + zeros.start, nothing));
+      y.context().run(Window<T>(y.local_shape(), dim, margin).clear(y.data()));
     }
     place_within(y, x, dim, before);
   });
