@@ -15,6 +15,8 @@ zeropar_program(update_bandwidth update_bandwidth.cpp LIBRARIES zeropar::precomp
 
 zeropar_program(algebra_bandwidth algebra_bandwidth.cpp LIBRARIES zeropar::precompiled)
 
+zeropar_program(window_cost window_cost.cpp LIBRARIES zeropar::precompiled)
+
 zeropar_program(checkpoint_benchmark checkpoint.cpp LIBRARIES zeropar::precompiled)
 
 zeropar_program(abstraction_time abstraction/time.cpp LIBRARIES zeropar::precompiled)

@@ -7,7 +7,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 
 install_packages "${test_packages[@]}" libtcmalloc-minimal4 libopenblas0-pthread
 configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
-build_targets train product_floor
+build_targets train product_floor window_cost
 here=$root/benchmarks/peers
 [[ -n ${ZEROPAR_PEER_PYTHON-} ]] || python_environment benchmark_peers "$here/requirements.txt"
 exec "${ZEROPAR_PEER_PYTHON:-$build/benchmark_peers/bin/python}" "$here/compare.py" --build "$build" "$@"

@@ -56,13 +56,15 @@ zeropar_joined_tests(part_tests.cpp core/*_test.cpp comm/*_test.cpp tensor/*_tes
 zeropar_joined_tests(model_tests.cpp models/*_test.cpp train/*_test.cpp train/planner/*_test.cpp
                      support/fitting.cpp support/gpts.cpp support/llamas.cpp)
 zeropar_joined_tests(algebra_tests.cpp algebra/*_test.cpp)
+zeropar_joined_tests(family_tests.cpp families/*_test.cpp)
 zeropar_joined_tests(kernel_tests.cpp backend/cpu/*_test.cpp)
 set_source_files_properties(kernel_tests.cpp PROPERTIES COMPILE_OPTIONS -O1)  # for their references
-zeropar_unoptimised_program(cpu_tests algebra_tests.cpp kernel_tests.cpp model_tests.cpp part_tests.cpp)
+zeropar_unoptimised_program(cpu_tests algebra_tests.cpp family_tests.cpp kernel_tests.cpp
+                            model_tests.cpp part_tests.cpp)
 target_compile_definitions(cpu_tests_units PRIVATE ZEROPAR_DOCS="${PROJECT_SOURCE_DIR}/docs")
 target_link_libraries(cpu_tests PRIVATE test_main)
 foreach(suite core backend comm tensor ops algebra nn optim zero pipeline io train deepspeed embedding planner
-        layouts models variants variant_layouts)
+        layouts models families variants variant_layouts)
   zeropar_suite(${suite} cpu_tests ${suite})
 endforeach()
 

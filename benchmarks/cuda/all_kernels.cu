@@ -32,6 +32,8 @@ void instantiate(Cuda::Stream& s) {
   run_each<AttentionForward<T>, AttentionBackward<T>, MergeAttention<T>, Rotary<T>>(s);
   run_each<RmsNormForward<T>, RmsNormBackward<T>, LayerNormForward<T>, LayerNormBackward<T>>(s);
   run_map<T, functions::SwiGlu, 2>(s);
+  run_map<T, functions::GeGlu, 2>(s);
+  run_map<T, functions::SoftCap, 1>(s);
   run_map<T, functions::Gelu, 1>(s);
   run_map<T, functions::ExactGelu, 1>(s);
   run_map<T, functions::Product, 2>(s);
@@ -48,7 +50,8 @@ void instantiate(Cuda::Stream& s) {
            Update<rules::Lamb<false>, T>>(s);
   run_each<SeedLoss, WeighPass, AddToTally, FinishLoss, LocateSamples, LargestParts,
            ChooseNormUnits, PlanUpdate>(s);
-  run_each<ChooseExperts, AdmitTokens, PlaceLoads, PlaceTokens, BalanceTerms, GateBackward>(s);
+  run_each<ChooseExperts, AdmitTokens, PlaceLoads, PlaceTokens, BalanceTerms, MeasureLoads,
+           GateBackward>(s);
   run_each<SummarizePairs<T>, JoinPairs, DivergenceBackward<T>, PackHeads<T>, UnpackHeads<T>,
            ZeroMaskedScores, MoraCompress<T>, MoraExpand<T>>(s);
   run_each<BinaryCrossEntropy<T>, BinaryCrossEntropyBackward<T>>(s);

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chart import bar_chart
+from experts import report_experts
 from growth import report_growth
-from runs import WARMUP, Result, Runner, Shape
+from runs import WARMUP, Result, Runner, Shape, run
 
 PEERS = {
     "ddp": "PyTorch DDP",
@@ -111,7 +112,7 @@ def medians(rounds: list[Round]) -> Round:
 
 
 def main() -> None:
-    parts = [*CASES, "memory", "growth"]
+    parts = [*CASES, "memory", "growth", "experts", "window"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="the build folder")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -138,6 +139,11 @@ def main() -> None:
             if name in args.only:
                 print()
                 report(runner)
+        if "experts" in args.only:
+            print()
+            report_experts(runner, args.rounds, WARMUP + args.steps, HAS_BF16)
+        if "window" in args.only:
+            print("\n" + run([str(args.build / "benchmarks/window_cost")])[0], end="")
 
 
 if __name__ == "__main__":

@@ -18,13 +18,14 @@ zp::DryRun run_dry(const Question& question, const zp::LayoutChoice& choice, boo
 zp::SearchResult search(const Question& question) {
   const train::Flags& flags = question.flags;
   const zp::deepspeed::Settings& settings = question.settings;
-  const auto* gpt = std::get_if<zp::GptConfig>(&question.model.config);
+  const Index experts =
+      std::visit([](const auto& c) { return c.experts.count; }, question.model.config);
   zp::SearchOptions options{
       .ranks = *flags.plan->ranks,
       .global_batch = flags.plan->global_batch.value_or(settings.global_batch),
       .hardware = *question.hardware,
       .top = flags.plan->top,
-      .experts = gpt != nullptr ? std::max<Index>(1, gpt->experts.count) : 1,
+      .experts = std::max<Index>(1, experts),
       .recompute = flags.layout.recompute.region,
       .schedule = flags.layout.pipeline.schedule};
   const auto is_given = [&](const char* flag, const char* key) {

@@ -229,7 +229,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       [&](const std::string& text) {
         if (flags.experts.empty() || flags.experts.back() != text) flags.experts.push_back(text);
       },
-      "In place of a GPT's MLPs: count, gate, top_k, capacity, eval_capacity, noise, balance");
+      "In place of a GPT's MLPs: count, gate, top_k, capacity, eval_capacity, noise, balance. A "
+      "model with experts of its own takes only balance");
   auto* lora = keyed(
       "--lora",
       [&](const std::string& text) {

@@ -41,6 +41,26 @@ std::optional<zp::ModelConfig> preset(const std::string& name) {
                            .kv_heads = 8,
                            .max_positions = 8192};
   }
+  zp::LlamaConfig qwen3{.vocabulary = 151936,
+                        .hidden = 4096,
+                        .intermediate = 12288,
+                        .layers = 36,
+                        .heads = 32,
+                        .kv_heads = 8,
+                        .head_size = 128,
+                        .max_positions = 40960,
+                        .rope_theta = 1e6,
+                        .query_key_norm = zp::QueryKeyNorm::per_head};
+  if (name == "qwen3-8b") return qwen3;
+  if (name == "qwen3-30b-a3b") {
+    qwen3.hidden = 2048;
+    qwen3.intermediate = 6144;
+    qwen3.layers = 48;
+    qwen3.kv_heads = 4;
+    qwen3.experts = {.count = 128, .gate = zp::Gate::softmax, .top_k = 8, .balance_weight = 0.0F};
+    qwen3.expert_intermediate = 768;
+    return qwen3;
+  }
   const zp::GptConfig gpt{.vocabulary = 256, .hidden = 128, .layers = 4, .heads = 4};
   if (name == "gpt-tiny") return gpt;
   if (name == "pangu-tiny") return gpt.as_pangu();
@@ -60,10 +80,10 @@ zp::ModelConfig model_config(const char* flag, const ModelName& named) {
                                     " for the folder"));
   }
   if (!fs::is_directory(model)) {
-    throw std::runtime_error(
-        concat(flag, " ", model,
-               " is neither a folder with a config.json nor a preset "
-               "(llama-tiny, llama-small, llama-1b, llama-70b, gpt-tiny, pangu-tiny)"));
+    throw std::runtime_error(concat(flag, " ", model,
+                                    " is neither a folder with a config.json nor a preset "
+                                    "(llama-tiny, llama-small, llama-1b, llama-70b, qwen3-8b, "
+                                    "qwen3-30b-a3b, gpt-tiny, pangu-tiny)"));
   }
   return zp::read_model_config(model);
 }
@@ -91,6 +111,22 @@ std::shared_ptr<const zp::Safetensors> model_weights(const std::string& model, c
                " as a pretrained model does, but no weights; download it again", cure));
   }
   return nullptr;
+}
+
+/// All else about the experts of these families is in their config.json.
+void set_balance(zp::ExpertOptions& experts, const Flags& flags) {
+  if (experts.count == 0) {
+    throw std::runtime_error(
+        "--experts needs a model that has experts, or a GPT or a PanGu, such as --model gpt-tiny");
+  }
+  for (const std::string& text : flags.experts) {
+    const zp::ExpertOptions asked = parse_experts(text, experts);
+    experts.balance_weight = asked.balance_weight;
+    if (asked != experts.resolved()) {
+      throw std::runtime_error(concat("--experts ", text, ": the experts of ", flags.model.name,
+                                      " are as its config defines them; only balance can be set"));
+    }
+  }
 }
 
 Index head_size_of(const zp::LlamaConfig& config) { return config.head_size; }
@@ -149,7 +185,7 @@ ModelSource ModelSource::student(const Flags& flags) {
     gpt->embedding_dropout = static_cast<float>(flags.dropout.value_or(gpt->embedding_dropout));
     for (const std::string& text : flags.experts) gpt->experts = parse_experts(text, gpt->experts);
   } else if (!flags.experts.empty()) {
-    throw std::runtime_error("--experts needs a GPT or a PanGu, such as --model gpt-tiny");
+    set_balance(std::get<zp::LlamaConfig>(config).experts, flags);
   }
   return open_model(config, flags.model.name, flags, flags.teacher.name.empty() ? "" : "student.");
 }
@@ -169,9 +205,12 @@ ModelName ModelSource::described(const ModelName& named) const {
   return stored;
 }
 
-const char* ModelSource::family() const {
-  const auto* gpt = std::get_if<zp::GptConfig>(&config);
-  return gpt == nullptr ? "Llama" : gpt->top_query ? "PanGu" : "GPT";
+std::string ModelSource::family() const {
+  if (const auto* gpt = std::get_if<zp::GptConfig>(&config))
+    return gpt->top_query ? "PanGu" : "GPT";
+  const std::string& name =
+      zp::detail::family_for(std::get<zp::LlamaConfig>(config), nullptr).architecture;
+  return name.substr(0, name.find("ForCausalLM"));
 }
 
 std::string ModelSource::block_name(Index layer) const {
@@ -183,7 +222,6 @@ std::string ModelSource::block_name(Index layer) const {
 
 void ModelSource::check_length(Index length, std::vector<std::string>& warnings) const {
   const auto* llama = std::get_if<zp::LlamaConfig>(&config);
-  if (llama != nullptr) llama->require_length(length);
   const Index positions = std::visit([](const auto& c) { return c.max_positions; }, config);
   if (length <= positions) return;
   const std::string excess =

@@ -21,7 +21,7 @@ struct ModelSource {
 
   /// `named`, completed for a checkpoint.
   ModelName described(const ModelName& named) const;
-  const char* family() const;
+  std::string family() const;
   std::string block_name(Index layer) const;
   /// Throws if the model cannot take so many tokens, and warns if it was not made for them.
   void check_length(Index length, std::vector<std::string>& warnings) const;

@@ -12,8 +12,8 @@ if(ZEROPAR_JOIN_GPU_TESTS)
   set(nvcc_tests cuda_tests.cu)
 endif()
 zeropar_joined(gpu_tests_host.cpp gpu/axes_test.cpp gpu/checkpoint_test.cpp gpu/cudnn_test.cpp
-               gpu/fusion_test.cpp gpu/offload_test.cpp gpu/on_cpu.cpp gpu/planner_test.cpp
-               gpu/training_test.cpp gpu/variants_test.cpp)
+               gpu/families_test.cpp gpu/fusion_test.cpp gpu/offload_test.cpp gpu/on_cpu.cpp
+               gpu/planner_test.cpp gpu/training_test.cpp gpu/variants_test.cpp)
 set(two_processes ${CMAKE_CURRENT_SOURCE_DIR}/gpu/two_processes.sh)
 
 add_library(gpu_tests_host OBJECT gpu_tests_host.cpp)

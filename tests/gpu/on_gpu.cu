@@ -1,7 +1,11 @@
 #include "gpu/scenario.hpp"
 #include "gpu/variants.hpp"
+#include "support/families.hpp"
 
 test::Run test::llama_on_gpu(const Scenario& scenario) { return llama_on<zp::Cuda>(scenario); }
+void test::check_family_on_gpu(const std::string& name, const Layout& layout) {
+  FamilyCase(name).check<zp::LlamaTensorParallel, zp::Cuda>(layout);
+}
 test::Run test::detours_on_gpu(const Layout& layout) { return detours_on<zp::Cuda>(layout); }
 test::Run test::projections_on_gpu(const Layout& layout) {
   return projections_on<zp::Cuda>(layout);

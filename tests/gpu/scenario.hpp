@@ -47,6 +47,9 @@ struct Scenario {
 Run llama_on_cpu(const Scenario& scenario);
 Run llama_on_gpu(const Scenario& scenario);
 
+/// Compares the fixture of a family with transformers.
+void check_family_on_gpu(const std::string& name, const Layout& layout);
+
 std::vector<Observed> observe_on_gpu(const Layout& layout, const zp::LlamaConfig& config);
 zp::Hardware calibrate_on_gpu();
 
@@ -147,7 +150,7 @@ struct Projections {
 
   auto operator()(const auto& x) const {
     const auto keys = std::get<1>(zp::detail::project_and_rotate(x, q, k, v, {4}, {}));
-    const auto gated = zp::detail::project_and_gate(keys, gate, up);
+    const auto gated = zp::detail::project_and_gate(keys, gate, up, zp::Activation::silu);
     return up(gated);
   }
 };

@@ -135,19 +135,6 @@ TEST_CASE("Qwen2 and Mistral have the biases, windows and defaults that transfor
                  {"layer_types", "chunked_attention"});
 }
 
-TEST_CASE("a sliding window is refused from the first length at which it would take effect") {
-  zp::LlamaConfig config = read_config(concat("{", sizes, "}"));
-  const auto refusal = [&](Index window) {
-    config.sliding_window = window;
-    const auto body = [](auto& rank, auto& engine) {
-      return train(rank, engine, text_batches({2, 8}, 9, 1), text_loss);
-    };
-    return error_of([&] { with_engine<Split>({{.cp = 2}}, {}, body, config); });
-  };
-  CHECK(refusal(8).empty());
-  check_mentions(refusal(7), {"8 tokens", "sliding_window of 7"});
-}
-
 TEST_CASE("weights that do not fit the config are named, and nothing is loaded") {
   const auto refusal = [&](void (*change)(zp::LlamaConfig&)) {
     zp::LlamaConfig config = zp::read_llama_config(fixture("llama_biased"));
@@ -257,8 +244,8 @@ TEST_CASE("a config.json that is wrong, or of a model that would be misread, is 
   check_mentions(config_error(R"("partial_rotary_factor": 0.5)"), {"partial_rotary_factor"});
   check_mentions(config_error(R"("is_causal": false)"), {"is_causal"});
   check_mentions(config_error(R"("attention_dropout": 1)"), {"attention_dropout", "below 1"});
-  check_mentions(config_error(R"("rope_scaling": {"rope_type": "yarn"})"),
-                 {"rope_scaling", "yarn"});
+  check_mentions(config_error(R"("rope_scaling": {"rope_type": "dynamic"})"),
+                 {"rope_scaling", "dynamic"});
   check_mentions(config_error(R"("head_dim": 2.5)"), {"head_dim", "integer"});
   check_mentions(config_error(R"("head_dim": 1e18)"), {"head_dim", "16777216"});
   check_mentions(config_error(R"("mlp_bias": 3)"), {"mlp_bias", "true or false"});

@@ -35,7 +35,7 @@ def require(condition: bool, message: str) -> None:
 
 def load(folder: Path, dtype: Any = torch.float32) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
+        folder, dtype=dtype, output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
     )
     require(not any(report.values()), f"transformers reports {report} for {folder}")
     return model
@@ -79,7 +79,8 @@ def round_trip(name: str, source: Path, ids: list[int], scratch: Path, *flags: o
         f"{name} trained too little to tell the export from the source",
     )
     tuned = load(exported)
-    require(type(tuned) is type(original), f"{name} came back as {type(tuned).__name__}")
+    family = original.config.get_text_config().model_type
+    require(tuned.config.model_type == family, f"{name} came back as {tuned.config.model_type}")
     compare(f"{name}, exported", losses[STEPS], loss_at(STEPS, tuned, ids))
     return exported
 

@@ -38,19 +38,34 @@ struct DocumentTable {
   }
 };
 
-/// A query sees only keys of its own document. The offsets say where an attention's arrays lie in
-/// the whole sequences. Both functions count within those arrays, and may reach outside them.
+/// A query sees only keys of its own document, and within the window. The offsets say where an
+/// attention's arrays lie in the whole sequences. Both functions count within those arrays, and may
+/// reach outside them.
 struct AttentionDocuments {
+  static constexpr std::int32_t longest = 1 << 30;  // sequence with a window
+
   DocumentTable table{};
   Index first_query = 0, first_key = 0;
   /// Between two sequences, `table` has the keys of each query, and this the queries of each key.
   DocumentTable of_keys{};
+  /// A query sees no key that lies this many positions before it, or more. 0 is no window.
+  std::int32_t window = 0;
+
+  ZEROPAR_HOST_DEVICE bool restricts() const { return table.spans != nullptr || window > 0; }
 
   ZEROPAR_HOST_DEVICE Span keys_of(Index sample, Index query) const {
-    return table.at(sample, first_query + query).from(first_key);
+    const Index at = first_query + query;
+    Span keys = table ? table.at(sample, at) : Span{0, longest};
+    const auto earliest = static_cast<std::int32_t>(at - window + 1);
+    if (window > 0 && keys.begin < earliest) keys.begin = earliest;
+    return keys.from(first_key);
   }
   ZEROPAR_HOST_DEVICE Span queries_of(Index sample, Index key) const {
-    return (of_keys ? of_keys : table).at(sample, first_key + key).from(first_query);
+    const Index at = first_key + key;
+    Span queries = table ? (of_keys ? of_keys : table).at(sample, at) : Span{0, longest};
+    const auto end = static_cast<std::int32_t>(at + window);
+    if (window > 0 && queries.end > end) queries.end = end;
+    return queries.from(first_query);
   }
 };
 

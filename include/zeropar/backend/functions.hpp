@@ -37,10 +37,17 @@ struct Sigmoid {
 };
 
 struct Tanh {
-  ZEROPAR_MATH static auto value(const auto& x) { return (2.0F * math::sigmoid(2.0F * x)) - 1.0F; }
+  ZEROPAR_MATH static auto value(const auto& x) { return math::tanh(x); }
   ZEROPAR_MATH static auto derivative(const auto& x) {
     return 4.0F * Sigmoid::derivative(2.0F * x);
   }
+};
+
+struct SoftCap {
+  float cap;
+
+  ZEROPAR_MATH auto value(const auto& x) const { return cap * Tanh::value(x * (1.0F / cap)); }
+  ZEROPAR_MATH auto derivative(const auto& x) const { return Tanh::derivative(x * (1.0F / cap)); }
 };
 
 struct Silu {
@@ -48,15 +55,6 @@ struct Silu {
   ZEROPAR_MATH static auto derivative(const auto& x) {
     const auto gate = math::sigmoid(x);
     return gate * (1.0F + (x * (1.0F - gate)));
-  }
-};
-
-struct SwiGlu {
-  ZEROPAR_MATH static auto value(const auto& gate, const auto& up) {
-    return Silu::value(gate) * up;
-  }
-  ZEROPAR_MATH static auto derivative(const auto& gate, const auto& up) {
-    return Slopes{up * Silu::derivative(gate), Silu::value(gate)};
   }
 };
 
@@ -74,5 +72,18 @@ struct Gelu {
     return open * (1.0F + (x * (1.0F - open) * (linear + (3.0F * cubic * x * x))));
   }
 };
+
+template <class Activation>
+struct Gated {
+  ZEROPAR_MATH static auto value(const auto& gate, const auto& up) {
+    return Activation::value(gate) * up;
+  }
+  ZEROPAR_MATH static auto derivative(const auto& gate, const auto& up) {
+    return Slopes{up * Activation::derivative(gate), Activation::value(gate)};
+  }
+};
+
+struct SwiGlu : Gated<Silu> {};
+struct GeGlu : Gated<Gelu> {};
 
 }  // namespace zeropar::detail::functions

@@ -32,6 +32,14 @@ ZEROPAR_MATH F sigmoid(const F& x) {
   return 1.0F / (1.0F + exponential(-x));
 }
 
+/// The series serves near zero, where the other form would lose the result's leading digits.
+template <class F>
+ZEROPAR_MATH F tanh(const F& x) {
+  const F s = x * x;
+  const F series = (((((0.0218694885F * s) - 0.0539682540F) * s) + 0.1333333333F) * s) - (1 / 3.0F);
+  return where(s < 0.09F, x + (x * s * series), (2.0F * sigmoid(2.0F * x)) - 1.0F);
+}
+
 /// x^order for a vector of magnitudes. Small whole orders are multiplied out, which is far faster.
 template <class F>
 ZEROPAR_MATH F power(const F& x, float order) {

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "zeropar/huggingface/gpt_config_json.hpp"
-#include "zeropar/huggingface/llama_config_writer.hpp"
+#include "zeropar/huggingface/llama_config_json.hpp"
 
 namespace zeropar {
 
@@ -19,9 +19,10 @@ inline ModelConfig model_config_of(const boost::json::object& object, const std:
   const std::string type = llama_type(json);
   if (type == "gpt2" || type == "gpt" || type == "pangu")
     return resolved_in(origin, read_gpt_settings(json));
-  if (type != "llama" && type != "qwen2" && type != "mistral")
-    json.refuse("model_type", R"("llama", "qwen2", "mistral", "gpt2", "gpt" or "pangu")");
-  return resolved_in(origin, read_llama_settings(json));
+  if (family_named(type) == nullptr)
+    json.refuse("model_type",
+                concat("one of ", known_model_types(), R"(, "gpt2", "gpt" or "pangu")"));
+  return read_llama_settings(json);
 }
 
 /// The config.json of `source_folder` brought up to date, or a new one if that is empty.

@@ -14,17 +14,27 @@ namespace detail {
 
 template <Backend B>
 HostTensor<float> gather_stored(ShardedModel<B>& model, const StoredTensor& tensor) {
-  HostTensor<float> all = merged_weights(model, tensor.parts[0]->name);
-  if (tensor.parts.size() > 1) {
-    std::vector<float> stacked(all.begin(), all.end());
-    for (std::size_t part = 1; part < tensor.parts.size(); ++part) {
-      const HostTensor<float> next = merged_weights(model, tensor.parts[part]->name);
-      stacked.insert(stacked.end(), next.begin(), next.end());
-    }
-    all = {all.shape().with(0, all.shape()[0] * std::ssize(tensor.parts)), std::move(stacked)};
-  }
+  HostTensor<float> all =
+      stacked(tensor, [&](std::size_t i) { return merged_weights(model, tensor.parts[i]->name); });
   if (tensor.transposed) return transposed(all);
   return all;
+}
+
+/// Collective, because the source folder has a say, and only the first rank reads that.
+template <Backend B>
+Spelling exported_spelling(Rank<B>& rank, const ModelConfig& config, const ExportOptions& options) {
+  if (std::holds_alternative<GptConfig>(config)) return gpt_spelling();
+  std::string type;
+  rank.all_or_none("the export", [&] {
+    if (rank.index() == 0)
+      type = llama_type({model_json(config, DType::fp32, options.source_folder), ""});
+  });
+  type = rank.first_text(type, "an export's family");
+  const Family* family = family_named(type);
+  rank.all_or_none("the export", [&] {
+    require(family != nullptr, "the family ", type, " is not registered in every process");
+  });
+  return family->spelling;
 }
 
 template <Backend B>
@@ -64,7 +74,8 @@ template <Backend B>
 void export_model(ShardedModel<B>& model, const ModelConfig& config, const std::string& folder,
                   const ExportOptions& options = {}) {
   const std::vector<detail::StoredTensor> tensors = detail::stored_tensors(
-      model.parameters(), options.prefix, std::holds_alternative<GptConfig>(config));
+      model.parameters(), options.prefix, detail::exported_spelling(model.rank(), config, options),
+      std::holds_alternative<GptConfig>(config));
   const auto describe = [&] {
     const DType dtype = options.dtype.value_or(tensors[0].parts[0]->dtype);
     detail::FolderContents contents{

@@ -17,9 +17,9 @@ namespace zeropar {
 namespace detail {
 
 /// Some tools store a tied head twice.
-inline void require_head_is_copy(const Safetensors& weights, const std::string& table) {
+inline void require_head_is_copy(const Safetensors& weights, const std::string& head,
+                                 const std::string& table) {
   constexpr Index piece = Index{1} << 20;
-  const std::string head = "lm_head.weight";
   const Index count = weights.shape(table).elements();
   const auto read = [&](const std::string& name, Index first) {
     std::vector<float> values(to_size(std::min(piece, count - first)));
@@ -33,9 +33,34 @@ inline void require_head_is_copy(const Safetensors& weights, const std::string& 
           "; set tie_word_embeddings to false");
 }
 
+/// The one under which the file has the most of the parameters.
+inline Spelling spelling_of(const Safetensors& weights,
+                            const std::deque<ParameterRecord>& parameters,
+                            const std::string& prefix) {
+  const std::vector<std::string> names = weights.names();
+  const auto found_under = [&](const Spelling& spelled) {
+    return std::ranges::count_if(parameters, [&](const ParameterRecord& record) {
+      return record.name.starts_with(prefix) &&
+             std::ranges::binary_search(names, spelled(record.name.substr(prefix.size())));
+    });
+  };
+  Spelling best;
+  auto most = found_under(best);
+  const auto consider = [&](const Spelling& spelling) {
+    const auto found = spelling.renamings.empty() ? 0 : found_under(spelling);
+    if (found > most) best = spelling;
+    most = std::max(most, found);
+  };
+  for (const Family& family : known_families()) {
+    consider(family.spelling);
+    std::ranges::for_each(family.other_spellings, consider);
+  }
+  return best;
+}
+
 /// Fits `tensors` to the spellings of this file, and throws if it has others.
 inline void match_file(std::vector<StoredTensor>& tensors, const Safetensors& weights,
-                       const ModelConfig& config, bool compares_head) {
+                       const ModelConfig& config, const Spelling& spelled, bool compares_head) {
   const std::vector<std::string> names = weights.names();
   const auto has = [&](const std::string& name) {
     return std::binary_search(names.begin(), names.end(), name);
@@ -50,17 +75,19 @@ inline void match_file(std::vector<StoredTensor>& tensors, const Safetensors& we
   }
   // A tied head and its table may be stored under either name.
   const bool tied = std::visit([](const auto& c) { return c.tied_head; }, config);
-  if (tied && !has(tensors.front().name) && has("lm_head.weight"))
-    expected.insert(tensors.front().name = "lm_head.weight");
+  const std::string head_name = spelled("lm_head.weight");
+  if (tied && !has(tensors.front().name) && has(head_name))
+    expected.insert(tensors.front().name = head_name);
   const bool classifies = gpt != nullptr && gpt->classes > 0;
   if (classifies && !has("score.weight"))  // a language model becomes a classifier with a new head
     std::erase_if(tensors,
                   [](const StoredTensor& tensor) { return tensor.name == "score.weight"; });
 
   for (const std::string& name : names) {
-    if (expected.contains(name)) continue;
-    const bool head = name == "lm_head.weight";
-    if (head && !classifies && compares_head) require_head_is_copy(weights, tensors.front().name);
+    if (expected.contains(name) || matches_any(spelled.others, name)) continue;
+    const bool head = name == head_name;
+    if (head && !classifies && compares_head)
+      require_head_is_copy(weights, head_name, tensors.front().name);
     require(
         head || matches_any({"*rotary_emb.inv_freq", "*.attn.bias", "*.attn.masked_bias"}, name),
         weights.path(), " has the tensor ", name,
@@ -76,9 +103,12 @@ class FolderWeights {
                 const std::string& prefix)
       : rank_(model.rank()) {
     rank_.all_or_none("opening a model's weights", [&] {
-      tensors_ =
-          stored_tensors(model.parameters(), prefix, std::holds_alternative<GptConfig>(config));
-      match_file(tensors_, file_.emplace(folder), config, rank_.index() == 0);
+      const bool gpt = std::holds_alternative<GptConfig>(config);
+      file_.emplace(folder);
+      const Spelling spelling =
+          gpt ? gpt_spelling() : spelling_of(*file_, model.parameters(), prefix);
+      tensors_ = stored_tensors(model.parameters(), prefix, spelling, gpt);
+      match_file(tensors_, *file_, config, spelling, rank_.index() == 0);
       source_.emplace(*file_, tensors_);
     });
   }

@@ -40,7 +40,8 @@ class Contents {
     require(model.lora().has_value(), "the model has no adapters to export");
     require(!lora().mora, "PEFT's format has no MoRA; export the merged model instead");
     for (const AdaptedLayer& layer : model.adapted_layers()) {
-      if (layer.name.starts_with(options.prefix)) add_factors(layer);
+      if (layer.name.starts_with(options.prefix) && !targets_.contains(short_name(layer.name)))
+        add_factors(layer);
     }
     require(!targets_.empty(), "no adapter's name starts with \"", options.prefix, '"');
     for (const ParameterRecord& record : model.parameters()) {
@@ -68,11 +69,18 @@ class Contents {
                  : o.biases == TrainedBiases::adapted ? "lora_only"
                                                       : "none"},
         {"fan_in_fan_out", transposed_}};
-    json["target_modules"] = boost::json::array(targets_.begin(), targets_.end());
-    if (!modules_.empty())
-      json["modules_to_save"] = boost::json::array(modules_.begin(), modules_.end());
+    const Spelling spelled = base_modules();
+    const auto list = [&](const std::set<std::string>& modules) {
+      boost::json::array names;
+      for (const std::string& module : modules) names.emplace_back(spelled(module));
+      return names;
+    };
+    json["target_modules"] = list(targets_);
+    if (!modules_.empty()) json["modules_to_save"] = list(modules_);
+    std::vector<TensorHeading> tensors = tensors_;
+    for (TensorHeading& tensor : tensors) tensor.name = concat(root, spelled(tensor.name));
     if (!options_.source_folder.empty()) json["base_model_name_or_path"] = options_.source_folder;
-    return {"adapter_config.json", json, "adapter_model", tensors_};
+    return {"adapter_config.json", json, "adapter_model", tensors};
   }
 
  private:
@@ -80,6 +88,22 @@ class Contents {
   Index rank() const { return lora().rank * (lora().pissa ? 2 : 1); }
   std::string short_name(const std::string& name) const {
     return name.substr(options_.prefix.size());
+  }
+
+  /// How the source's family names its modules. Throws if it has no module for a tensor.
+  Spelling base_modules() const {
+    const std::string path = options_.source_folder + "/config.json";
+    if (options_.source_folder.empty() || !path_exists(path)) return {};
+    const boost::json::object config = read_json_object(path);
+    const Family* family = family_named(llama_type({config, path}));
+    if (family == nullptr) return {};
+    for (const TensorHeading& tensor : tensors_) {
+      require(family->spelling(tensor.name) == tensor.name, "the folders of ", family->model_type,
+              " store ", tensor.name,
+              " in another form, so an adapter cannot hold it; export the "
+              "merged model");
+    }
+    return is_container({config, path}, *family) ? family->container.modules : Spelling{};
   }
 
   bool is_exported(const ParameterRecord& record) const {
@@ -105,7 +129,10 @@ class Contents {
         model_.has_parameter(options_.prefix + "transformer.top_query_embedding.weight");
     require(!apart || pangu, "GPT-2 has q, k and v as one layer, so PEFT has no place for ", key,
             "; fuse them, or export the merged model");
-    tensors_.push_back({concat(root, key), shape, options_.dtype.value_or(dtype)});
+    require(!matches_any({"model.layers.*.mlp.experts.*"}, key),
+            "transformers keeps a layer's experts as one module, so PEFT has no place for ", key,
+            "; leave the experts out of LoRA's targets, or export the merged model");
+    tensors_.push_back({key, shape, options_.dtype.value_or(dtype)});
     gatherers_.push_back(std::move(gatherer));
   }
 
@@ -120,10 +147,19 @@ class Contents {
           return layer.first_down ? joined(now, 1.0F, model_.weights(layer.first_down->name), 0)
                                   : now;
         });
-    add(concat(name, up), adapter.up->shape.with(1, rank()), adapter.up->dtype, [this, &layer] {
-      const HostTensor<float> now = mixed_up(model_, layer.adapter);
-      return layer.first_up ? joined(now, -1.0F, model_.weights(layer.first_up->name), 1) : now;
-    });
+    std::vector<const AdaptedLayer*> parts;  // A fused layer has several.
+    StoredTensor second;
+    for (const AdaptedLayer& part : model_.adapted_layers()) {
+      if (part.name != layer.name) continue;
+      parts.push_back(&part);
+      second.parts.push_back(&part.adapter.up.record());
+    }
+    add(concat(name, up), second.shape().with(1, rank()), adapter.up->dtype,
+        [this, &layer, parts, second] {
+          const HostTensor<float> now =
+              stacked(second, [&](std::size_t i) { return mixed_up(model_, parts[i]->adapter); });
+          return layer.first_up ? joined(now, -1.0F, model_.weights(layer.first_up->name), 1) : now;
+        });
   }
 
   void add_parameter(const ParameterRecord& record) {

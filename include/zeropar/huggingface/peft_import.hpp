@@ -50,7 +50,15 @@ inline std::string parameter_of(std::string key, const std::string& prefix,
   require(key.starts_with(root), path, " has the tensor ", key, ", which is not under ", root);
   if (const std::size_t at = key.rfind(base_layer); at != std::string::npos)
     key.erase(at, base_layer.size());
-  return prefix + key.substr(root.size());
+  key.erase(0, root.size());
+  for (const Family& family : known_families()) {  // The adapter may be of a container.
+    for (const Renaming& renaming : family.container.modules.renamings) {
+      for (const char* part : {"layers.", "embed_tokens.", "norm."}) {
+        if (key.starts_with(renaming.to + part)) key.replace(0, renaming.to.size(), renaming.from);
+      }
+    }
+  }
+  return prefix + key;
 }
 
 inline Safetensors open(const std::string& folder) {
@@ -126,7 +134,16 @@ void load_adapter(ShardedModel<B>& model, const std::string& folder,
   for (const std::string& key : file.names()) {
     const std::string name = peft::parameter_of(key, prefix, file.path());
     if (key.ends_with(peft::frozen_head) && !model.has_parameter(name)) continue;  // it is tied
-    second_factors += name.ends_with(peft::up) ? 1 : 0;
+    detail::StoredTensor second{key, {}};  // A fused layer's is stacked from those of its parts.
+    for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+      if (name.ends_with(peft::up) && name == detail::concat(layer.name, peft::up))
+        second.parts.push_back(&layer.adapter.up.record());
+    }
+    if (!second.parts.empty()) {
+      tensors.push_back(second);
+      ++second_factors;
+      continue;
+    }
     detail::require(model.has_parameter(name), file.path(), " has the tensor ", key,
                     ", but the model has no ", name);
     const ParameterRecord& record = model.parameter(name);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "zeropar/core/glob.hpp"
+#include "zeropar/huggingface/family.hpp"
 #include "zeropar/io/safetensors.hpp"
 #include "zeropar/tensor/parameter.hpp"
 
@@ -16,14 +17,21 @@ namespace zeropar::detail {
 
 struct StoredTensor {
   std::string name;
-  std::vector<const ParameterRecord*> parts;  // alike, and stacked on their first dimension
+  std::vector<const ParameterRecord*> parts;  // stacked on their first dimension
   bool transposed = false;
 
   Shape shape() const {
     const Shape& part = parts.front()->shape;
     if (part.dims() == 0) return part;
-    const Index rows = part[0] * std::ssize(parts);
+    Index rows = 0;
+    for (const ParameterRecord* record : parts) rows += record->shape[0];
     return transposed ? Shape{part[1], rows} : part.with(0, rows);
+  }
+
+  /// A stack of experts has a dimension more, and the same order.
+  bool fits(const Shape& stored) const {
+    const bool by_expert = parts.size() > 1 && stored.dims() == 3;
+    return (by_expert ? Shape{stored.before(2), stored[2]} : stored) == shape();
   }
 };
 
@@ -32,25 +40,39 @@ inline bool gpt_stores_transposed(const std::string& name) {
   return matches_any({"*.c_attn.weight", "*.c_proj.weight", "*.c_fc.weight"}, name);
 }
 
-/// Those of the parameters under `prefix`, without it and without adapters. A GPT's q, k and v are
-/// always stored as one.
+/// A GPT's q, k and v are always stored as one.
+inline Spelling gpt_spelling() {
+  return {{{".q_proj.", ".c_attn."}, {".k_proj.", ".c_attn."}, {".v_proj.", ".c_attn."}}};
+}
+
+/// Those of the parameters under `prefix`, without it and without adapters.
 inline std::vector<StoredTensor> stored_tensors(const std::deque<ParameterRecord>& parameters,
-                                                const std::string& prefix, bool gpt) {
+                                                const std::string& prefix, const Spelling& spelled,
+                                                bool gpt) {
   std::vector<StoredTensor> tensors;
   std::map<std::string, std::size_t> places;
   for (const ParameterRecord& record : parameters) {
     if (record.in_adapter || !record.name.starts_with(prefix)) continue;
-    std::string name = record.name.substr(prefix.size());
-    for (const std::string part : {".q_proj.", ".k_proj.", ".v_proj."}) {
-      if (const std::size_t at = name.rfind(part); gpt && at != std::string::npos)
-        name.replace(at, part.size(), ".c_attn.");
-    }
+    const std::string name = spelled(record.name.substr(prefix.size()));
     const auto [place, added] = places.try_emplace(name, tensors.size());
     if (added) tensors.push_back({name, {}, gpt && gpt_stores_transposed(name)});
     tensors[place->second].parts.push_back(&record);
   }
   require(!tensors.empty(), "the model has no parameter whose name starts with \"", prefix, '"');
   return tensors;
+}
+
+/// The tensor from its parts' values, which `values_of(index)` gives.
+template <class Values>
+HostTensor<float> stacked(const StoredTensor& tensor, const Values& values_of) {
+  if (tensor.parts.size() == 1) return values_of(0);
+  HostTensor<float> all(StoredTensor{"", tensor.parts}.shape());
+  float* next = all.data();
+  for (std::size_t part = 0; part < tensor.parts.size(); ++part) {
+    const HostTensor<float> values = values_of(part);
+    next = std::copy(values.begin(), values.end(), next);
+  }
+  return all;
 }
 
 inline HostTensor<float> transposed(const HostTensor<float>& matrix) {
@@ -73,23 +95,23 @@ class StoredSource {
   /// Throws if a tensor is missing or has another shape.
   StoredSource(const Safetensors& file, const std::vector<StoredTensor>& tensors) : file_(file) {
     for (const StoredTensor& tensor : tensors) {
-      require(file.shape(tensor.name) == tensor.shape(), file.path(), ": ", tensor.name, " is ",
+      require(tensor.fits(file.shape(tensor.name)), file.path(), ": ", tensor.name, " is ",
               file.shape(tensor.name), ", but the model needs ", tensor.shape());
-      for (std::size_t part = 0; part < tensor.parts.size(); ++part) {
-        names_.push_back(tensor.parts[part]->name);
-        homes_[names_.back()] = {&tensor, static_cast<Index>(part)};
+      Index first = 0;
+      for (const ParameterRecord* part : tensor.parts) {
+        names_.push_back(part->name);
+        homes_[part->name] = {&tensor, part, first};
+        first += part->shape.elements();
       }
     }
   }
 
   const std::vector<std::string>& names() const { return names_; }
-  const Shape& shape(const std::string& name) const {
-    return homes_.at(name).tensor->parts[0]->shape;
-  }
+  const Shape& shape(const std::string& name) const { return homes_.at(name).part->shape; }
 
   void read(const std::string& name, Index first, Index count, float* to) const {
-    const auto [tensor, part] = homes_.at(name);
-    first += part * shape(name).elements();
+    const StoredTensor* tensor = homes_.at(name).tensor;
+    first += homes_.at(name).first;
     if (!tensor->transposed) return file_.read(tensor->name, first, count, to);
     if (turned_ != tensor) {
       values_ = HostTensor<float>(tensor->shape());
@@ -103,7 +125,8 @@ class StoredSource {
  private:
   struct Home {
     const StoredTensor* tensor;
-    Index part;
+    const ParameterRecord* part;
+    Index first;  // of its elements, in the tensor
   };
 
   const Safetensors& file_;

@@ -67,6 +67,7 @@ class JsonView {
       : object_(object), origin_(std::move(origin)) {}
 
   const boost::json::object& members() const { return object_; }
+  const std::string& origin() const { return origin_; }
 
   const boost::json::value* find(std::string_view key) const {
     const boost::json::value* value = object_.if_contains({key.data(), key.size()});

@@ -1,77 +1,17 @@
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <optional>
 #include <utility>
 
+#include "zeropar/models/llama_config.hpp"
 #include "zeropar/nn/blocks.hpp"
+#include "zeropar/nn/experts.hpp"
+#include "zeropar/nn/gated_mlp.hpp"
 #include "zeropar/nn/head_loss.hpp"
-#include "zeropar/nn/projections.hpp"
-#include "zeropar/nn/rms_norm.hpp"
-#include "zeropar/ops/dropout.hpp"
 
 namespace zeropar {
-
-/// The sizes and variants of a `Llama`. The first five have no default.
-struct LlamaConfig {
-  Index vocabulary = 0;
-  Index hidden = 0;
-  Index intermediate = 0;
-  Index layers = 0;
-  Index heads = 0;
-  Index kv_heads = 0;          // 0: as many as `heads`
-  Index head_size = 0;         // 0: hidden / heads
-  Index max_positions = 2048;  // longer sequences still run, unless positions are learned
-  float norm_epsilon = 1e-6F;
-  double rope_theta = 10000.0;
-  RotaryScaling rope_scaling{};
-  bool attention_bias = false;  // on q, k, v and o
-  bool qkv_bias = false;        // on q, k and v alone, as in Qwen2
-  bool mlp_bias = false;
-  bool tied_head = false;
-  float init_deviation = 0.02F;
-  std::optional<Token> padding_id{};  // its embedding gets no gradient
-  float attention_dropout = 0.0F;
-  float residual_dropout = 0.0F;   // on the output of each attention and MLP
-  bool learned_positions = false;  // a table, added to the embeddings
-  bool global_layer = false;       // a Linear of the embeddings, added to every block's residual
-  Index sliding_window = 0;        // not implemented, so longer sequences are refused; 0: none
-  /// After this token, positions restart and attention cannot look back. Not in config.json.
-  std::optional<Token> end_of_document{};
-
-  /// With the defaults filled in. Throws if the sizes contradict each other.
-  LlamaConfig resolved() const {
-    LlamaConfig c = *this;
-    detail::require(heads > 0, "Llama: the number of heads must be positive, not ", heads);
-    if (c.kv_heads == 0) c.kv_heads = heads;
-    detail::require(c.kv_heads > 0 && heads % c.kv_heads == 0, "Llama: ", heads,
-                    " heads cannot be grouped over ", c.kv_heads, " key/value heads");
-    detail::require(head_size != 0 || hidden % heads == 0, "Llama: the hidden size ", hidden,
-                    " is not a multiple of the ", heads, " heads");
-    if (c.head_size == 0) c.head_size = hidden / heads;
-    detail::require(c.head_size > 0 && c.head_size % 2 == 0,
-                    "Llama: rotary positions need a positive, even head size, not ", c.head_size);
-    detail::require_dropout_rate(attention_dropout, "Llama");
-    detail::require_dropout_rate(residual_dropout, "Llama");
-    if (end_of_document) {
-      detail::require(*end_of_document >= 0 && *end_of_document < vocabulary,
-                      "Llama: the end-of-document id ", *end_of_document,
-                      " is outside the vocabulary of ", vocabulary);
-    }
-    return c;
-  }
-
-  /// Within the window, attention over it and over everything are the same.
-  void require_length(Index length) const {
-    detail::require(sliding_window == 0 || length <= sliding_window, "Llama: a sequence of ",
-                    length, " tokens exceeds the sliding_window of ", sliding_window,
-                    ", and windowed attention is not implemented; use shorter sequences");
-  }
-
-  LinearOptions linear(bool bias) const {
-    return {.bias = bias, .init = Init::normal(init_deviation)};
-  }
-};
 
 /// Megatron's split: two all-reduces per block and direction, and a vocabulary-split embedding,
 /// head and loss.
@@ -88,88 +28,97 @@ using LlamaSequenceParallel =
 
 namespace detail {
 
-inline std::string scaling_text(const RotaryScaling& s) {
-  if (s.kind == RotaryScaling::Kind::none) return "none";
-  if (s.kind == RotaryScaling::Kind::linear) return concat("linear by ", s.factor);
-  return concat("llama3 by ", s.factor, ", from ", s.low_frequency_factor, " to ",
-                s.high_frequency_factor, " turns in ", s.original_context, " positions");
-}
-
 template <class ThePlan>
-struct LlamaAttention {
-  Planned<ThePlan, "self_attn.q_proj", Linear> q;
-  Planned<ThePlan, "self_attn.k_proj", Linear> k;
-  Planned<ThePlan, "self_attn.v_proj", Linear> v;
-  Planned<ThePlan, "self_attn.o_proj", Linear> o;
-  RotaryOptions rotation;
-  float dropout_rate;
-
-  LlamaAttention(const Scope& s, const LlamaConfig& c)
-      : q(s / "q_proj", c.hidden, c.heads * c.head_size, c.linear(c.attention_bias || c.qkv_bias)),
-        k(s / "k_proj", c.hidden, c.kv_heads * c.head_size,
-          c.linear(c.attention_bias || c.qkv_bias)),
-        v(s / "v_proj", c.hidden, c.kv_heads * c.head_size,
-          c.linear(c.attention_bias || c.qkv_bias)),
-        o(s / "o_proj", c.heads * c.head_size, c.hidden, c.linear(c.attention_bias)),
-        rotation{c.head_size, c.rope_theta, c.rope_scaling},
-        dropout_rate(c.attention_dropout) {
-    if (k.splits_output) require_heads_split(c.kv_heads, s.mesh(), s.path(), " key/value heads");
-    s.sequence().require_heads(c.kv_heads / (k.splits_output ? s.mesh().tp : 1), s.path());
-    store_together({&q, &k, &v});
+class LlamaBlock {
+ public:
+  LlamaBlock(const Scope& s, const LlamaConfig& c) : dropout_rate_(c.residual_dropout) {
+    const auto declare = [&](auto& norm, const char* name) {
+      norm.emplace(s / name, c.hidden, c.norm_epsilon, c.norm_gain);
+    };
+    const bool before = c.norms != NormPlaces::after, after = c.norms != NormPlaces::before;
+    if (before) declare(before_attention_, "input_layernorm");
+    attention_.emplace(s / "self_attn", c.hidden, attention_options(c, s.block_index()));
+    if (after) declare(after_attention_, "post_attention_layernorm");
+    if (before)
+      declare(before_mlp_, after ? "pre_feedforward_layernorm" : "post_attention_layernorm");
+    const GatedMlpOptions mlp{c.activation, c.linear(c.mlp_bias), c.fused_projections};
+    if (c.has_experts(s.block_index())) {
+      experts_.emplace((s / "mlp").adapted_on_request(), c.hidden, c.experts, c.hidden,
+                       c.expert_intermediate != 0 ? c.expert_intermediate : c.intermediate, mlp);
+    } else {
+      mlp_.emplace(s / "mlp", c.hidden, c.intermediate, mlp);
+    }
+    if (after) declare(after_mlp_, "post_feedforward_layernorm");
   }
-
-  auto operator()(const auto& x, const Documents& packed = {}) const {
-    const auto [queries, keys, values] = project_and_rotate(x, q, k, v, rotation, packed);
-    return o(attention(queries, keys, values,
-                       {.head_size = rotation.head_size, .dropout = dropout_rate}, packed));
-  }
-};
-
-template <class ThePlan>
-struct LlamaMlp {
-  Planned<ThePlan, "mlp.gate_proj", Linear> gate;
-  Planned<ThePlan, "mlp.up_proj", Linear> up;
-  Planned<ThePlan, "mlp.down_proj", Linear> down;
-
-  LlamaMlp(const Scope& s, const LlamaConfig& c)
-      : gate(s / "gate_proj", c.hidden, c.intermediate, c.linear(c.mlp_bias)),
-        up(s / "up_proj", c.hidden, c.intermediate, c.linear(c.mlp_bias)),
-        down(s / "down_proj", c.intermediate, c.hidden, c.linear(c.mlp_bias)) {
-    store_together({&gate, &up});
-  }
-
-  auto operator()(const auto& x) const { return down(project_and_gate(x, gate, up)); }
-};
-
-template <class ThePlan>
-struct LlamaBlock {
-  Planned<ThePlan, "input_layernorm", RmsNorm> input_norm;
-  Planned<ThePlan, "self_attn", LlamaAttention<ThePlan>> self_attention;
-  Planned<ThePlan, "post_attention_layernorm", RmsNorm> post_attention_norm;
-  Planned<ThePlan, "mlp", LlamaMlp<ThePlan>> mlp;
-  float dropout_rate;
-
-  LlamaBlock(const Scope& s, const LlamaConfig& c)
-      : input_norm(s / "input_layernorm", c.hidden, c.norm_epsilon),
-        self_attention(s / "self_attn", c),
-        post_attention_norm(s / "post_attention_layernorm", c.hidden, c.norm_epsilon),
-        mlp(s / "mlp", c),
-        dropout_rate(c.residual_dropout) {}
 
   /// `global` is the global layer's output, if there is one.
   template <class X>
   auto operator()(const X& x, const std::optional<X>& global, const Documents& packed = {}) const {
+    using Normed = decltype((*before_attention_)(x));
     const auto attended =
-        recompute_if(Region::full_attn, std::cref(self_attention), input_norm(x), packed);
+        recompute_if(Region::full_attn, std::cref(*attention_),
+                     before_attention_ ? (*before_attention_)(x) : placed_as<Normed>(x), packed);
     const X residual = global ? x + *global : x;
-    const auto [hidden, normed] = post_attention_norm(residual, dropout(attended, dropout_rate));
-    return add_in_next_norm(hidden, dropout(mlp(normed), dropout_rate));
+    const auto [hidden, normed] = add_and_norm(residual, finished(after_attention_, attended));
+    using Mixed = decltype((*mlp_)(normed));
+    const Mixed mixed = mlp_ ? (*mlp_)(normed) : placed_as<Mixed>((*experts_)(normed));
+    return add_in_next_norm(hidden, finished(after_mlp_, mixed));
   }
+
+ private:
+  static SelfAttentionOptions attention_options(const LlamaConfig& c, Index layer) {
+    const auto size = static_cast<float>(c.score_size != 0 ? c.score_size : c.head_size);
+    return {.heads = c.heads,
+            .kv_heads = c.kv_heads,
+            .attention = {.head_size = c.head_size,
+                          .dropout = c.attention_dropout,
+                          .scale = 1.0F / std::sqrt(size),
+                          .window = c.has_window(layer) ? c.sliding_window : 0,
+                          .score_cap = c.score_cap},
+            .rotary = c.rotary(layer),
+            .qkv = c.linear(c.attention_bias || c.qkv_bias),
+            .output = c.linear(c.attention_bias),
+            .norm = c.query_key_norm,
+            .norm_epsilon = c.norm_epsilon,
+            .norm_gain = c.norm_gain,
+            .fused = c.fused_projections};
+  }
+
+  /// A layer that is left out still places its result as the plan says.
+  template <class Result>
+  static Result placed_as(const auto& x) {
+    return redistribute<typename Result::PlacedAs>(x);
+  }
+
+  auto add_and_norm(const auto& a, const auto& b) const {
+    using Both = decltype((*before_mlp_)(a, b));
+    using Sum = decltype(Both::sum);
+    if (before_mlp_) return (*before_mlp_)(a, b);
+    const Sum first = placed_as<Sum>(a);
+    const Sum sum = first + placed_as<Sum>(b);
+    return Both{sum, sum};
+  }
+
+  /// A sublayer's result, as it joins the residual.
+  template <class Y>
+  Y finished(const std::optional<RmsNorm>& norm, const Y& y) const {
+    using Rows = std::conditional_t<Y::placement == Shard<seq>::placement, Shard<seq>, Replicate>;
+    return dropout(norm ? placed_as<Y>((*norm)(redistribute<Rows>(y))) : y, dropout_rate_);
+  }
+
+  std::optional<Planned<ThePlan, "input_layernorm", RmsNorm>> before_attention_;
+  std::optional<Planned<ThePlan, "self_attn", SelfAttention<ThePlan>>> attention_;
+  std::optional<Planned<ThePlan, "post_attention_layernorm", RmsNorm>> before_mlp_;
+  std::optional<Planned<ThePlan, "mlp", GatedMlp<ThePlan>>> mlp_;
+  std::optional<Experts<GatedMlp<ThePlan>>> experts_;
+  std::optional<RmsNorm> after_attention_, after_mlp_;
+  float dropout_rate_;
 };
 
 }  // namespace detail
 
-/// Llama with Hugging Face's parameter names: tokens [batch, seq] to logits [batch, seq,
+/// The decoder of Llama and, through its config, of the families that derive from it. It has
+/// Hugging Face's parameter names, and takes tokens [batch, seq] to logits [batch, seq,
 /// vocabulary].
 template <class ThePlan = Plan<>>
 struct Llama {
@@ -186,7 +135,10 @@ struct Llama {
       : config(requested.resolved()),
         start(s),
         embed(s / "model" / "embed_tokens", config.vocabulary, config.hidden,
-              {.init = Init::normal(config.init_deviation), .padding_id = config.padding_id}),
+              {.init = Init::normal(config.init_deviation),
+               .padding_id = config.padding_id,
+               .scale =
+                   config.scales_embeddings ? std::sqrt(static_cast<float>(config.hidden)) : 1.0F}),
         position_table(config.learned_positions
                            ? decltype(position_table)(
                                  std::in_place, s / "model" / "position_embedding",
@@ -198,14 +150,15 @@ struct Llama {
                                                config.hidden, config.hidden, config.linear(false))
                                          : std::nullopt),
         layers(s / "model" / "layers", config.layers, config),
-        norm(s / "model" / "norm", config.hidden, config.norm_epsilon),
+        norm(s / "model" / "norm", config.hidden, config.norm_epsilon, config.norm_gain),
         head(s / "lm_head", config.hidden, config.vocabulary,
              {.init = Init::normal(config.init_deviation),
               .tied_to = config.tied_head ? embed.weight() : Parameter()}) {
     s.compare_across_ranks("heads", config.heads);
     s.compare_across_ranks("norm_epsilon", config.norm_epsilon);
     s.compare_across_ranks("rope_theta", config.rope_theta);
-    s.compare_across_ranks("rope_scaling", detail::scaling_text(config.rope_scaling));
+    s.compare_across_ranks("rope_scaling", config.rope_scaling);
+    s.compare_across_ranks("variants", config.variants());
     s.compare_across_ranks("attention_dropout", config.attention_dropout, Setting::training);
     s.compare_across_ranks("residual_dropout", config.residual_dropout, Setting::training);
     s.compare_across_ranks("end_of_document", config.end_of_document.value_or(-1),
@@ -223,20 +176,31 @@ struct Llama {
 
   /// [batch, seq, hidden] in place of the tokens' rows of the table.
   auto from_embeddings(const auto& embeddings, const Documents& packed = {}) const {
-    return head(body(embeddings, packed));
+    return soft_cap(head(body(embeddings, packed)), config.logit_cap);
   }
 
-  /// The cross-entropy of the logits, with or without a mask, taken as `head_loss` does.
-  Loss loss(const auto& tokens, const auto& labels, const auto&... mask) const {
-    const Documents packed = documents(tokens, config.end_of_document);
-    return head_loss(head, body(embed(tokens), packed), labels, mask...);
+  /// The cross-entropy of the logits, with or without a mask, taken as `head_loss` does, and the
+  /// experts' balance loss.
+  Loss loss(const auto& tokens, const auto& labels, HeadLossOptions options = {}) const {
+    return loss_with(options, tokens, labels);
+  }
+  template <Backend B, Real T>
+  Loss loss(const Ids<B, T>& tokens, const Ids<B, T>& labels, const Input<B, T>& mask,
+            HeadLossOptions options = {}) const {
+    return loss_with(options, tokens, labels, mask);
   }
 
  private:
+  Loss loss_with(HeadLossOptions options, const auto& tokens, const auto&... targets) const {
+    const Documents packed = documents(tokens, config.end_of_document);
+    if (config.logit_cap > 0.0F) options.logit_cap = config.logit_cap;
+    const Loss scored = head_loss(head, body(embed(tokens), packed), targets..., options);
+    return with_balance(scored, tokens);
+  }
+
   auto body(const auto& embeddings, const Documents& packed) const {
     if (global_layer) start.enter(embeddings.context());
     auto x = redistribute<typename decltype(embed(positions(embeddings)))::PlacedAs>(embeddings);
-    config.require_length(x.context().full_length(x.shape()[seq]));
     if (position_table) x = x + placed_like((*position_table)(positions(x, packed)), x);
     std::optional<decltype(x)> global;
     if (global_layer) global = placed_like((*global_layer)(x), x);

@@ -9,7 +9,9 @@ namespace zeropar::detail {
 /// Declares the adapter of the linear layer at `scope`, if the engine's `LoraOptions` name it.
 inline Adapter fill_adapter_slot(const Scope& scope, Parameter weight, Parameter bias) {
   ModelDescription& model = scope.model();
-  if (scope.is_frozen() || !model.wants_adapter(scope.path())) return {};
+  const Scope whole = scope.whole();
+  if (scope.is_frozen() || !model.wants_adapter(whole.path(), scope.is_adapted_by_default()))
+    return {};
   const LoraOptions& options = *model.lora();
   const Index out = weight->shape[0];
   const Index in = weight->shape[1];
@@ -19,9 +21,12 @@ inline Adapter fill_adapter_slot(const Scope& scope, Parameter weight, Parameter
   const auto factor = [&](const char* name, const Shape& shape, Init init,
                           std::optional<int> side) {
     const bool split = side && weight->split_dim == side;
-    const Parameter declared = scope.parameter(
-        name, shape, init, split ? weight->placement(Axis::tp) : Replicate::placement,
-        weight->segments);
+    const bool of_input = side != 0 && !options.mora;
+    const Parameter declared =
+        (of_input ? whole : scope)
+            .parameter(name, shape, init,
+                       split ? weight->placement(Axis::tp) : Replicate::placement,
+                       weight->segments);
     declared.record().in_adapter = true;
     return declared;
   };
@@ -31,7 +36,7 @@ inline Adapter fill_adapter_slot(const Scope& scope, Parameter weight, Parameter
   const Init zeros = Init::constant(0.0F);
 
   AdaptedLayer layer{
-      scope.path(),
+      whole.path(),
       weight,
       bias,
       {.scale = options.scale(), .dropout = options.dropout, .quick = options.quick}};
@@ -40,12 +45,21 @@ inline Adapter fill_adapter_slot(const Scope& scope, Parameter weight, Parameter
     const Index side = mora_side(weight->shape, rank);
     adapter.square = factor("lora_M.weight", {side, side}, zeros, {});
   } else {
-    adapter.down = factor("lora_A.weight", {rank, in}, uniform(in), 1);
-    if (options.mixer) adapter.mixer = factor("lora_AB.weight", {rank, rank}, uniform(rank), {});
+    if (!model.adapted().empty() && model.adapted().back().name == layer.name) {
+      const AdaptedLayer& part = model.adapted().back();
+      require(part.weight->split_dim == weight->split_dim, layer.name,
+              ": its parts share an adapter, so they need one style");
+      adapter = part.adapter;
+    } else {
+      adapter.down = factor("lora_A.weight", {rank, in}, uniform(in), 1);
+      if (options.mixer) adapter.mixer = factor("lora_AB.weight", {rank, rank}, uniform(rank), {});
+    }
     adapter.up = factor("lora_B.weight", {out, rank}, zeros, 0);
     adapter.up.record().lr_multiplier = options.up_lr_multiplier;
   }
   if (options.pissa) {
+    require(whole.path() == scope.path(), layer.name,
+            " is held in parts, and PiSSA is not implemented for those; target other layers");
     require(rank <= std::min(in, out), scope.path(), ": PiSSA cannot take a rank of ", rank,
             " out of a weight of ", weight->shape);
     layer.first_down = factor("lora_A.start", {rank, in}, zeros, 1);

@@ -12,8 +12,8 @@
 
 namespace zeropar {
 
-/// A stack of equal layers, named `<scope>.0`, `<scope>.1` and so on. Each is one ZeRO unit, a
-/// region that a policy can recompute, and a place where a pipeline can be cut.
+/// A stack of layers of one type, named `<scope>.0`, `<scope>.1` and so on. Each is one ZeRO unit,
+/// a region that a policy can recompute, and a place where a pipeline can be cut.
 template <class Block>
 class Blocks {
  public:
@@ -22,7 +22,7 @@ class Blocks {
   Blocks(const Scope& scope, Index count, const Arguments&... arguments) {
     detail::require(count >= 0, scope.path(), ": the number of blocks is ", count);
     for (Index i = 0; i < count; ++i) {
-      const Scope own = (scope / std::to_string(i)).as_unit();
+      const Scope own = scope.block(i);
       records_.push_back(scope.model().declare_block(
           own.path(), [&] { blocks_.emplace_back(own, arguments...); }));
     }

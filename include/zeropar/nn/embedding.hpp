@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "zeropar/nn/scope.hpp"
+#include "zeropar/ops/arithmetic.hpp"
 #include "zeropar/ops/embedding.hpp"
 
 namespace zeropar {
@@ -14,6 +15,8 @@ struct EmbeddingOptions {
   Init init = Init::normal(1.0F);
   /// Lookups give this row no gradient.
   std::optional<Token> padding_id{};
+  /// Multiplies what is looked up. It is first rounded to the compute dtype, as in transformers.
+  float scale = 1.0F;
 };
 
 namespace detail {
@@ -29,7 +32,7 @@ class EmbeddingParameters {
   template <class P>
   EmbeddingParameters(const Scope& scope, Index vocabulary, Index hidden,
                       const EmbeddingOptions& options, P placement)
-      : padding_id_(options.padding_id) {
+      : padding_id_(options.padding_id), scale_(options.scale) {
     require(vocabulary > 0 && hidden > 0, scope.path(),
             ": an Embedding needs positive sizes, but got a vocabulary of ", vocabulary, " and ",
             hidden, " features");
@@ -51,6 +54,8 @@ class EmbeddingParameters {
     if (chunks.front() < here && !stays && !context.discarding() && !context.state().repeats)
       context.enter_chunk(chunks.front(), weight_->name);
     auto rows = look_up();
+    if (scale_ != 1.0F)
+      rows = rows * to_float(from_float<typename decltype(rows)::Element>(scale_));
     if (std::ranges::count(chunks, here) > 0) context.enter_chunk(here, weight_->name);
     return rows;
   }
@@ -58,6 +63,7 @@ class EmbeddingParameters {
  private:
   Parameter weight_;
   std::optional<Token> padding_id_;
+  float scale_;
 };
 
 }  // namespace detail

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <deque>
+#include <type_traits>
 
 #include "zeropar/nn/scope.hpp"
 #include "zeropar/ops/affine.hpp"
@@ -27,12 +28,16 @@ class Experts {
         weight_((scope / "gate")
                     .parameter("weight", {options.count, hidden},
                                Init::uniform(1.0F / std::sqrt(static_cast<float>(hidden))))),
-        bias_((scope / "gate").parameter("bias", {options.count}, Init::constant(0.0F))) {
+        bias_(options.gate == Gate::softmax
+                  ? Parameter()
+                  : (scope / "gate").parameter("bias", {options.count}, Init::constant(0.0F))) {
     for (Index e = 0; e < options.count; ++e)
       experts_.emplace_back((scope / "experts").expert(e, options.count), arguments...);
     const ExpertOptions& o = options_;
     scope.compare_across_ranks("gate", o.gate);
     scope.compare_across_ranks("top_k", *o.top_k);
+    if (o.gate == Gate::softmax)
+      scope.compare_across_ranks("renormalizes", o.renormalizes ? "true" : "false");
     scope.compare_across_ranks(
         "routing",
         detail::concat(o.noisy ? "with" : "without", " noise, capacity ", *o.capacity, " and ",
@@ -48,14 +53,30 @@ class Experts {
 
   template <Backend B, Real T, class P>
   Tensor<B, T, P> operator()(const Tensor<B, T, P>& x) const {
-    const auto whole = redistribute<Replicate>(x);
-    const auto logits = cast<float>(add_bias(linear(whole, weight_), bias_));
-    return redistribute<P>(mixture(whole, logits, options_, [this](Index e, const auto& rows) {
-      return redistribute<Replicate>((*this)[e](rows));
-    }));
+    if constexpr (requires { requires Expert::runs_grouped; }) {
+      // The experts' parts of the sum are mixed first, so the layer makes one reduction each way.
+      using Input = std::conditional_t<Expert::is_split, Fanout, Replicate>;
+      using Output = std::conditional_t<Expert::is_split, Partial, Replicate>;
+      const auto whole = redistribute<Input>(x);
+      const auto all = [&](const detail::LocalMatrix& rows, const auto& exchange) {
+        return Expert::template run_grouped<T>(x.context(), experts_, rows, exchange);
+      };
+      return redistribute<P>(Tensor<B, T, Output>(
+          detail::mix(whole, logits_of(whole), options_, Output::placement, all), "Experts"));
+    } else {
+      const auto whole = redistribute<Replicate>(x);
+      return redistribute<P>(mixture(
+          whole, logits_of(whole), options_,
+          [this](Index e, const auto& rows) { return redistribute<Replicate>((*this)[e](rows)); }));
+    }
   }
 
  private:
+  auto logits_of(const auto& x) const {
+    const auto products = linear(x, weight_);
+    return cast<float>(bias_ ? add_bias(products, bias_) : products);
+  }
+
   ExpertOptions options_;
   Parameter weight_, bias_;
   std::deque<Expert> experts_;

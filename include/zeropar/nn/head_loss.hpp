@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "zeropar/nn/plan.hpp"
+#include "zeropar/ops/activations.hpp"
 #include "zeropar/ops/head_loss.hpp"
 
 namespace zeropar {
@@ -15,6 +16,7 @@ struct HeadLossOptions {
   /// slows a GPU down if they are few. 0 is 1,024 on the CPU, and 4,096 on a GPU that has room.
   Index chunk_rows = 0;
   float label_smoothing = 0.0F, z_loss = 0.0F;  // as in `CrossEntropyOptions`
+  float logit_cap = 0.0F;                       // as in `soft_cap`
 };
 
 namespace detail {
@@ -53,13 +55,16 @@ auto through_head(const Head& head, const Tensor<B, T, P>& x, Index chunk_rows,
 template <class Head, Backend B, Real T, class P>
 Loss masked_head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
                       const Buffer& mask, const HeadLossOptions& options) {
+  require_cap(options.logit_cap, "head_loss: logit_cap");
   const CrossEntropyOptions terms{options.label_smoothing, options.z_loss};
   return through_head(
       head, x, options.chunk_rows,
       [&](const auto& input, Parameter weight, Index rows) {
-        return chunked_head_loss(input, weight, labels, mask, rows, terms);
+        return chunked_head_loss(input, weight, labels, mask, rows, terms, options.logit_cap);
       },
-      [&](const auto& logits) { return masked_cross_entropy(logits, labels, mask, terms); });
+      [&](const auto& logits) {
+        return masked_cross_entropy(soft_cap(logits, options.logit_cap), labels, mask, terms);
+      });
 }
 
 }  // namespace detail

@@ -41,7 +41,7 @@ struct LoraOptions {
 
 namespace detail {
 
-/// A linear layer that got an adapter.
+/// A linear layer that got an adapter. The parts of a fused one follow each other, with its name.
 struct AdaptedLayer {
   std::string name;
   Parameter weight, bias;

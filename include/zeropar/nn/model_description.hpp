@@ -108,10 +108,10 @@ class ModelDescription {
   void use(ParameterRecord& record) { uses_.push_back({&record, time_++}); }
 
   /// Whether the linear layer of this name is to get an adapter.
-  bool wants_adapter(const std::string& layer) {
+  bool wants_adapter(const std::string& layer, bool by_default) {
     if (!lora_) return false;
     if (in_block_ || some_linear_.empty()) some_linear_ = layer;
-    return lora_->targets.empty() ? in_block_ : matches_any(lora_->targets, layer);
+    return lora_->targets.empty() ? in_block_ && by_default : matches_any(lora_->targets, layer);
   }
 
   void add(AdaptedLayer layer) { adapted_.push_back(std::move(layer)); }

@@ -200,8 +200,9 @@ class Parallel<ColWise, RmsNorm, Options...> : public RmsNorm {
                 "zeropar: a ColWise norm takes no options");
 
  public:
-  Parallel(const Scope& scope, Index size, float epsilon = default_epsilon)
-      : RmsNorm(scope, size, epsilon, Shard<0>{}) {}
+  Parallel(const Scope& scope, Index size, float epsilon = default_epsilon,
+           NormGain gain = NormGain::weight)
+      : RmsNorm(scope, size, epsilon, gain, Shard<0>{}) {}
 };
 
 }  // namespace zeropar

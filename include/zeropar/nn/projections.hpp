@@ -67,15 +67,19 @@ auto project_and_rotate(const Tensor<B, T, P>& x, const Q& q, const K& k, const 
   return std::tuple{queries, keys, v(x)};
 }
 
-/// `swiglu(gate(x), up(x))`
+/// `gated(gate(x), up(x), activation)`
 template <Backend B, Real T, class P, class Gate, class Up>
-auto project_and_gate(const Tensor<B, T, P>& x, const Gate& gate, const Up& up) {
+auto project_and_gate(const Tensor<B, T, P>& x, const Gate& gate, const Up& up,
+                      Activation activation) {
   if constexpr (may_join<B, P, Gate, Up>) {
-    if (can_join(x, gate, up)) return joint_product(x, gate, up).swiglu();
+    if (can_join(x, gate, up)) {
+      const auto both = joint_product(x, gate, up);
+      return with_gated(activation, [&](auto function) { return both.gated(function); });
+    }
   }
   const auto gates = gate(x);  // statements, because compilers order arguments differently
   const auto values = up(x);
-  return swiglu(gates, values);
+  return gated(gates, values, activation);
 }
 
 }  // namespace zeropar::detail

@@ -11,27 +11,31 @@ class RmsNorm {
  public:
   static constexpr float default_epsilon = 1e-6F;
 
-  RmsNorm(const Scope& scope, Index size, float epsilon = default_epsilon)
-      : RmsNorm(scope, size, epsilon, Replicate{}) {}
+  RmsNorm(const Scope& scope, Index size, float epsilon = default_epsilon,
+          NormGain gain = NormGain::weight)
+      : RmsNorm(scope, size, epsilon, gain, Replicate{}) {}
 
   Parameter weight() const { return weight_; }
 
-  auto operator()(const auto& x) const { return rms_norm(x, weight_, epsilon_); }
+  auto operator()(const auto& x) const { return rms_norm(x, weight_, epsilon_, gain_); }
 
   /// `{a + b, norm(a + b)}` in one pass: a residual connection and the norm after it.
   auto operator()(const auto& a, const auto& b) const {
-    return add_rms_norm(a, b, weight_, epsilon_);
+    return add_rms_norm(a, b, weight_, epsilon_, gain_);
   }
 
  protected:
   template <PlacementTag P>
-  RmsNorm(const Scope& scope, Index size, float epsilon, P placement)
-      : weight_(scope.parameter("weight", {size}, Init::constant(1.0F), placement)),
-        epsilon_(epsilon) {}
+  RmsNorm(const Scope& scope, Index size, float epsilon, NormGain gain, P placement)
+      : weight_(scope.parameter("weight", {size},
+                                Init::constant(gain == NormGain::weight ? 1.0F : 0.0F), placement)),
+        epsilon_(epsilon),
+        gain_(gain) {}
 
  private:
   Parameter weight_;
   float epsilon_;
+  NormGain gain_;
 };
 
 }  // namespace zeropar

@@ -72,6 +72,15 @@ class Scope {
     return scope;
   }
 
+  /// The scope `<path>.<index>` of one of `Blocks`, which is a ZeRO unit.
+  Scope block(Index index) const {
+    Scope scope = (*this / std::to_string(index)).as_unit();
+    scope.block_index_ = index;
+    return scope;
+  }
+  /// Of the innermost block that this lies in, for layers that differ from block to block.
+  Index block_index() const { return block_index_; }
+
   /// The scope `<path>.<index>` of one of `count` experts. Only one of the ep ranks holds what is
   /// declared below, and a rank's experts are one ZeRO unit. Throws unless ep divides `count`.
   Scope expert(Index index, Index count) const {
@@ -93,6 +102,28 @@ class Scope {
     return scope;
   }
   bool is_frozen() const { return frozen_; }
+
+  /// What is declared below gets an adapter only if `LoraOptions::targets` names it.
+  Scope adapted_on_request() const {
+    Scope scope = *this;
+    scope.adapted_by_default_ = false;
+    return scope;
+  }
+  bool is_adapted_by_default() const { return adapted_by_default_; }
+
+  /// For a Linear that other libraries know as some rows of the layer at `whole`. LoRA targets it
+  /// by that name, and the parts share their adapter's first factor.
+  Scope part_of(const Scope& whole) const {
+    Scope scope = *this;
+    scope.whole_ = whole.path_;
+    return scope;
+  }
+  /// What `part_of` named, or else this.
+  Scope whole() const {
+    Scope scope = *this;
+    scope.path_ = whole_.value_or(path_);
+    return scope;
+  }
 
   /// How many blocks, not counting nested ones, the model has declared so far.
   Index blocks_so_far() const { return std::ssize(model_->blocks()); }
@@ -116,9 +147,10 @@ class Scope {
 
   detail::ModelDescription* model_;
   std::string path_;
-  std::optional<std::string> unit_;
+  std::optional<std::string> unit_, whole_;
   std::optional<int> expert_rank_;
-  bool in_fp32_ = false, frozen_ = false, in_expert_ = false;
+  bool in_fp32_ = false, frozen_ = false, in_expert_ = false, adapted_by_default_ = true;
+  Index block_index_ = 0;
 };
 
 }  // namespace zeropar

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <cmath>
+#include <cstdint>
 #include <type_traits>
 
 #include "zeropar/ops/map.hpp"
 
 namespace zeropar {
+
+/// Of a gated MLP. `gelu` is the tanh form.
+enum class Activation : std::uint8_t { silu, gelu };
+
 namespace detail {
 namespace functions {
 
@@ -35,6 +41,16 @@ struct Softplus {
 };
 
 }  // namespace functions
+
+/// `use(function)`, for the function that gives activation(gate) * up.
+template <class Use>
+auto with_gated(Activation activation, const Use& use) {
+  return activation == Activation::silu ? use(functions::SwiGlu{}) : use(functions::GeGlu{});
+}
+
+inline void require_cap(float cap, const char* name) {
+  require(cap >= 0.0F && std::isfinite(cap), name, " must be positive, or 0 for none, not ", cap);
+}
 
 template <class P, class Q = P>
 constexpr bool check_activation_inputs() {
@@ -90,7 +106,7 @@ Tensor<B, T, P> sigmoid(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Sigmoid{}, x);
 }
 
-/// As 2 sigmoid(2x) - 1, so near zero its error is that of 1.
+/// The hyperbolic tangent.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> tanh(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Tanh{}, x);
@@ -100,6 +116,13 @@ Tensor<B, T, P> tanh(const Tensor<B, T, P>& x) {
 template <Backend B, Real T, class P>
 Tensor<B, T, P> softplus(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Softplus{}, x);
+}
+
+/// cap * tanh(x / cap), which stays within the cap. A cap of 0 leaves x as it is.
+template <Backend B, Real T, class P>
+Tensor<B, T, P> soft_cap(const Tensor<B, T, P>& x, float cap) {
+  detail::require_cap(cap, "soft_cap: the cap");
+  return cap > 0.0F ? detail::activate(detail::functions::SoftCap{cap}, x) : x;
 }
 
 /// silu(gate) * up, of one placement that is not `Partial`. Throws if the shapes differ.
@@ -112,6 +135,17 @@ Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
   } else {
     return gate;
   }
+}
+
+/// The same with either activation.
+template <Backend B, Real T, class P, class Q>
+Tensor<B, T, P> gated(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up,
+                      Activation activation) {
+  if constexpr (detail::check_activation_inputs<P, Q>()) {
+    if (activation == Activation::gelu && gate.shape() == up.shape())
+      return detail::map_named("gated", detail::functions::GeGlu{}, gate, up);
+  }
+  return swiglu(gate, up);
 }
 
 }  // namespace zeropar

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "zeropar/ops/activations.hpp"
 #include "zeropar/ops/attention/key_padding.hpp"
 #include "zeropar/ops/autocast.hpp"
 #include "zeropar/tensor/recompute.hpp"
@@ -78,6 +79,9 @@ struct AttentionOptions {
   bool causal = true;
   float dropout = 0.0F;          // of the attention weights, in training
   std::optional<float> scale{};  // of the scores, in place of 1 / sqrt(head_size)
+  /// A query sees only so many positions, its own among them. It needs `causal`. 0 is all.
+  Index window = 0;
+  float score_cap = 0.0F;  // as in `soft_cap`, of the scaled scores
 };
 
 namespace detail {
@@ -113,9 +117,19 @@ AttentionTask attention_task(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k
       options.scale.value_or(1.0F / std::sqrt(static_cast<float>(options.head_size)));
   require(scale > 0.0F, "attention: the scale must be positive, not ", scale);
   const Shape local = q.local_shape();
-  return {{local[0], local[seq], heads, kv_heads, options.head_size, scale, options.causal,
-           keys != queries ? keys : 0},
-          {}};
+  AttentionTask task{{local[0], local[seq], heads, kv_heads, options.head_size, scale,
+                      options.causal, keys != queries ? keys : 0, options.score_cap},
+                     {}};
+  require_cap(options.score_cap, "attention: score_cap");
+  require(options.window == 0 || (options.window > 0 && options.causal),
+          "attention: a window must be positive, and needs causal attention, but is ",
+          options.window);
+  const Index length = context.full_length(queries);
+  if (options.window == 0 || options.window >= length) return task;
+  require(length <= kernels::AttentionDocuments::longest, "attention: a window takes at most ",
+          kernels::AttentionDocuments::longest, " positions, not ", length);
+  task.window = static_cast<std::int32_t>(options.window);
+  return task;
 }
 
 /// An `Observer` counts only the attention within one sequence.
@@ -124,6 +138,9 @@ void show_attention(const AnyTensor<B, T>& q, const AnyTensor<B, T>& k, const At
                     const Documents& documents) {
   Watch& watch = q.context().state().watch;
   if (task.shape.other_sequence > 0 || !watch.wants_attention()) return;
+  require(task.window == 0 && task.shape.cap == 0.0F,
+          "attention with a window or a cap cannot be observed, since its scores are not those of "
+          "its queries and keys alone; distil the logits or the hidden states instead");
   tap(k, Tap::Kind::keys, watch.attentions - 1);
   Tap& queries = tap(q, Tap::Kind::queries, watch.attentions - 1);
   queries.factor = task.shape.scale;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <type_traits>
 
 #include "zeropar/ops/attention/dispatch.hpp"
@@ -40,6 +41,12 @@ class Products {
     return narrow_ ? context_->converted(values, DType::fp32, narrow_->dtype, count) : values;
   }
 
+  /// The address of one element of an operand.
+  const T* operand_at(const Buffer& values, Index element) const {
+    const Index bytes = narrow_ ? size_of(narrow_->dtype) : bytes_of<T>;
+    return reinterpret_cast<const T*>(values.data() + (element * bytes));
+  }
+
   /// `a` and `b` point to operands.
   template <Real Out>
   void multiply(const kernels::Gemm<T, Out>& product) const {
@@ -47,6 +54,12 @@ class Products {
       if (narrow_) return narrow_->multiply(*context_, product);
     }
     context_->run(product);
+  }
+
+  /// cuBLAS has no grouped product from 16 bits to fp32, which `Autocast` would need.
+  void multiply_all(std::span<const kernels::Gemm<T, T>> products) const {
+    if (!narrow_) return context_->run(kernels::GroupedGemm<T>{products});
+    for (const kernels::Gemm<T, T>& product : products) multiply(product);
   }
 
   Attended attend(const AttentionTask& task, const Qkv& inputs, Buffer& y) const {

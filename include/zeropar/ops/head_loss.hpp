@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "zeropar/ops/cross_entropy.hpp"
+#include "zeropar/ops/map_matrices.hpp"
 
 namespace zeropar::detail {
 
@@ -15,14 +16,16 @@ namespace zeropar::detail {
 template <Backend B, Real T>
 class HeadLoss {
  public:
-  HeadLoss(Context<B>& context, LocalMatrix x, Parameter weight, HeldTargets targets, LossTerm term)
+  HeadLoss(Context<B>& context, LocalMatrix x, Parameter weight, HeldTargets targets, LossTerm term,
+           float cap = 0.0F)
       : context_(&context),
         products_(context),
         x_(std::move(x)),
         weight_(weight),
         targets_(std::move(targets)),
         term_(std::move(term)),
-        dx_(context.make_node(x_.node->needs_gradient)) {}
+        dx_(context.make_node(x_.node->needs_gradient)),
+        cap_(cap) {}
 
   void record(Index chunk_rows) const {
     if (!term_.late) {
@@ -75,9 +78,10 @@ class HeadLoss {
       });
     }
     const Index columns = weight_->local_shape()[0];
-    const LocalMatrix logits{context.template allocate<T>(rows.size() * columns),
-                             context.make_node(term_.late), rows.size(), columns};
+    LocalMatrix logits{context.template allocate<T>(rows.size() * columns),
+                       context.make_node(term_.late), rows.size(), columns};
     record_product(context, products_, x, weight_, logits, false, [w] { return w; });
+    if (cap_ > 0.0F) logits = map_matrices<T>(context, functions::SoftCap{cap_}, logits);
     std::optional<Index> first_column;
     if (weight_->split_dim) first_column = context.rank().share(Axis::tp, weight_->shape[0]).begin;
     record_cross_entropy<T>(context, logits, first_column, targets_, rows, term_);
@@ -90,12 +94,14 @@ class HeadLoss {
   HeldTargets targets_;
   LossTerm term_;
   NodeRef dx_;  // collects the chunks' gradients
+  float cap_;   // of the logits, or 0
 };
 
 /// `x` is `Replicate` for a whole weight[vocabulary, hidden], and `Fanout` for one split by rows.
 template <Backend B, Real T, class P>
 Loss chunked_head_loss(const Tensor<B, T, P>& x, Parameter weight, const Ids<B, T>& labels,
-                       const Buffer& mask, Index chunk_rows, const CrossEntropyOptions& options) {
+                       const Buffer& mask, Index chunk_rows, const CrossEntropyOptions& options,
+                       float cap) {
   require_input_of(weight, x.shape());
   Context<B>& context = x.context();
   context.apply(weight, P::placement);
@@ -107,7 +113,7 @@ Loss chunked_head_loss(const Tensor<B, T, P>& x, Parameter weight, const Ids<B, 
   const LocalMatrix rows = local_matrix(x);
   if (!context.computes()) return Loss(term);
   term.late = term.node->needs_gradient;
-  HeadLoss<B, T>(context, rows, weight, targets, term).record(chunk_rows);
+  HeadLoss<B, T>(context, rows, weight, targets, term, cap).record(chunk_rows);
   return Loss(term);
 }
 

@@ -41,8 +41,9 @@ class JointProduct {
     if (biases.front()) add(biases);
   }
 
-  /// silu(first) * second
-  Tensor<B, T, P> swiglu() const
+  /// function(first, second)
+  template <class Function>
+  Tensor<B, T, P> gated(Function /*function*/) const
     requires(Count == 2)
   {
     require(shapes_[0] == shapes_[1], "swiglu: the shapes ", shapes_[0], " and ", shapes_[1],
@@ -51,16 +52,15 @@ class JointProduct {
     Tensor<B, T, P> y = new_output(0);
     if (!context_.computes()) return y;
     const T* gate = all_.value.data<T>();
-    context_.run(
-        kernels::map_values(functions::SwiGlu{},
-                            kernels::MapLayout::matrix(all_.rows, half, {half, 2 * half, 2 * half}),
-                            y.data(), gate, gate + half));
+    context_.run(kernels::map_values(
+        Function{}, kernels::MapLayout::matrix(all_.rows, half, {half, 2 * half, 2 * half}),
+        y.data(), gate, gate + half));
 
     context_.on_backward(y.node(), [&context = context_, all = all_, gate, half](const Buffer& dy) {
       const Buffer dall = context.reuse(all.value, all.size() * bytes_of<T>);
       const auto layout =
           kernels::MapLayout::matrix(all.rows, half, {2 * half, half, 2 * half, 2 * half});
-      context.run(kernels::map_gradients(functions::SwiGlu{}, layout,
+      context.run(kernels::map_gradients(Function{}, layout,
                                          {dall.data<T>(), dall.data<T>() + half}, dy.data<T>(),
                                          gate, gate + half));
       context.template add_gradient<T>(*all.node, dall, all.size());

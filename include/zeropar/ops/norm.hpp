@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <type_traits>
 
 #include "zeropar/ops/arithmetic.hpp"
@@ -8,12 +9,35 @@
 
 namespace zeropar {
 
+/// What an RMS norm multiplies by. Gemma's adds the one in fp32, and its weight starts at zero.
+enum class NormGain : std::uint8_t { weight, one_plus_weight };
+
 /// What `add_rms_norm` returns: a + b, and its norm.
 template <class X>
 struct NormedSum {
   X sum;
   X normed;
 };
+
+/// a + b, left for its first reader to compute. An RMS norm does that in its own pass over memory.
+template <Backend B, Real T, class P, class Q>
+Tensor<B, T, P> add_in_next_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
+  detail::placing::refuse<std::is_same_v<P, Q> ? detail::placing::Misfit::none
+                                               : detail::placing::Misfit::sum>();
+  detail::require(a.shape() == b.shape(), "add: the shapes ", a.shape(), " and ", b.shape(),
+                  " differ");
+  Context<B>& context = a.context();
+  detail::require_paired(context, a.shape(), b.shape(), "add");
+  Tensor<B, T, P> sum(context, a.shape(), a.needs_gradient() || b.needs_gradient());
+  context.on_backward(
+      sum.node(), [&context, left = a.node(), right = b.node(), size = a.size()](const Buffer& dy) {
+        context.template add_gradient<T>(*left, dy, size);
+        context.template add_gradient<T>(*right, dy, size);
+      });
+  const std::array addends{a.buffer(), b.buffer()};
+  if (a.context().computes()) sum.node()->addends = addends;
+  return sum;
+}
 
 namespace detail {
 
@@ -29,27 +53,11 @@ void check_norm_input(const Tensor<B, T, P>& x, Parameter vector, const char* op
   require_features_apart(x.context(), x.shape(), vector->name);
 }
 
-/// a + b, left for its first reader to compute. An RMS norm does that in its own pass over memory.
-template <Backend B, Real T, class P, class Q>
-Tensor<B, T, P> add_in_next_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
-  placing::refuse<std::is_same_v<P, Q> ? placing::Misfit::none : placing::Misfit::sum>();
-  require(a.shape() == b.shape(), "add: the shapes ", a.shape(), " and ", b.shape(), " differ");
-  Context<B>& context = a.context();
-  require_paired(context, a.shape(), b.shape(), "add");
-  Tensor<B, T, P> sum(context, a.shape(), a.needs_gradient() || b.needs_gradient());
-  context.on_backward(
-      sum.node(), [&context, left = a.node(), right = b.node(), size = a.size()](const Buffer& dy) {
-        context.template add_gradient<T>(*left, dy, size);
-        context.template add_gradient<T>(*right, dy, size);
-      });
-  const std::array addends{a.buffer(), b.buffer()};
-  if (a.context().computes()) sum.node()->addends = addends;
-  return sum;
-}
-
 template <Backend B, Real T, class P>
-Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsilon) {
+Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsilon,
+                          NormGain gain) {
   check_norm_input(x, weight, "rms_norm");
+  const float offset = gain == NormGain::one_plus_weight ? 1.0F : 0.0F;
   Context<B>& context = x.context();
   const VectorParameter<B, T> vector(context, weight, P::placement);
   Tensor<B, T, P> y(context, x.shape(), x.needs_gradient() || weight->trainable);
@@ -59,7 +67,7 @@ Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsi
   if (context.computes()) addends.swap(x.node()->addends);
   context.run(kernels::RmsNormForward<T>{
       y.data(), inverse_rms.data<float>(), addends[0] ? addends[0].data<T>() : x.data(),
-      w.data<T>(), x.rows(), x.columns(), epsilon, addends[1].data<T>(), x.data()});
+      w.data<T>(), x.rows(), x.columns(), epsilon, addends[1].data<T>(), x.data(), offset});
 
   // One closure for both gradients: they come from the same pass over the rows.
   context.on_backward(y.node(), weight, [=, &context](const Buffer& dy) {
@@ -67,9 +75,9 @@ Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsi
     GradientTarget<T> dx;
     if (x.needs_gradient()) dx = context.template gradient<T>(*x.node(), x.size());
     const auto write = [&](GradientTarget<float> dw) {
-      context.run(kernels::RmsNormBackward<T>{dx.data, dw.data, dy.data<T>(), x.data(),
-                                              inverse_rms.data<float>(), current.data<T>(),
-                                              x.rows(), x.columns(), dx.accumulate, dw.accumulate});
+      context.run(kernels::RmsNormBackward<T>{
+          dx.data, dw.data, dy.data<T>(), x.data(), inverse_rms.data<float>(), current.data<T>(),
+          x.rows(), x.columns(), dx.accumulate, dw.accumulate, offset});
     };
     if (!weight->trainable) return write({});
     vector.write_gradient(write);
@@ -82,17 +90,19 @@ Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsi
 /// x / sqrt(mean(x^2) + epsilon) * weight, over the last dimension. It keeps any placement with
 /// whole features. Throws unless the weight has that size.
 template <Backend B, Real T, class P>
-Tensor<B, T, P> rms_norm(const Tensor<B, T, P>& x, Parameter weight, float epsilon) {
-  return detail::normalize(x, weight, epsilon);
+Tensor<B, T, P> rms_norm(const Tensor<B, T, P>& x, Parameter weight, float epsilon,
+                         NormGain gain = NormGain::weight) {
+  return detail::normalize(x, weight, epsilon, gain);
 }
 
 /// a + b and its norm, in one pass over memory. Placements and errors are those of `+` and
 /// `rms_norm`.
 template <Backend B, Real T, class P, class Q>
 NormedSum<Tensor<B, T, P>> add_rms_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b,
-                                        Parameter weight, float epsilon) {
-  const Tensor<B, T, P> sum = detail::add_in_next_norm(a, b);
-  return {sum, detail::normalize(sum, weight, epsilon)};
+                                        Parameter weight, float epsilon,
+                                        NormGain gain = NormGain::weight) {
+  const Tensor<B, T, P> sum = add_in_next_norm(a, b);
+  return {sum, detail::normalize(sum, weight, epsilon, gain)};
 }
 
 }  // namespace zeropar

@@ -20,12 +20,12 @@ class Rotation {
                   "zeropar: rotary needs whole sequences, but its input is Partial or split on the "
                   "sequence; redistribute it to Replicate or Shard<feature> first");
     const Index heads = local_heads(x, options.head_size, "rotary");
-    require(options.head_size % 2 == 0 && options.theta > 0.0,
-            "rotary: needs an even head size and a positive theta, but got ", options.head_size,
-            " and ", options.theta);
+    validate(options);
+    const Index length = context_->full_length(x.shape()[seq]);
     // A power of two, so that batches of varying length share a few tables.
-    const RotaryTable wanted{
-        options, static_cast<Index>(std::bit_ceil(to_size(context_->full_length(x.shape()[seq]))))};
+    const RotaryTable wanted{options, static_cast<Index>(std::bit_ceil(to_size(length))),
+                             options.scaling.kind == RotaryScaling::Kind::longrope &&
+                                 static_cast<double>(length) > options.scaling.original_context};
     table_ = context_->constant(wanted, wanted);
     documents_ = documents.held_of(x, "rotary");
     kernel_ = kernels::Rotary<T>{nullptr,
@@ -38,6 +38,7 @@ class Rotation {
                                  false,
                                  context_->sequence().positions(x.shape()[seq]),
                                  documents_.table()};
+    kernel_.turning = options.turning();
   }
 
   /// The rows of `x` lie `pitch` elements apart.
@@ -69,7 +70,7 @@ class Rotation {
 }  // namespace detail
 
 /// Rotary positions 0, 1, ... on x[batch, seq, heads * head_size]. Element j of a head pairs with
-/// element j + head_size / 2, as in Hugging Face's Llama. They restart in each of `documents`. x is
+/// element j + turning() / 2, as in Hugging Face's Llama. They restart in each of `documents`. x is
 /// whole or `Shard<feature>`. Throws on an odd head size.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> rotary(const Tensor<B, T, P>& x, const RotaryOptions& options,

@@ -3,16 +3,39 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <numbers>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "zeropar/core/shape.hpp"
 
 namespace zeropar {
 
+/// A number for each pair of a head that turns. Copies share them, so a step allocates nothing.
+class PairFactors {
+ public:
+  PairFactors() = default;
+  explicit PairFactors(std::vector<double> factors)
+      : factors_(std::make_shared<const std::vector<double>>(std::move(factors))) {}
+
+  std::span<const double> values() const {
+    return factors_ ? std::span(*factors_) : std::span<const double>();
+  }
+  bool operator==(const PairFactors& other) const {
+    return std::ranges::equal(values(), other.values());
+  }
+
+ private:
+  std::shared_ptr<const std::vector<double>> factors_;
+};
+
 /// Stretches rotary positions beyond the length that a model was trained on.
 struct RotaryScaling {
-  enum class Kind : std::uint8_t { none, linear, llama3 };
+  enum class Kind : std::uint8_t { none, linear, llama3, yarn, longrope };
 
   Kind kind = Kind::none;
   double factor = 1.0;
@@ -20,52 +43,129 @@ struct RotaryScaling {
   double low_frequency_factor = 1.0;
   double high_frequency_factor = 4.0;
   double original_context = 8192.0;
+  // So does YaRN, between these numbers of turns. Truncating moves both to whole pairs.
+  double beta_slow = 1.0;
+  double beta_fast = 32.0;
+  bool truncates = true;
+  // LongRoPE divides each frequency by its long factor if a sequence exceeds the original context.
+  PairFactors short_factors{};
+  PairFactors long_factors{};
+  /// Multiplies what turns. By default, YaRN and LongRoPE derive it from `factor`.
+  std::optional<double> attention_factor{};
+
+  double gain() const {
+    if (attention_factor || factor <= 1.0) return attention_factor.value_or(1.0);
+    if (kind == Kind::yarn) return 1.0 + (0.1 * std::log(factor));
+    if (kind != Kind::longrope) return 1.0;
+    return std::sqrt(1.0 + (std::log(factor) / std::log(original_context)));
+  }
 
   bool operator==(const RotaryScaling&) const = default;
 };
+
+/// For messages, and for comparing a model with its checkpoint.
+inline std::string to_string(const RotaryScaling& s) {
+  using detail::concat;
+  using Kind = RotaryScaling::Kind;
+  if (s.kind == Kind::none) return "none";
+  if (s.kind == Kind::linear) return concat("linear by ", s.factor);
+  if (s.kind == Kind::llama3) {
+    return concat("llama3 by ", s.factor, ", from ", s.low_frequency_factor, " to ",
+                  s.high_frequency_factor, " turns in ", s.original_context, " positions");
+  }
+  const std::string rest = concat(s.original_context, " positions, with a gain of ", s.gain());
+  if (s.kind == Kind::yarn) {
+    return concat("yarn by ", s.factor, ", from ", s.beta_slow, " to ", s.beta_fast,
+                  s.truncates ? " truncated" : "", " turns in ", rest);
+  }
+  std::string factors;
+  for (const double factor : s.short_factors.values()) factors += concat(" ", factor);
+  factors += " or";
+  for (const double factor : s.long_factors.values()) factors += concat(" ", factor);
+  return concat("longrope by", factors, " beyond ", rest);
+}
 
 /// For `rotary`. `head_size` has no default.
 struct RotaryOptions {
   Index head_size = 0;
   double theta = 10000.0;
   RotaryScaling scaling{};
+  /// Only this share of each head turns, from its start.
+  double share = 1.0;
+
+  Index turning() const { return static_cast<Index>(static_cast<double>(head_size) * share); }
 
   bool operator==(const RotaryOptions&) const = default;
 };
 
 namespace detail {
 
+inline void validate(const RotaryOptions& o) {
+  require(o.head_size % 2 == 0 && o.theta > 0.0,
+          "rotary: needs an even head size and a positive theta, but got ", o.head_size, " and ",
+          o.theta);
+  require(o.share > 0.0 && o.share <= 1.0 && o.turning() > 0 && o.turning() % 2 == 0,
+          "rotary: a share of ", o.share, " of a head of ", o.head_size,
+          " must be a positive, even number of its elements");
+  if (o.scaling.kind != RotaryScaling::Kind::longrope) return;
+  const Index shorts = std::ssize(o.scaling.short_factors.values());
+  const Index longs = std::ssize(o.scaling.long_factors.values());
+  require(shorts == o.turning() / 2 && longs == shorts, "rotary: LongRoPE needs ", o.turning() / 2,
+          " short and long factors each, but got ", shorts, " and ", longs);
+}
+
 struct RotaryTable {
   RotaryOptions options;
   Index positions;
+  bool is_long = false;  // for LongRoPE
 
   bool operator==(const RotaryTable&) const = default;
 
   double frequency(Index pair) const {
+    using Kind = RotaryScaling::Kind;
     const RotaryScaling& s = options.scaling;
     const double plain = std::pow(
-        options.theta, -2.0 * static_cast<double>(pair) / static_cast<double>(options.head_size));
-    if (s.kind == RotaryScaling::Kind::none) return plain;
-    if (s.kind == RotaryScaling::Kind::linear) return plain / s.factor;
+        options.theta, -2.0 * static_cast<double>(pair) / static_cast<double>(options.turning()));
+    if (s.kind == Kind::none) return plain;
+    if (s.kind == Kind::linear) return plain / s.factor;
+    if (s.kind == Kind::longrope)
+      return plain / (is_long ? s.long_factors : s.short_factors).values()[to_size(pair)];
     const double turns = s.original_context * plain / (2.0 * std::numbers::pi);
     const double kept = std::clamp(
-        (turns - s.low_frequency_factor) / (s.high_frequency_factor - s.low_frequency_factor), 0.0,
-        1.0);
+        s.kind == Kind::yarn
+            ? 1.0 - yarn_ramp(pair)
+            : (turns - s.low_frequency_factor) / (s.high_frequency_factor - s.low_frequency_factor),
+        0.0, 1.0);
     return plain * (kept + ((1.0 - kept) / s.factor));
   }
 
-  Index size() const { return positions * options.head_size; }
+  /// 0 at the pair that turns `beta_fast` times, and 1 at the one that turns `beta_slow` times.
+  double yarn_ramp(Index pair) const {
+    const RotaryScaling& s = options.scaling;
+    const auto size = static_cast<double>(options.turning());
+    const auto pair_with = [&](double turns) {
+      return size / 2 * std::log(s.original_context / (2.0 * std::numbers::pi * turns)) /
+             std::log(options.theta);
+    };
+    const double fast = pair_with(s.beta_fast), slow = pair_with(s.beta_slow);
+    const double first = std::max(s.truncates ? std::floor(fast) : fast, 0.0);
+    const double last = std::min(s.truncates ? std::ceil(slow) : slow, size - 1.0);
+    return (static_cast<double>(pair) - first) / (last == first ? 0.001 : last - first);
+  }
 
-  /// [positions, head_size]: cosines, then sines.
+  Index size() const { return positions * options.turning(); }
+
+  /// [positions, turning]: cosines, then sines.
   std::vector<float> operator()() const {
-    const Index half = options.head_size / 2;
+    const Index half = options.turning() / 2;
+    const auto gain = static_cast<float>(options.scaling.gain());
     std::vector<float> table(to_size(size()));
     for (Index pair = 0; pair < half; ++pair) {
       const auto rate = static_cast<float>(frequency(pair));
       for (Index position = 0; position < positions; ++position) {
         const float angle = static_cast<float>(position) * rate;  // in fp32, as models were trained
-        table[to_size((position * options.head_size) + pair)] = std::cos(angle);
-        table[to_size((position * options.head_size) + half + pair)] = std::sin(angle);
+        table[to_size((position * 2 * half) + pair)] = gain * std::cos(angle);
+        table[to_size((position * 2 * half) + half + pair)] = gain * std::sin(angle);
       }
     }
     return table;

@@ -22,7 +22,16 @@ namespace detail {
 
 /// A tensor, with its type as values.
 struct Tap {
-  enum class Kind : std::uint8_t { state, queries, keys, balance, dropped };
+  enum class Kind : std::uint8_t {
+    state,
+    queries,
+    keys,
+    balance,
+    dropped,
+    probabilities,
+    choices,
+    load
+  };
 
   Kind kind;
   Index ordinal;

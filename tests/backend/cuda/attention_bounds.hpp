@@ -60,10 +60,11 @@ class AttentionBounds {
     std::vector<float> scores;
     float largest = 0;
     for (Index key = 0; key < keys; ++key) {
-      const bool seen =
-          !a_.documents.table || a_.documents.keys_of(batch, query).contains(static_cast<int>(key));
+      const bool seen = !a_.documents.restricts() ||
+                        a_.documents.keys_of(batch, query).contains(static_cast<int>(key));
       const Dot score = seen ? dot(a_.q + at, a_.k + key_at(key)) : Dot{-infinity, 0};
-      scores.push_back(score.value * s_.scale);
+      const float scaled = score.value * s_.scale;
+      scores.push_back(seen && s_.cap > 0.0F ? s_.cap * std::tanh(scaled / s_.cap) : scaled);
       largest = std::max(largest, score.magnitude * s_.scale);
     }
     // An absolute error in a score is a relative one in a probability.

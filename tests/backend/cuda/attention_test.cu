@@ -36,6 +36,8 @@ struct Case {
   Index first_head = 0, first_query = 0, first_key = 0;
   Packed packed{};
   Index keys = sequence;
+  std::int32_t window = 0;
+  float cap = 0.0F;
 
   Index queries() const { return batch * sequence * heads; }
   Index q_elements() const { return queries() * head_size; }
@@ -56,8 +58,8 @@ Passes<S> place_arrays(Arrays<S, T>& arrays, const Case& c, bool causal) {
   const float scale = 1.0F / std::sqrt(static_cast<float>(std::max<Index>(c.head_size, 1)));
   kernels::AttentionForward<S> f{};
   kernels::AttentionBackward<S> b{};
-  b.shape =
-      f.shape = {c.batch, c.sequence, c.heads, c.kv_heads, c.head_size, scale, causal, c.keys};
+  b.shape = f.shape = {c.batch, c.sequence, c.heads, c.kv_heads, c.head_size,
+                       scale,   causal,     c.keys,  c.cap};
   f.out = arrays.output(c.q_elements());
   f.log_sum_exp = arrays.floats(c.queries());
   b.dq = arrays.output(c.q_elements());
@@ -69,9 +71,12 @@ Passes<S> place_arrays(Arrays<S, T>& arrays, const Case& c, bool causal) {
   b.dout = arrays.input(c.q_elements(), uniform(4));
   b.dropout = f.dropout = {noise_in(arrays, c.threshold), c.first_head, c.first_query, c.first_key};
   if (c.packed.rows() > 0) {
-    b.documents = f.documents = {
-        {arrays.copy_of(c.packed.spans()), c.packed.length()}, c.first_query, c.first_key};
+    f.documents.table = {arrays.copy_of(c.packed.spans()), c.packed.length()};
   }
+  f.documents.first_query = c.first_query;
+  f.documents.first_key = c.first_key;
+  f.documents.window = c.window;
+  b.documents = f.documents;
   return {f, b};
 }
 
@@ -132,8 +137,10 @@ void compare(Queue& queue, const Case& c, bool causal) {
   const std::vector<Block> replayed = on_gpu(true);
   for (std::size_t i = 0; i < actual.size(); ++i) CHECK((actual[i].bytes == replayed[i].bytes));
 
-  const bool tensor_cores = c.alignment == Alignment::aligned &&
-                            std::set<Index>{32, 40, 64, 80, 96, 128, 256}.contains(c.head_size);
+  const std::set<Index> fast = c.cap == 0.0F      ? std::set<Index>{32, 40, 64, 80, 96, 128, 256}
+                               : c.threshold == 0 ? std::set<Index>{128, 256}
+                                                  : std::set<Index>{};
+  const bool tensor_cores = c.alignment == Alignment::aligned && fast.contains(c.head_size);
   const AttentionBounds bounds(reference.backward, tensor_cores ? dtype_of<T> : DType::fp32);
   const std::vector<Block> expected = std::move(host).finish();
   check_within("out", actual[out], expected[out], bounds.out);
@@ -236,6 +243,27 @@ TEST_CASE_TEMPLATE("CUDA flash attention takes its other head sizes, with all it
                        .threshold = 20000});
     compare<T>(queue, {.sequence = 70, .head_size = head_size, .packed = {70, {{20, 41}}}});
   }
+}
+
+TEST_CASE_TEMPLATE("CUDA attention takes a window, with documents and across a ring's pieces", T,
+                   float, BFloat16) {
+  Queue queue;
+  for (const std::int32_t window : {1, 33, 140})
+    compare<T>(queue, {.sequence = 290, .window = window}, true);
+  compare<T>(queue, {.sequence = 150, .head_size = 256, .window = 20}, true);
+  compare<T>(queue,
+             {.sequence = 150, .threshold = 20000, .packed = {150, {{20, 91}}}, .window = 40},
+             true);
+  compare<T>(queue, {.sequence = 140, .first_query = 140, .window = 10}, false);
+}
+
+TEST_CASE_TEMPLATE("CUDA attention caps its scores", T, float, BFloat16, Float16) {
+  Queue queue;
+  for (const Index head_size : {24, 128, 256})
+    compare<T>(queue,
+               {.sequence = 70, .heads = 2, .head_size = head_size, .window = 50, .cap = 0.7F},
+               true);
+  compare<T>(queue, {.sequence = 33, .head_size = 128, .threshold = 20000, .cap = 0.7F});
 }
 
 TEST_CASE("CUDA flash attention with heads of 256 agrees with the CPU around its smaller tiles") {

@@ -6,7 +6,7 @@
 #include "zeropar/backend/cpu/embedding.hpp"
 #include "zeropar/backend/cpu/gemm.hpp"
 #include "zeropar/backend/cuda/embedding.hpp"
-#include "zeropar/backend/cuda/gemm.hpp"
+#include "zeropar/backend/cuda/grouped_gemm.hpp"
 
 namespace zeropar::kernel_test::matrix_test {
 namespace {
@@ -48,6 +48,22 @@ TEST_CASE_TEMPLATE("CUDA Gemm", T, float, BFloat16, Float16) {
                          [&](auto& a) { return product(a, a.floats(s.m * s.n, before)); });
     }
   }
+}
+
+TEST_CASE_TEMPLATE("CUDA GroupedGemm, in several calls and with products that it cannot group", T,
+                   float, BFloat16, Float16) {
+  Harness harness;
+  harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+    static std::vector<kernels::Gemm<S, S>> products;
+    products.clear();
+    for (Index i = 0; i < 160; ++i) {
+      const Index m = i % 9, n = 3 + (i % 4), k = i % 2 == 0 ? 8 : 5;
+      products.push_back({a.input(m * n, sixteenths(3)), a.input(m * k, sixteenths(1)),
+                          a.input(k * n, sixteenths(2)), m, n, k, i % 3 == 0, i % 5 < 2,
+                          i % 7 < 3});
+    }
+    return kernels::GroupedGemm<S>{products};
+  });
 }
 
 constexpr Index first_row = 10;

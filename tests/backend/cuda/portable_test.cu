@@ -8,11 +8,12 @@
 #include "zeropar/backend/cpu/portable.hpp"
 #include "zeropar/backend/cpu/reduce.hpp"
 #include "zeropar/backend/cuda/elementwise.hpp"
-#include "zeropar/backend/cuda/portable.hpp"
 #include "zeropar/backend/cuda/reduce.hpp"
+#include "zeropar/backend/cuda/scan.hpp"
 #include "zeropar/backend/portable/cached_attention.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
+#include "zeropar/backend/portable/routing.hpp"
 #include "zeropar/backend/portable/rows.hpp"
 #include "zeropar/backend/portable/softmax.hpp"
 
@@ -130,6 +131,30 @@ TEST_CASE_TEMPLATE("CUDA attention over a cache agrees with the CPU", T, float, 
   harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
     return kernels::MixCachedValues<S>{
         {}, a.output(24), a.floats(64, uniform(1)), a.input(108, uniform(2)), shape(a)};
+  });
+}
+
+TEST_CASE("CUDA admits tokens to experts in their order, over several scans of a block") {
+  constexpr Index samples = 2, length = 600, held = 300, experts = 5;
+  std::vector<kernels::Choice> choices;
+  for (Index token = 0; token < samples * length; ++token) {
+    const auto first = static_cast<std::int32_t>(random_bits(1, token) % experts);
+    choices.push_back({first, 1, 0.5F});
+    choices.push_back({(first + 1) % 5, token % 3 == 0 ? 0 : 1, 0.25F});
+  }
+  Harness().compare<float>(Alignment::aligned, Match::exact, [&](Memory& memory) {
+    return kernels::AdmitTokens{
+        {},
+        {Gate::gshard,
+         {samples, length, held, {150, 150, 0}},
+         experts,
+         2,
+         130,
+         nullptr,
+         memory.copy_of(choices),
+         memory.copy_of(std::vector<kernels::Load>(samples * experts)),
+         memory.copy_of(std::vector<kernels::RowNumber>(samples * held * 2, -1)),
+         memory.floats(samples * held * 2)}};
   });
 }
 

@@ -1,7 +1,9 @@
 // cuBLAS handles, and the argument checks of its GEMM calls.
 #include <cublas_v2.h>
 
+#include <array>
 #include <cstring>
+#include <vector>
 
 #include "cublas/gemm.hpp"
 #include "runtime/capture.hpp"
@@ -173,6 +175,33 @@ cublasStatus_t gemm_call(const char* name, cublasHandle_t handle, cublasOperatio
   });
 }
 
+/// One product of a grouped call, whose matrices are known only when it runs.
+struct Grouped {
+  Gemm gemm;
+  float alpha, beta;
+};
+
+/// `arrays` are the device's lists of A, B and C. The rule on alignment is that of cuBLAS's manual.
+void run_grouped(const Machine& machine, std::vector<Grouped> products,
+                 const std::array<std::uint64_t, 3>& arrays, Access& memory) {
+  for (std::size_t i = 0; i < products.size(); ++i) {
+    Gemm& gemm = products[i].gemm;
+    const std::int64_t depth_bytes = gemm.depth() * gemm.a.element_bytes();
+    const int needed = gemm.a.type == CUDA_R_32F ? 4
+                       : depth_bytes % 16 == 0   ? 16
+                       : depth_bytes % 4 == 0    ? 4
+                                                 : 2;
+    const std::array matrices{&gemm.a, &gemm.b, &gemm.c};
+    for (std::size_t m = 0; m < 3; ++m) {
+      std::memcpy(&matrices[m]->address, memory.read(arrays[m] + (8 * i), 8), 8);
+      check_matrix(machine, static_cast<char>('A' + m), *matrices[m], 1);
+      if (matrices[m]->address % needed != 0) reject("a grouped product's matrix is misaligned");
+    }
+    require_disjoint_outputs(gemm);
+    run(gemm, products[i].alpha, products[i].beta, memory);
+  }
+}
+
 }  // namespace
 }  // namespace gpusim::cublas
 
@@ -303,4 +332,48 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(
     cublasGemmAlgo_t /*algorithm*/) {
   return gemm_call(__func__, handle, op_a, op_b, m, n, k, alpha, {a, a_type, lda, a_stride},
                    {b, b_type, ldb, b_stride}, beta, {c, c_type, ldc, c_stride}, batches, compute);
+}
+
+cublasStatus_t cublasGemmGroupedBatchedEx(
+    cublasHandle_t handle, const cublasOperation_t op_a[], const cublasOperation_t op_b[],
+    const int m[], const int n[], const int k[], const void* alpha, const void* const a[],
+    cudaDataType_t a_type, const int lda[], const void* const b[], cudaDataType_t b_type,
+    const int ldb[], const void* beta, void* const c[], cudaDataType_t c_type, const int ldc[],
+    int groups, const int group_size[], cublasComputeType_t compute) {
+  const char* name = __func__;
+  return handle_call(name, handle, [&](Machine& machine, Handle& state) {
+    if (state.pointer_mode != CUBLAS_POINTER_MODE_HOST || c_type != a_type)
+      reject_as(CUBLAS_STATUS_NOT_SUPPORTED, "a grouped call takes host scalars and one type");
+    std::vector<Grouped> products;
+    std::uint64_t flops = 0;
+    for (int g = 0; g < groups; ++g) {
+      if (std::min({m[g], n[g], k[g], group_size[g]}) < 0) reject("a negative size in group ", g);
+      const bool transpose_a = op_a[g] != CUBLAS_OP_N, transpose_b = op_b[g] != CUBLAS_OP_N;
+      const Gemm gemm{Argument{nullptr, a_type, lda[g], 0}.shaped(m[g], k[g], transpose_a),
+                      Argument{nullptr, b_type, ldb[g], 0}.shaped(k[g], n[g], transpose_b),
+                      Argument{nullptr, c_type, ldc[g], 0}.shaped(m[g], n[g], false),
+                      transpose_a,
+                      transpose_b,
+                      1,
+                      false};
+      check_types(gemm, compute);
+      products.insert(
+          products.end(), group_size[g],
+          {gemm, static_cast<const float*>(alpha)[g], static_cast<const float*>(beta)[g]});
+      flops += std::uint64_t{2} * m[g] * n[g] * k[g] * group_size[g];
+    }
+    machine.require_healthy(state.device);
+    const std::array arrays{address_of(a), address_of(b), address_of(c)};
+    const Step step = [=, &machine](Execution& execution) {
+      if (state.workspace_bytes > 0) execution.memory.claim(state.workspace, state.workspace_bytes);
+      run_grouped(machine, products, arrays, execution.memory);
+      return true;
+    };
+    machine.submit(machine.stream(state.stream),
+                   {text(name, "(", groups, " groups)"), [=, &counters = machine.counters] {
+                      ++counters.gemms;
+                      counters.gemm_flops += flops;
+                      return step;
+                    }});
+  });
 }

@@ -152,7 +152,7 @@ class AttentionBlocks {
   Range keys_seen_by(const kernels::AttentionDocuments& documents, Index batch,
                      Range queries) const {
     const Index end = shape_.causal ? queries.end : shape_.keys();
-    if (!documents.table) return {0, end};
+    if (!documents.restricts()) return {0, end};
     const Range keys{std::max<Index>(0, documents.keys_of(batch, queries.begin).begin),
                      std::min<Index>(end, documents.keys_of(batch, queries.end - 1).end)};
     return keys.begin < keys.end ? Range{keys.begin / tile_rows * tile_rows, keys.end} : Range{};
@@ -168,10 +168,11 @@ class AttentionBlocks {
     for (Index first = seen.begin; first < seen.end; first += key_block) {
       const Range keys{first, std::min(seen.end, first + key_block)};
       times_queries(scores_, k_, q_transposed_, keys);
+      if (shape_.cap > 0.0F) cap_scores(keys.size());
       for (Index key = std::max(first, queries.begin); shape_.causal && key < keys.end; ++key) {
         std::fill_n(scores_[key - first], key - queries.begin, minus_infinity);
       }
-      if (documents.table) mask_other_documents(documents, batch, keys, queries);
+      if (documents.restricts()) mask_other_documents(documents, batch, keys, queries);
       body(keys, first > seen.begin);
     }
   }
@@ -240,6 +241,15 @@ class AttentionBlocks {
     });
   }
 
+  /// They are not scaled yet, so their cap is that much larger.
+  void cap_scores(Index keys) const {
+    for_query_lanes([keys](const AttentionBlocks& b, auto lanes) ZEROPAR_INLINE {
+      const functions::SoftCap capped{b.shape_.cap / b.shape_.scale};
+      for (Index key = 0; key < keys; ++key)
+        lanes.store(b.scores_[key], capped.value(lanes.load(b.scores_[key])));
+    });
+  }
+
   /// Turns scores into unnormalised probabilities and rescales what earlier blocks left.
   void fold_into_softmax(Index keys) const {
     for_query_lanes([keys](const AttentionBlocks& b, auto lanes) ZEROPAR_INLINE {
@@ -290,9 +300,15 @@ class AttentionBlocks {
       const auto shift = -lanes.load(b.max_);
       const auto overlap = lanes.load(b.sum_);
       for (Index key = 0; key < keys; ++key) {
-        const auto p = exponential(multiply_add(lanes.load(b.scores_[key]), b.shape_.scale, shift));
+        const auto score = lanes.load(b.scores_[key]);
+        const auto p = exponential(multiply_add(score, b.shape_.scale, shift));
+        auto slope = p * (lanes.load(b.dscores_[key]) - overlap) * b.shape_.scale;
+        if (b.shape_.cap > 0.0F) {  // The maximum keeps a masked score from giving a NaN.
+          const auto share = score * (b.shape_.scale / b.shape_.cap);
+          slope = slope * maximum(1.0F - (share * share), 0.0F);
+        }
         lanes.store(b.scores_[key], p);
-        lanes.store(b.dscores_[key], p * (lanes.load(b.dscores_[key]) - overlap) * b.shape_.scale);
+        lanes.store(b.dscores_[key], slope);
       }
     });
   }

@@ -36,4 +36,9 @@ void compute(Workers& workers, const kernels::Gemm<T, Out>& k) {
   builtin_gemm(workers, k);
 }
 
+template <class T>
+void compute(Workers& workers, const kernels::GroupedGemm<T>& k) {
+  for (const kernels::Gemm<T, T>& product : k.products) compute(workers, product);
+}
+
 }  // namespace zeropar::detail::cpu

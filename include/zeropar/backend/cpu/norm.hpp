@@ -23,7 +23,7 @@ void compute(Workers& workers, const kernels::RmsNormForward<T>& k) {
         1.0F / std::sqrt((squares.sum() / static_cast<float>(k.columns)) + k.epsilon);
     k.inverse_rms[row] = inverse;
     for_lanes(set, {0, k.columns}, [&](auto lanes) ZEROPAR_INLINE {
-      lanes.store(k.y + start, lanes.load(x) * inverse * lanes.load(k.weight));
+      lanes.store(k.y + start, lanes.load(x) * inverse * (lanes.load(k.weight) + k.offset));
     });
   });
 }
@@ -41,13 +41,13 @@ void compute(Workers& workers, const kernels::RmsNormBackward<T>& kernel) {
       Vec<Set> overlap;
       for_lanes(set, {0, k.columns}, [&](auto lanes) ZEROPAR_INLINE {
         const auto product = lanes.load(k.dy + start) * lanes.load(k.x + start) * inverse;
-        overlap = multiply_add(product, lanes.load(k.weight), overlap);
+        overlap = multiply_add(product, (lanes.load(k.weight) + k.offset), overlap);
         lanes.store(dweight, lanes.load(dweight) + product);
       });
       if (k.dx == nullptr) continue;
       const float pull = overlap.sum() / static_cast<float>(k.columns) * inverse;
       for_lanes(set, {0, k.columns}, [&](auto lanes) ZEROPAR_INLINE {
-        const auto scaled = lanes.load(k.dy + start) * lanes.load(k.weight);
+        const auto scaled = lanes.load(k.dy + start) * (lanes.load(k.weight) + k.offset);
         const auto dx = (scaled - (lanes.load(k.x + start) * pull)) * inverse;
         lanes.store(k.dx + start, k.accumulate_dx ? dx + lanes.load(k.dx + start) : dx);
       });

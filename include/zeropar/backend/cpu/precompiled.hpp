@@ -36,6 +36,8 @@ namespace zeropar::detail::cpu {
   ZEROPAR_FUNCTION(T, Silu, 1)                    \
   ZEROPAR_FUNCTION(T, Gelu, 1)                    \
   ZEROPAR_FUNCTION(T, SwiGlu, 2)                  \
+  ZEROPAR_FUNCTION(T, GeGlu, 2)                   \
+  ZEROPAR_FUNCTION(T, SoftCap, 1)                 \
   ZEROPAR_KERNEL(Transpose<T>)                    \
   ZEROPAR_KERNEL(ReduceRows<T>)                   \
   ZEROPAR_KERNEL(ReduceColumns<T>)                \

@@ -8,8 +8,8 @@ namespace zeropar::detail::cpu {
 template <class T>
 void compute(Workers& workers, const kernels::Rotary<T>& k) {
   workers.for_rows(k.rows, k.heads * k.head_size, [k](auto set, Index row) ZEROPAR_INLINE {
-    const Index pairs = k.head_size / 2;
-    const float* angles = k.table + (k.position_of(row) * k.head_size);
+    const Index pairs = k.turning / 2;
+    const float* angles = k.table + (k.position_of(row) * k.turning);
     const float direction = k.inverse ? -1.0F : 1.0F;
     for (Index head = 0; head < k.heads; ++head) {
       const T* x = k.x + (row * k.x_pitch) + (head * k.head_size);
@@ -22,6 +22,7 @@ void compute(Workers& workers, const kernels::Rotary<T>& k) {
         lanes.store(y, (low * cosine) - (high * sine));
         lanes.store(y + pairs, (high * cosine) + (low * sine));
       });
+      for (Index i = k.turning; i < k.head_size; ++i) y[i] = x[i];
     }
   });
 }

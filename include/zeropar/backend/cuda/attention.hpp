@@ -23,7 +23,11 @@ template <class T, bool Drops, class Kernel, class... Arrays>
 void choose_path(Queue& queue, const Kernel& k, const Geometry& g, const Arrays*... arrays) {
   if constexpr (!std::is_same_v<T, float>) {
     const bool aligned = ((reinterpret_cast<std::uintptr_t>(arrays) % 16 == 0) && ...);
-    if (aligned && g.group > 0) {
+    if (aligned && g.group > 0 && g.cap > 0.0F && !Drops) {  // the head sizes of Gemma 2
+      if (g.head_size == 128) return run_flash<128, false, true>(queue, k, g);
+      if (g.head_size == 256) return run_flash<256, false, true>(queue, k, g);
+    }
+    if (aligned && g.group > 0 && g.cap == 0.0F) {
       if (g.head_size == 32) return run_flash<32, Drops>(queue, k, g);
       if (g.head_size == 40) return run_flash<40, Drops>(queue, k, g);
       if (g.head_size == 64) return run_flash<64, Drops>(queue, k, g);

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(norm_threads, resident_norm_forward_blocks)
     const float inverse = inverse_rms_across(squares, k.columns, k.epsilon);
     if (threadIdx.x == 0 && columns != 0) k.inverse_rms[row] = inverse;
 #pragma unroll
-    for (int p = 0; p < norm_packs; ++p) x.set(p, x[p] * inverse * weight[p]);
+    for (int p = 0; p < norm_packs; ++p) x.set(p, x[p] * inverse * (weight[p] + k.offset));
     x.store(k.y, row * k.columns, columns);
   };
   for_prefetched_rows(k.rows, k.columns, fetch, process);
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(most_row_threads)
     const float inverse = inverse_rms_across(squares, k.columns, k.epsilon);
     if (threadIdx.x == 0) k.inverse_rms[row] = inverse;
     sweep.for_each(Turns::in_block(), [&](auto lanes) {
-      lanes.store(k.y + start, lanes.load(x) * inverse * lanes.load(k.weight));
+      lanes.store(k.y + start, lanes.load(x) * inverse * (lanes.load(k.weight) + k.offset));
     });
   });
 }
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(norm_threads, 1)
 #pragma unroll
     for (int p = 0; p < norm_packs; ++p) {
       const auto product = in.dy[p] * in.x[p] * in.inverse;
-      overlap += (product * weight[p]).sum();
+      overlap += (product * (weight[p] + k.offset)).sum();
       dweight[p] = dweight[p] + product;
     }
     if (k.dx == nullptr) return;
@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(norm_threads, 1)
     Part dx;
 #pragma unroll
     for (int p = 0; p < norm_packs; ++p) {
-      dx.set(p, (((in.dy[p] * weight[p]) - (in.x[p] * pull)) * in.inverse) + in.dx[p]);
+      dx.set(p, (((in.dy[p] * (weight[p] + k.offset)) - (in.x[p] * pull)) * in.inverse) + in.dx[p]);
     }
     dx.store(k.dx, row * k.columns, columns);
   };
@@ -221,11 +221,13 @@ __global__ void __launch_bounds__(most_row_threads)
     const SweepOf<T> sweep(k.columns, dx, dy, x, k.weight);
     float overlap = 0.0F;
     sweep.for_each(Turns::in_block(), [&](auto lanes) {
-      overlap += (lanes.load(dy) * lanes.load(x) * inverse * lanes.load(k.weight)).sum();
+      overlap +=
+          (lanes.load(dy) * lanes.load(x) * inverse * (lanes.load(k.weight) + k.offset)).sum();
     });
     const float pull = __fdividef(sum_across(overlap), static_cast<float>(k.columns)) * inverse;
     sweep.for_each(Turns::in_block(), [&](auto lanes) {
-      auto value = ((lanes.load(dy) * lanes.load(k.weight)) - (lanes.load(x) * pull)) * inverse;
+      auto value =
+          ((lanes.load(dy) * (lanes.load(k.weight) + k.offset)) - (lanes.load(x) * pull)) * inverse;
       if (k.accumulate_dx) value = value + lanes.load(dx);
       lanes.store(dx, value);
     });

@@ -21,9 +21,9 @@ __global__ void rotary_kernel(kernels::Rotary<T> k) {
   const Index first = (Index{blockIdx.x} * blockDim.z) + threadIdx.z;
   const Index period = rotary_period(k);
   if (first >= period) return;
-  const Index pairs = k.head_size / 2;
+  const Index pairs = k.turning / 2;
   const Index position = k.documents ? k.position_of(first) : k.positions.global(first);
-  const float* angles = k.table + (position * k.head_size);
+  const float* angles = k.table + (position * k.turning);
   const Turns rows{first + (blockIdx.y * period), gridDim.y * period};
   const Turns heads{threadIdx.y, blockDim.y};
 
@@ -42,6 +42,15 @@ __global__ void rotary_kernel(kernels::Rotary<T> k) {
       });
     });
   });
+  Turns::in_block().until((k.head_size - k.turning) / Width, [&](Index pack) {
+    const Lanes<Width> lanes{k.turning + (pack * Width)};
+    rows.until(k.rows, [&](Index row) {
+      heads.until(k.heads, [&](Index head) {
+        lanes.store(k.y + (row * k.y_pitch) + (head * k.head_size),
+                    lanes.load(k.x + (row * k.x_pitch) + (head * k.head_size)));
+      });
+    });
+  });
 }
 
 template <class T>
@@ -53,14 +62,15 @@ void compute(Queue& queue, const kernels::Rotary<T>& k) {
   // Sequences go to different blocks, which read the table again, only to fill the GPU.
   const Index wanted = Index{queue.multiprocessors()} * resident_sweep_blocks;
   const Index slices = std::min(ceil_div(k.rows, period), ceil_div(wanted, blocks));
-  const Index pairs = k.head_size / 2;
+  const Index pairs = k.turning / 2;
   const auto launch = [&]<int Width>(std::integral_constant<int, Width>) {
     const Index across = threads_across(pairs / Width, warp_threads);
     queue.launch(rotary_kernel<T, Width>,
                  {extents(blocks, slices), extents(across, warp_threads / across, warps)}, k);
   };
-  with_row_width<pack_width<T>>(launch, std::gcd(pairs, std::gcd(k.y_pitch, k.x_pitch)), k.y, k.x,
-                                k.table);
+  with_row_width<pack_width<T>>(
+      launch, std::gcd(std::gcd(pairs, k.head_size), std::gcd(k.y_pitch, k.x_pitch)), k.y, k.x,
+      k.table);
 }
 
 }  // namespace zeropar::detail::cuda

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "zeropar/backend/cost.hpp"
 #include "zeropar/backend/documents.hpp"
 #include "zeropar/backend/noise.hpp"
@@ -14,14 +16,19 @@ struct AttentionShape {
   float scale;  // of the scores
   bool causal;
   Index other_sequence = 0;  // of k and v, if it is not that of q. Such attention is not causal.
+  float cap = 0.0F;          // Unless it is 0, a scaled score s becomes cap * tanh(s / cap).
 
   Index keys() const { return other_sequence > 0 ? other_sequence : sequence; }
 
   /// A causal mask halves it. Documents would lower it further, by how much only the data can say.
   template <class T>
-  KernelCost cost(int products, int arrays) const {
+  KernelCost cost(int products, int arrays, Index window) const {
+    const Index beyond = window > 0 ? std::max<Index>(0, sequence - window) : 0;
+    const double twice_the_scores = causal       ? times(sequence, sequence) - times(beyond, beyond)
+                                    : window > 0 ? times(2, sequence, std::min(window, keys()))
+                                                 : times(2, sequence, keys());
     return {times(batch, (sequence * heads) + (keys() * kv_heads), head_size, sizeof(T), arrays),
-            times(causal ? 1 : 2, products, batch, heads, sequence, keys(), head_size),
+            twice_the_scores * times(products, batch, heads, head_size),
             sizeof(T) == 2 ? Arithmetic::attention16 : Arithmetic::attention32};
   }
 };
@@ -45,7 +52,7 @@ struct AttentionForward {
   AttentionDropout dropout{};
   AttentionDocuments documents{};
 
-  KernelCost cost() const { return shape.cost<T>(2, 2); }
+  KernelCost cost() const { return shape.cost<T>(2, 2, documents.window); }
 };
 
 /// `out` and `log_sum_exp` may be those of an attention over more keys than `k` holds; the outputs
@@ -65,7 +72,7 @@ struct AttentionBackward {
   AttentionDropout dropout{};
   AttentionDocuments documents{};
 
-  KernelCost cost() const { return shape.cost<T>(5, 4); }
+  KernelCost cost() const { return shape.cost<T>(5, 4, documents.window); }
 };
 
 /// Joins the attention of the same queries over two sets of keys. `out` is updated in place;

@@ -63,12 +63,13 @@ template <Real T>
 struct Rotary {
   T* y;
   const T* x;
-  const float* table;  // [positions, head_size]
+  const float* table;  // [positions, turning]
   Index rows, sequence, heads, head_size;
   bool inverse;
   PositionMap positions{};
   DocumentTable documents{};
   Index y_pitch = heads * head_size, x_pitch = heads * head_size;  // from row to row
+  Index turning = head_size;  // The rest of each head is copied.
 
   ZEROPAR_HOST_DEVICE Index position_of(Index row) const {
     return documents.position_in_document(row / sequence, positions.global(row % sequence));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "zeropar/backend/cost.hpp"
 #include "zeropar/core/shape.hpp"
 
@@ -23,6 +25,21 @@ struct Gemm {
         times(batches, m + n, k, sizeof(T)) + times(batches, m, n, sizeof(Out), accumulate ? 2 : 1),
         times(2, batches, m, n, k),
         sizeof(T) == 2 ? Arithmetic::products16 : Arithmetic::products32};
+  }
+};
+
+/// Products of any sizes, none of them batched, that write apart. Their list is on the host.
+template <Real T>
+struct GroupedGemm {
+  std::span<const Gemm<T, T>> products;
+
+  KernelCost cost() const {
+    KernelCost total;
+    for (const Gemm<T, T>& product : products) {
+      const KernelCost own = product.cost();
+      total = {total.bytes + own.bytes, total.operations + own.operations, own.arithmetic};
+    }
+    return total;
   }
 };
 

@@ -5,8 +5,8 @@
 
 namespace zeropar::detail::kernels {
 
-/// y = x / sqrt(mean(x^2) + epsilon) * weight. With a `residual`, `sum = x + residual` is stored,
-/// and that rounded sum takes the place of x.
+/// y = x / sqrt(mean(x^2) + epsilon) * (offset + weight). With a `residual`, `sum = x + residual`
+/// is stored, and that rounded sum takes the place of x.
 template <Real T>
 struct RmsNormForward {
   T* y;
@@ -17,6 +17,7 @@ struct RmsNormForward {
   float epsilon;
   const T* residual = nullptr;
   T* sum = nullptr;
+  float offset = 0.0F;
 
   KernelCost cost() const { return passes<T>(rows * columns, residual != nullptr ? 4 : 2); }
 };
@@ -33,6 +34,7 @@ struct RmsNormBackward {
   Index rows, columns;
   bool accumulate_dx;
   bool accumulate_dweight;
+  float offset = 0.0F;
 
   KernelCost cost() const { return passes<T>(rows * columns, accumulate_dx ? 4 : 3); }
 };

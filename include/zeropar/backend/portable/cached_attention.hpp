@@ -10,13 +10,14 @@ namespace zeropar::detail::kernels {
 /// Keys and values are [samples, capacity, kv_heads, head_size].
 struct CacheShape {
   Index samples, heads, kv_heads, head_size, capacity;
-  Index longest;  // no sample has more positions, the new one included
+  Index longest;  // no sample sees more positions, the new one included
   /// [samples]: from the start of its document to the capacity, counted from the new token.
   const Span* spans;
 
   ZEROPAR_HOST_DEVICE Index newest(Index sample) const { return capacity - spans[sample].end; }
   ZEROPAR_HOST_DEVICE Range seen(Index sample) const {
-    return {newest(sample) + spans[sample].begin, newest(sample) + 1};
+    const Index in_document = 1 - spans[sample].begin, end = newest(sample) + 1;
+    return {end - (in_document < longest ? in_document : longest), end};
   }
   ZEROPAR_HOST_DEVICE Index width() const { return kv_heads * head_size; }
   /// Of what a query head reads at position 0. `head` counts across the samples.
@@ -42,7 +43,7 @@ struct AppendToCache : PerItem {
   KernelCost cost() const { return passes<T>(items(), 2); }
 };
 
-/// scores[samples, heads, longest], with -inf for what is not seen.
+/// scores[samples, heads, longest], from the first position that is seen, and then -inf.
 template <Real T>
 struct CachedScores : PerItem {
   static constexpr Index grain = 128;
@@ -51,13 +52,14 @@ struct CachedScores : PerItem {
   const T* keys;
   CacheShape shape;
   float scale;
+  float cap = 0.0F;
 
   Index items() const { return shape.samples * shape.heads * shape.longest; }
   ZEROPAR_HOST_DEVICE void operator()(Index i) const {
     const Index head = i / shape.longest;
-    const Index position = i % shape.longest;
     const Range seen = shape.seen(head / shape.heads);
-    if (position < seen.begin || position >= seen.end) {
+    const Index position = seen.begin + (i % shape.longest);
+    if (position >= seen.end) {
       scores[i] = -INFINITY;
       return;
     }
@@ -65,7 +67,7 @@ struct CachedScores : PerItem {
     float dot = 0.0F;
     for (Index d = 0; d < shape.head_size; ++d)
       dot += to_float(q[(head * shape.head_size) + d]) * to_float(key[d]);
-    scores[i] = dot * scale;
+    scores[i] = cap > 0.0F ? cap * tanhf(dot * scale / cap) : dot * scale;
   }
 
   KernelCost cost() const { return passes<T>(shape.samples * shape.longest * shape.width(), 1); }
@@ -87,7 +89,8 @@ struct MixCachedValues : PerItem {
     const T* column = values + shape.offset(head) + (i % shape.head_size);
     float sum = 0.0F;
     for (Index at = seen.begin; at < seen.end; ++at)
-      sum += weights[(head * shape.longest) + at] * to_float(column[at * shape.width()]);
+      sum +=
+          weights[(head * shape.longest) + at - seen.begin] * to_float(column[at * shape.width()]);
     out[i] = from_float<T>(sum);
   }
 

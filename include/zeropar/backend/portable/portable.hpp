@@ -34,6 +34,22 @@ namespace detail::kernels {
 /// type that they meet, and `addresses()` is `address_bits` of their arrays.
 struct PerRow {};
 
+/// `scan(item, team)` runs for each item: on a GPU in a block, and elsewhere in a team of one. All
+/// members must make the same calls of `team.count(flag)`.
+struct Scans : PerItem {
+  /// Of the flags that are set.
+  struct Count {
+    std::int32_t before, all;  // among the earlier members, and in the whole team
+  };
+
+  struct Alone {
+    static constexpr Index size = 1;
+
+    ZEROPAR_HOST_DEVICE static Index member() { return 0; }
+    ZEROPAR_HOST_DEVICE static Count count(bool flag) { return {0, flag ? 1 : 0}; }
+  };
+};
+
 template <class... Ts>
 std::uintptr_t address_bits(const Ts*... arrays) {
   return (reinterpret_cast<std::uintptr_t>(arrays) | ...);

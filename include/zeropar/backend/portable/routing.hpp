@@ -12,6 +12,7 @@ enum class Gate : std::uint8_t {
   naive,        // the top k, weighted by their logits
   switch_top1,  // the top one, weighted by its probability
   gshard,       // the top two, weighted by their logits; the second is dropped at random
+  softmax,      // the top k, weighted by their probabilities, as in Mixtral and Qwen3
 };
 
 namespace detail::kernels {
@@ -34,12 +35,13 @@ struct Routing {
   Gate gate;
   HeldPositions at;
   Index experts, top_k;
-  Index capacity;        // of one expert, for one sample
-  float* probabilities;  // [samples, sequence, experts]
-  Choice* choices;       // [samples, sequence, top_k]
-  Load* loads;           // [samples, experts]
-  RowNumber* rows;       // [samples, held, top_k]: where each choice is sent
-  float* weights;        // the same shape
+  Index capacity;             // of one expert, for one sample
+  float* probabilities;       // [samples, sequence, experts]
+  Choice* choices;            // [samples, sequence, top_k]
+  Load* loads;                // [samples, experts]
+  RowNumber* rows;            // [samples, held, top_k]: where each choice is sent
+  float* weights;             // the same shape
+  bool renormalizes = false;  // the softmax gate's weights of a token add up to 1
 
   ZEROPAR_HOST_DEVICE Index held_tokens() const { return at.samples * at.held; }
   /// A held token's place among all.
@@ -59,6 +61,7 @@ struct Routing {
 
 /// Fills `probabilities` and `choices`. Of equal logits the first wins.
 struct ChooseExperts : PerItem {
+  static constexpr Index grain = 128;
   Routing r;
   const float* logits;  // [samples, sequence, experts]
   Noise noise;
@@ -84,15 +87,19 @@ struct ChooseExperts : PerItem {
     float sum = 0.0F;
     for (Index e = 0; e < r.experts; ++e) sum += z[e] = expf(z[e] - top);
     for (Index e = 0; e < r.experts; ++e) z[e] /= sum;
-    if (r.gate == Gate::switch_top1) chosen[0].weight = z[chosen[0].expert];
+    if (r.gate != Gate::switch_top1 && r.gate != Gate::softmax) return;
+    float together = 0.0F;
+    for (Index k = 0; k < r.top_k; ++k) together += chosen[k].weight = z[chosen[k].expert];
+    for (Index k = 0; r.renormalizes && k < r.top_k; ++k) chosen[k].weight /= together;
   }
 
   ZEROPAR_HOST_DEVICE std::int32_t best_of(const float* z, const Choice* taken, Index count) const {
     std::int32_t best = -1;
     for (std::int32_t e = 0; e < r.experts; ++e) {
+      if (best >= 0 && !(z[e] > z[best])) continue;
       bool free = true;
       for (Index k = 0; k < count; ++k) free = free && taken[k].expert != e;
-      if (free && (best < 0 || z[e] > z[best])) best = e;
+      if (free) best = e;
     }
     return best;
   }
@@ -102,28 +109,43 @@ struct ChooseExperts : PerItem {
 
 /// Admits a sample's tokens to an expert in the order of their positions. It leaves `rows` counted
 /// within each load.
-struct AdmitTokens : PerItem {
+struct AdmitTokens : Scans {
   static constexpr Index grain = 1;
   Routing r;
 
   Index items() const { return r.at.samples * r.experts; }
-  ZEROPAR_HOST_DEVICE void operator()(Index item) const {
+  ZEROPAR_HOST_DEVICE void operator()(Index item) const { scan(item, Alone{}); }
+
+  template <class Team>
+  ZEROPAR_HOST_DEVICE void scan(Index item, Team team) const {
     const Index sample = item / r.experts;
-    const Index expert = item % r.experts;
-    const Index count = r.at.sequence * r.top_k;
     Load load{};
-    for (Index c = 0; c < count; ++c) {
-      const Choice choice = r.choices[(sample * count) + c];
-      if (choice.expert != expert) continue;
-      const bool admitted = load.asked++ < r.capacity;
-      load.admitted += admitted ? 1 : 0;
-      const Index token = r.at.token(sample, c / r.top_k);
-      if (token < 0) continue;
-      const Index own = (token * r.top_k) + (c % r.top_k);
-      r.rows[own] = admitted && choice.wanted != 0 ? ++load.sent : 0;
-      r.weights[own] = choice.weight;
+    for (Index first = 0; first < r.at.sequence; first += Team::size) {
+      const Index position = first + team.member();
+      const Choice* chosen = r.choices + (((sample * r.at.sequence) + position) * r.top_k);
+      const Index k = position < r.at.sequence ? place_of(item % r.experts, chosen) : -1;
+      const Index token = k >= 0 ? r.at.token(sample, position) : -1;
+      const Count asking = team.count(k >= 0);
+      const bool sends =
+          token >= 0 && load.asked + asking.before < r.capacity && chosen[k].wanted != 0;
+      const Count sending = team.count(sends);
+      if (token >= 0) {
+        r.rows[(token * r.top_k) + k] = sends ? load.sent + sending.before + 1 : 0;
+        r.weights[(token * r.top_k) + k] = chosen[k].weight;
+      }
+      load.asked += asking.all;
+      load.sent += sending.all;
     }
-    r.loads[item] = load;
+    load.admitted = load.asked < r.capacity ? load.asked : static_cast<std::int32_t>(r.capacity);
+    if (team.member() == 0) r.loads[item] = load;
+  }
+
+  /// Among one token's choices, or -1.
+  ZEROPAR_HOST_DEVICE Index place_of(Index expert, const Choice* chosen) const {
+    for (Index k = 0; k < r.top_k; ++k) {
+      if (chosen[k].expert == expert) return k;
+    }
+    return -1;
   }
 
   KernelCost cost() const { return passes<Choice>(items() * r.at.sequence * r.top_k, 1); }
@@ -147,6 +169,7 @@ struct PlaceLoads : Serial {
       }
       counts[e] = row - first;
     }
+    if (r.gate == Gate::softmax) return;
     for (Index sample = 0; sample < r.at.samples; ++sample) weigh(r.loads + (sample * r.experts));
   }
 
@@ -209,29 +232,68 @@ struct CountDropped : PerItem {
   KernelCost cost() const { return passes<float>(items() * r.top_k, 2); }
 };
 
-/// dlogits[held tokens, experts], from the gradient of the weights or of the balance loss; one of
-/// them may be null.
+/// shares[samples, experts]: how often a sample chose each expert, per token. peaks[samples]: the
+/// most that it asks of one expert, as a multiple of an even load, times `counted`.
+struct MeasureLoads : PerItem {
+  Routing r;
+  float* shares;
+  float* peaks;
+  float counted;
+
+  Index items() const { return r.at.samples; }
+  ZEROPAR_HOST_DEVICE void operator()(Index sample) const {
+    float most = 0.0F;
+    for (Index at = sample * r.experts; at < (sample + 1) * r.experts; ++at) {
+      shares[at] = static_cast<float>(r.loads[at].asked) / static_cast<float>(r.at.sequence);
+      most = fmaxf(most, shares[at]);
+    }
+    peaks[sample] = counted * most * static_cast<float>(r.experts) / static_cast<float>(r.top_k);
+  }
+
+  KernelCost cost() const { return passes<Load>(items() * r.experts, 1); }
+};
+
+/// dlogits[held tokens, experts], from those of these gradients that are not null.
 struct GateBackward : PerItem {
+  static constexpr Index grain = 256;
   Routing r;
   float* dlogits;
   const float* dweights;
   const float* dbalance;
+  const float* dmeans = nullptr;  // [samples, experts], of the probabilities' means
+  float balance_part = 1.0F;      // of the last two, that this rank answers for
 
   Index items() const { return r.held_tokens(); }
   ZEROPAR_HOST_DEVICE void operator()(Index token) const {
     const float* p = r.probabilities + (r.whole(token) * r.experts);
     float* dz = dlogits + (token * r.experts);
-    const float mean = dbalance != nullptr ? r.balance_of(token) : 0.0F;
-    for (Index e = 0; e < r.experts; ++e)
-      dz[e] = dbalance != nullptr ? *dbalance * p[e] * (r.loads_of(token)[e].balance - mean) : 0.0F;
-    for (Index k = 0; dweights != nullptr && k < r.top_k; ++k) {
-      const Choice choice = r.choices[(r.whole(token) * r.top_k) + k];
-      float pull = dweights[(token * r.top_k) + k];
-      if (r.gate == Gate::switch_top1) {
-        pull *= choice.weight;
-        for (Index e = 0; e < r.experts; ++e) dz[e] -= pull * p[e];
-      }
-      dz[choice.expert] += pull;
+    float mean = 0.0F;
+    for (Index e = 0; e < r.experts; ++e) mean += p[e] * (dz[e] = pull_on(token, e));
+    for (Index e = 0; e < r.experts; ++e) dz[e] = balance_part * p[e] * (dz[e] - mean);
+    if (dweights != nullptr) add_choices(token, p, dz);
+  }
+
+  /// The balance loss's gradient for one probability.
+  ZEROPAR_HOST_DEVICE float pull_on(Index token, Index e) const {
+    if (dbalance != nullptr) return *dbalance * r.loads_of(token)[e].balance;
+    if (dmeans == nullptr) return 0.0F;
+    return dmeans[(token / r.at.held * r.experts) + e] / static_cast<float>(r.at.sequence);
+  }
+
+  /// Renormalised weights are a softmax over the chosen logits alone.
+  ZEROPAR_HOST_DEVICE void add_choices(Index token, const float* p, float* dz) const {
+    const Choice* chosen = r.choices + (r.whole(token) * r.top_k);
+    const bool by_logits = r.gate == Gate::naive || r.gate == Gate::gshard;
+    float together = 0.0F;
+    for (Index k = 0; k < r.top_k; ++k) {
+      const float pull = dweights[(token * r.top_k) + k] * (by_logits ? 1.0F : chosen[k].weight);
+      dz[chosen[k].expert] += pull;
+      together += pull;
+    }
+    if (r.renormalizes) {
+      for (Index k = 0; k < r.top_k; ++k) dz[chosen[k].expert] -= together * chosen[k].weight;
+    } else if (!by_logits) {
+      for (Index e = 0; e < r.experts; ++e) dz[e] -= together * p[e];
     }
   }
 

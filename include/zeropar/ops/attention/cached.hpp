@@ -31,20 +31,22 @@ class CachedAttention {
     if (!context_.computes()) return {};
     require(static_cast<bool>(layer_[0]), "generation must run the same layers for every token");
     const kernels::AttentionShape& s = task_.shape;
-    const kernels::CacheShape shape{s.batch,
-                                    s.heads,
-                                    s.kv_heads,
-                                    s.head_size,
-                                    cache_.capacity(),
-                                    cache_.longest(),
-                                    task_.documents.table().spans};
+    const kernels::CacheShape shape{
+        s.batch,
+        s.heads,
+        s.kv_heads,
+        s.head_size,
+        cache_.capacity(),
+        task_.window > 0 ? std::min<Index>(task_.window, cache_.longest()) : cache_.longest(),
+        task_.documents.table().spans};
     T* keys = layer_[0].data<T>();
     T* values = layer_[1].data<T>();
     context_.run(kernels::AppendToCache<T>{{}, keys, inputs[1].data<T>(), shape});
     context_.run(kernels::AppendToCache<T>{{}, values, inputs[2].data<T>(), shape});
     const Buffer scores = context_.template allocate<float>(s.batch * s.heads * shape.longest);
     auto* weights = scores.data<float>();
-    context_.run(kernels::CachedScores<T>{{}, weights, inputs[0].data<T>(), keys, shape, s.scale});
+    context_.run(
+        kernels::CachedScores<T>{{}, weights, inputs[0].data<T>(), keys, shape, s.scale, s.cap});
     context_.run(
         kernels::SoftmaxRows<float>{{}, weights, s.batch * s.heads, shape.longest, weights});
     Buffer out = context_.template allocate<T>(task_.queries());

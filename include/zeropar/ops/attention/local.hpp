@@ -10,9 +10,10 @@ struct AttentionTask {
   kernels::AttentionDropout dropout;  // its offsets place the task, with or without dropout
   Documents documents{};
   Documents of_keys{};  // between two sequences with padded keys
+  std::int32_t window = 0;
 
   kernels::AttentionDocuments placed_documents() const {
-    return {documents.table(), dropout.first_query, dropout.first_key, of_keys.table()};
+    return {documents.table(), dropout.first_query, dropout.first_key, of_keys.table(), window};
   }
   Index query_width() const { return shape.heads * shape.head_size; }
   Index key_width() const { return shape.kv_heads * shape.head_size; }

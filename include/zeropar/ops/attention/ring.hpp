@@ -98,7 +98,7 @@ class RingAttention {
             piece<T>(kv, 2 + theirs, pair_.keys())};
   }
 
-  /// Calls `visit(attention, query piece, key piece)` for the pairs that causality leaves.
+  /// Calls `visit(attention, query piece, key piece)` for the pairs that the masks leave.
   template <class Visit>
   void for_each_pair(int hop, const Visit& visit) const {
     const SequenceSplit& split = context_.sequence();
@@ -112,6 +112,7 @@ class RingAttention {
         const Index query = task.dropout.first_query = queries.global(mine * length);
         const Index key = task.dropout.first_key = keys.global(theirs * length);
         if (pair_.shape.causal && key > query) continue;
+        if (pair_.window > 0 && query - (key + length - 1) >= pair_.window) continue;
         task.shape.causal = pair_.shape.causal && key == query;
         visit(LocalAttention<B, T>{context_, task}, mine, theirs);
       }

@@ -7,9 +7,8 @@
 
 namespace zeropar::detail {
 
-/// The all-to-all between tokens and experts. On the tokens' side the rows lie in one buffer,
-/// expert by expert; each of this rank's experts has a buffer of its own, sender by sender. A cheap
-/// handle.
+/// The all-to-all between tokens and experts. On both sides the rows lie expert by expert, and
+/// those that an expert receives lie sender by sender. A cheap handle.
 template <Backend B>
 class ExpertExchange {
  public:
@@ -47,19 +46,27 @@ class ExpertExchange {
 
   Index received_rows(Index expert) const { return received_before(expert, group_->size()); }
 
-  /// `of_experts` has one buffer for each of this rank's. No rows is no transfer, on either side.
-  void move(Towards direction, const Buffer& of_tokens, std::span<const Buffer> of_experts) const {
-    if (!context_->computes()) return;
+  Index received_rows() const {
+    Index rows = 0;
+    for (Index e = own_experts().begin; e < own_experts().end; ++e) rows += received_rows(e);
+    return rows;
+  }
+
+  /// No rows is no transfer, on either side.
+  Buffer moved(Towards direction, const Buffer& rows) const {
+    if (!context_->computes() || group_->size() == 1) return rows;
     const bool outward = direction == Towards::experts;
     const Range own = own_experts();
     const Index row = width_ * size_of(dtype_);
+    Buffer result =
+        context_->template allocate<std::byte>((outward ? received_rows() : sent_rows()) * row);
     for (int peer = 0; peer < group_->size(); ++peer) {
       const Index first = peer * own.size();
-      std::byte* here = of_tokens.data() + (sent_before(first) * row);
+      std::byte* here = (outward ? rows : result).data() + (sent_before(first) * row);
+      std::byte* of_expert = (outward ? result : rows).data();
       for (Index e = 0; e < own.size(); ++e) {
         const Index mine = count(group_->index, first + e);
-        std::byte* there =
-            of_experts[to_size(e)].data() + (received_before(own.begin + e, peer) * row);
+        std::byte* there = of_expert + (received_before(own.begin + e, peer) * row);
         if (peer == group_->index) {
           context_->run(kernels::Copy{outward ? there : here, outward ? here : there, mine * row});
         } else {
@@ -67,10 +74,12 @@ class ExpertExchange {
           transfer(!outward, there, count(peer, own.begin + e), peer);
         }
         here += mine * row;
+        of_expert += received_rows(own.begin + e) * row;
       }
     }
     context_->lane().launch(*group_);
     context_->lane().join();
+    return result;
   }
 
  private:

@@ -8,15 +8,16 @@
 
 namespace zeropar {
 
-/// "naive", "switch" or "gshard".
+/// "naive", "switch", "gshard" or "softmax".
 inline std::string to_string(Gate gate) {
+  if (gate == Gate::softmax) return "softmax";
   return gate == Gate::naive ? "naive" : gate == Gate::gshard ? "gshard" : "switch";
 }
 
 namespace detail {
 
 inline std::optional<Gate> gate_named(const std::string& name) {
-  for (const Gate gate : {Gate::naive, Gate::switch_top1, Gate::gshard}) {
+  for (const Gate gate : {Gate::naive, Gate::switch_top1, Gate::gshard, Gate::softmax}) {
     if (to_string(gate) == name) return gate;
   }
   return std::nullopt;
@@ -30,11 +31,11 @@ struct ExpertOptions {
 
   Index count = 0;
   Gate gate = Gate::gshard;
-  /// The naive gate takes any, and by default 2. Switch takes 1, and gshard 2.
+  /// The naive and softmax gates take any, and by default 2. Switch takes 1, and gshard 2.
   std::optional<Index> top_k{};
   /// An expert takes ceil(capacity * top_k * seq / count) tokens of each sequence, the earliest
   /// first, which keeps shapes static. With 0 nothing is dropped, and each layer reads its counts
-  /// from the device. The default is 1.2, or 0 for the naive gate.
+  /// from the device. The default is 1.2, or 0 for the naive and softmax gates.
   std::optional<float> capacity{};
   /// The same outside training. The default is twice `capacity`.
   std::optional<float> evaluation_capacity{};
@@ -42,16 +43,22 @@ struct ExpertOptions {
   bool noisy = true;
   /// Of the balance loss in `with_balance`. The naive gate has none.
   float balance_weight = 0.01F;
+  /// Whether the softmax gate scales the weights of a token's experts to add up to 1.
+  bool renormalizes = true;
+
+  bool operator==(const ExpertOptions&) const = default;
 
   /// With the defaults filled in. Throws if settings contradict each other.
   ExpertOptions resolved() const {
     ExpertOptions o = *this;
     const Index usual = gate == Gate::switch_top1 ? 1 : 2;
+    const bool is_plain = gate == Gate::naive || gate == Gate::softmax;
+    if (gate == Gate::softmax) o.noisy = false;
     o.top_k = top_k.value_or(usual);
-    o.capacity = capacity.value_or(gate == Gate::naive ? 0.0F : 1.2F);
+    o.capacity = capacity.value_or(is_plain ? 0.0F : 1.2F);
     o.evaluation_capacity = evaluation_capacity.value_or(2 * *o.capacity);
-    detail::require(gate == Gate::naive || o.top_k == usual, "Experts: the ", gate,
-                    " gate has a top_k of ", usual, ", not ", *o.top_k, "; use the naive gate");
+    detail::require(is_plain || o.top_k == usual, "Experts: the ", gate, " gate has a top_k of ",
+                    usual, ", not ", *o.top_k, "; use the naive gate");
     detail::require(*o.top_k >= 1 && count >= *o.top_k && count <= max_count,
                     "Experts: cannot choose ", *o.top_k, " of ", count,
                     " experts; there may be up to ", max_count);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "zeropar/ops/experts/options.hpp"
 #include "zeropar/ops/ids.hpp"
@@ -14,15 +15,18 @@ namespace zeropar::detail {
 template <Backend B>
 class Router {
  public:
-  /// `options` are resolved.
-  Router(const Tensor<B, float, Replicate>& logits, const ExpertOptions& options)
-      : context_(&logits.context()), logits_(logits.node()) {
+  /// `options` are resolved. The logits are `Replicate` or `Fanout`.
+  Router(const AnyTensor<B, float>& logits, const ExpertOptions& options)
+      : context_(&logits.context()),
+        logits_(logits.node()),
+        summands_(logits.placed() == Fanout::placement ? context_->rank().size(Axis::tp) : 1) {
     Context<B>& context = *context_;
     const kernels::HeldPositions at = held_positions(context, logits.shape());
     const float rate = context.sequence_hook() != nullptr ? 0.0F
                        : context.state().noise.training   ? *options.capacity
                                                           : *options.evaluation_capacity;
     r_ = {options.gate, at, options.count, *options.top_k, at.sequence, {}, {}, {}, {}, {}};
+    r_.renormalizes = options.gate == Gate::softmax && options.renormalizes;
     if (rate > 0.0F) {
       r_.capacity = capacity_at(rate);
       slots_ = std::min(r_.capacity, at.held);
@@ -73,11 +77,41 @@ class Router {
     return total;
   }
 
-  /// Gives the logits their gradient, from that of the weights or of the balance loss.
-  void add_gradient(const float* dweights, const float* dbalance) const {
+  /// [samples, experts]: the mean probabilities, of which each cp rank holds an equal share.
+  Tensor<B, float, Replicate> mean_probabilities() const {
+    const Tensor<B, float, Replicate> means(*context_, per_expert(), needs_gradient());
+    const auto positions = static_cast<float>(r_.at.sequence * context_->sequence().mesh.cp);
+    context_->run(kernels::ReduceColumns<float>{means.data(), r_.probabilities, r_.at.samples,
+                                                r_.at.sequence, r_.experts, false, 1 / positions});
+    context_->on_backward(means.node(), [*this](const Buffer& dmeans) {
+      add_gradient(nullptr, nullptr, dmeans.data<float>());
+    });
+    return means;
+  }
+
+  /// The shares and the sum of the peaks, as `MeasureLoads` defines them.
+  std::pair<Tensor<B, float, Replicate>, Scalar<B>> loads() const {
+    const Tensor<B, float, Replicate> shares(*context_, per_expert(), false);
+    const Scalar<B> total = start_sum<Replicate>(*context_, false);
+    const Buffer peaks = context_->template allocate<float>(r_.at.samples);
+    context_->run(kernels::MeasureLoads{
+        {}, r_, shares.data(), peaks.data<float>(), context_->sequence().index == 0 ? 1.0F : 0.0F});
+    context_->run(kernels::Total<float>{total.data(), peaks.data<float>(), r_.at.samples});
+    return {shares, total};
+  }
+
+  /// Gives the logits their gradient, from that of the weights or of a balance loss.
+  void add_gradient(const float* dweights, const float* dbalance,
+                    const float* dmeans = nullptr) const {
     const Index size = r_.held_tokens() * r_.experts;
     const Buffer dlogits = context_->template allocate<float>(size);
-    context_->run(kernels::GateBackward{{}, r_, dlogits.data<float>(), dweights, dbalance});
+    context_->run(kernels::GateBackward{{},
+                                        r_,
+                                        dlogits.data<float>(),
+                                        dweights,
+                                        dbalance,
+                                        dmeans,
+                                        1.0F / static_cast<float>(summands_)});
     context_->template add_gradient<float>(*logits_, dlogits, size);
   }
 
@@ -89,6 +123,8 @@ class Router {
     const double tokens = std::ceil(static_cast<double>(rate) * even * (1.0 - 1e-7));
     return static_cast<Index>(std::min(tokens, static_cast<double>(r_.at.sequence)));
   }
+
+  Shape per_expert() const { return Shape{r_.at.samples, r_.experts}.with(Roles{0, Roles::none}); }
 
   Index most_rows() const { return slots_ > 0 ? r_.experts * r_.at.samples * slots_ : choices(); }
 
@@ -111,6 +147,7 @@ class Router {
 
   Context<B>* context_;
   NodeRef logits_;
+  int summands_;  // the tp ranks whose gradients of the logits are added up
   kernels::Routing r_{};
   Index slots_ = 0;
   Index* counts_ = nullptr;

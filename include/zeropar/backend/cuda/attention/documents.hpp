@@ -1,7 +1,7 @@
 #pragma once
 
-// Which tiles a block visits, and which of their scores pair two documents. Documents are a test of
-// a kernel argument, so they need no kernels of their own.
+// Which tiles a block visits, and which of their scores pair two documents or lie outside the
+// window. Both are a test of a kernel argument, so they need no kernels of their own.
 
 #include "zeropar/backend/cuda/attention/geometry.hpp"
 #include "zeropar/backend/cuda/attention/instructions.hpp"
@@ -18,9 +18,7 @@ class HeadDocuments {
                                          const Geometry& g, int head)
       : documents_(documents), g_(g), head_(head) {}
 
-  ZEROPAR_ATTENTION_DEVICE explicit operator bool() const {
-    return documents_.table.spans != nullptr;
-  }
+  ZEROPAR_ATTENTION_DEVICE explicit operator bool() const { return documents_.restricts(); }
 
   /// The columns that `rows` rows from `first` meet under both masks, from a multiple of `step`.
   /// It is {0, 0} if they meet none.
@@ -29,7 +27,8 @@ class HeadDocuments {
     Span columns = Rows == RowsAre::queries ? Span{0, g_.keys_seen_by(last)}
                                             : Span{g_.first_query_seeing(first), g_.sequence};
     if (!*this) return columns;
-    columns = {::max(columns.begin, columns_of(first).begin), ::min(columns.end, columns_of(last).end)};
+    columns = {::max(columns.begin, columns_of(first).begin),
+               ::min(columns.end, columns_of(last).end)};
     columns = columns.begin < columns.end ? Span{columns.begin / step * step, columns.end} : Span{};
     return {warp_uniform(columns.begin), warp_uniform(columns.end)};
   }

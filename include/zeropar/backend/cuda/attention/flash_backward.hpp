@@ -81,7 +81,7 @@ ZEROPAR_ATTENTION_DEVICE float row_overlap(const T* a, const T* b, bool present)
 }
 
 /// Writes dq, and the totals that `flash_key_gradients` reads.
-template <class T, int HeadSize, bool Drops>
+template <class T, int HeadSize, bool Drops, bool Caps>
 __global__ void __launch_bounds__(flash_threads, 2)
     flash_query_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                           BackwardScratch scratch) {
@@ -144,6 +144,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
     const LaneMask<Drops, warp_queries, keys, RowsAre::queries> mask(
         k.dropout, source, g, block.head, first_query, first_key);
     Scores scores = dot_rows<warp_queries, keys>(own_q, k_tile(first_key));
+    cap_scores<Caps>(scores, g);
     mask_unseen_keys(scores, g, first_query, first_key);
     document_mask.apply(scores, first_key);
     Scores ds = dot_rows<warp_queries, keys>(own_dout, k_tile(first_key).from(keys));
@@ -151,6 +152,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
       const float p = fast_exp2(fmaf(scores.at[i][j][e], scale, -totals[i].log2_sum_exp));
       if constexpr (Drops) x = mask.select(x * k.dropout.noise.scale, i, j, e);
       x = p * (x - totals[i].overlap);
+      if constexpr (Caps) x *= g.cap_slope(scores.at[i][j][e]);
     });
     add_weighted_rows(dq, rounded<T>(ds), k_tile(first_key));
   }
@@ -174,10 +176,10 @@ ZEROPAR_ATTENTION_DEVICE void mask_earlier_queries(WarpTile<Keys, Queries>& scor
 
 /// Scores become p and dp becomes ds, both [keys, queries]. The queries' totals are in shared
 /// memory.
-template <int Keys, int Queries>
+template <bool Caps, int Keys, int Queries>
 ZEROPAR_ATTENTION_DEVICE void differentiate_softmax(WarpTile<Keys, Queries>& scores,
-                                                    WarpTile<Keys, Queries>& dp, float scale,
-                                                    unsigned totals_address) {
+                                                    WarpTile<Keys, Queries>& dp, const Geometry& g,
+                                                    float scale, unsigned totals_address) {
   using Scores = WarpTile<Keys, Queries>;
 #pragma unroll
   for (int j = 0; j < Scores::pairs; ++j) {
@@ -190,8 +192,9 @@ ZEROPAR_ATTENTION_DEVICE void differentiate_softmax(WarpTile<Keys, Queries>& sco
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         float& p = scores.at[i][j][e];
+        const float slope = Caps ? g.cap_slope(p) : 1.0F;
         p = fast_exp2(fmaf(p, scale, -totals[e].log2_sum_exp));
-        dp.at[i][j][e] = p * (dp.at[i][j][e] - totals[e].overlap);
+        dp.at[i][j][e] = p * (dp.at[i][j][e] - totals[e].overlap) * slope;
       }
     }
   }
@@ -217,7 +220,7 @@ enum class Gives : std::uint8_t { dk, dv, both };
 
 /// Writes dk and dv, or one part of them, adding up query heads in a fixed order. Scores are held
 /// as [keys, queries], which makes p^T and ds^T left operands with no transposition.
-template <class T, int HeadSize, bool Drops, Gives Wanted>
+template <class T, int HeadSize, bool Drops, bool Caps, Gives Wanted>
 __global__ void __launch_bounds__(flash_threads, 2)
     flash_key_gradients(kernels::AttentionBackward<T> k, Geometry g, BlockOrder order,
                         BackwardScratch scratch) {
@@ -286,6 +289,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
                                                                   first_query, first_key);
     const Tile dout_tile = q_tile(stage).from(queries);
     Scores p = dot_rows<warp_keys, queries>(own_k, q_tile(stage));
+    cap_scores<Caps>(p, g);
     mask_earlier_queries(p, g, first_key, first_query);
     document_mask.apply(p, first_query);
     Scores ds = gives_dk ? dot_rows<warp_keys, queries>(own_v, dout_tile) : Scores{};
@@ -294,7 +298,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
         x = mask.select(x * k.dropout.noise.scale, i, j, e);
       });
     }
-    differentiate_softmax(p, ds, scale, dout_tile.from(queries).address);
+    differentiate_softmax<Caps>(p, ds, g, scale, dout_tile.from(queries).address);
     p.for_each([&](float& x, int i, int j, int e) { x = mask.select(x, i, j, e); });
     if constexpr (gives_dv) add_weighted_rows(dv, rounded<T>(p), dout_tile);
     if constexpr (gives_dk) add_weighted_rows(dk, rounded<T>(ds), q_tile(stage));
@@ -355,7 +359,7 @@ inline BackwardScratch plan_scratch(Queue& queue, const kernels::AttentionShape&
           .kv_elements = kv_elements};
 }
 
-template <int HeadSize, bool Drops, class T>
+template <int HeadSize, bool Drops, bool Caps = false, class T>
 void run_flash(Queue& queue, const kernels::AttentionBackward<T>& k, const Geometry& g) {
   using ByQuery = QueryGradientTiling<T, HeadSize, Drops>;
   using ByKey = KeyGradientTiling<T, HeadSize>;
@@ -365,16 +369,16 @@ void run_flash(Queue& queue, const kernels::AttentionBackward<T>& k, const Geome
   const BackwardScratch scratch = plan_scratch(queue, k.shape, ByQuery::queries, ByKey::keys);
   const BlockOrder key_order(k.shape.batch * k.shape.kv_heads * scratch.parts.value(), g.keys,
                              ByKey::keys, queue.multiprocessors());
-  launch_flash<ByQuery::shared_bytes>(queue, flash_query_gradients<T, HeadSize, Drops>,
+  launch_flash<ByQuery::shared_bytes>(queue, flash_query_gradients<T, HeadSize, Drops, Caps>,
                                       query_order.blocks(), k, g, query_order, scratch);
   const auto launch_by_key = [&](auto kernel) {
     launch_flash<ByKey::shared_bytes>(queue, kernel, key_order.blocks(), k, g, key_order, scratch);
   };
   if constexpr (ByKey::Tile::wide) {
-    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Gives::dk>);
-    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Gives::dv>);
+    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Caps, Gives::dk>);
+    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Caps, Gives::dv>);
   } else {
-    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Gives::both>);
+    launch_by_key(flash_key_gradients<T, HeadSize, Drops, Caps, Gives::both>);
   }
   if (scratch.parts.value() == 1) return;
   const auto blocks = static_cast<unsigned>(ceil_div(scratch.kv_elements / 4, sum_parts_threads));

@@ -75,7 +75,7 @@ class RunningSoftmax {
 
 /// Two buffers alternate: the values arrive while the keys are used, and the next keys while the
 /// values are used.
-template <class T, int HeadSize, bool Drops>
+template <class T, int HeadSize, bool Drops, bool Caps>
 __global__ void __launch_bounds__(flash_threads, 2)
     flash_forward(kernels::AttentionForward<T> k, Geometry g, BlockOrder order) {
   if (g.idle()) return;
@@ -109,6 +109,7 @@ __global__ void __launch_bounds__(flash_threads, 2)
     finish_copies();
     v_tile.template start_load<keys>(v_rows.from(first_key));
     auto scores = dot_rows<warp_queries, keys>(own_q, k_tile);
+    cap_scores<Caps>(scores, g);
     mask_unseen_keys(scores, g, first_query, first_key);
     document_mask.apply(scores, first_key);
     softmax.fold(scores, g.scale * log2_e, out);
@@ -127,13 +128,13 @@ __global__ void __launch_bounds__(flash_threads, 2)
   own_q.store_through(g.q_rows(k.out, head).from(first_query), out);
 }
 
-template <int HeadSize, bool Drops, class T>
+template <int HeadSize, bool Drops, bool Caps = false, class T>
 void run_flash(Queue& queue, const kernels::AttentionForward<T>& k, const Geometry& g) {
   using Tiling = ForwardTiling<T, HeadSize, Drops>;
   const BlockOrder order(k.shape.batch * k.shape.heads, g.sequence, Tiling::queries,
                          queue.multiprocessors());
-  launch_flash<Tiling::shared_bytes>(queue, flash_forward<T, HeadSize, Drops>, order.blocks(), k, g,
-                                     order);
+  launch_flash<Tiling::shared_bytes>(queue, flash_forward<T, HeadSize, Drops, Caps>, order.blocks(),
+                                     k, g, order);
 }
 
 }  // namespace zeropar::detail::cuda::attention

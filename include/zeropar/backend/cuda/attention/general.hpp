@@ -191,6 +191,10 @@ class ScoreMask {
   unsigned kept_ = 0;
 };
 
+ZEROPAR_ATTENTION_DEVICE void cap_scores(Scores& scores, const Geometry& g) {
+  if (g.cap > 0.0F) scores.for_each([&](float& x, int, int) { x = g.capped(x); });
+}
+
 /// Masks the scores that pair two documents.
 template <RowsAre Rows>
 ZEROPAR_ATTENTION_DEVICE void mask_other_documents(Scores& scores,
@@ -226,6 +230,7 @@ __global__ void __launch_bounds__(threads, 2)
   for (int first_key = keys.begin; first_key < keys.end; first_key += tile) {
     const ScoreMask<Drops, RowsAre::queries> mask(k.dropout, g, block.head, block.first, first_key);
     Scores p = products.dot_rows(q_rows, k_rows.from(first_key), g.head_size);
+    cap_scores(p, g);
     mask_other_documents(p, documents, block.first, first_key);
     p.for_each([&](float& x, int i, int j) {
       if (first_key + own_column(j) >= g.keys_seen_by(block.first + own_row(i))) x = masked_score;
@@ -289,12 +294,14 @@ __global__ void __launch_bounds__(threads, 2)
   for (int first_key = keys.begin; first_key < keys.end; first_key += tile) {
     const ScoreMask<Drops, RowsAre::queries> mask(k.dropout, g, block.head, block.first, first_key);
     Scores scores = products.dot_rows(q_rows, k_rows.from(first_key), g.head_size);
+    cap_scores(scores, g);
     mask_other_documents(scores, documents, block.first, first_key);
     Scores ds = products.dot_rows(dout_rows, v_rows.from(first_key), g.head_size);
     mask.apply(ds);
     ds.for_each([&](float& x, int i, int j) {
       const bool seen = first_key + own_column(j) < g.keys_seen_by(block.first + own_row(i));
       x = seen ? expf(fmaf(scores.at[i][j], g.scale, -log_sum_exp[i])) * (x - overlap[i]) : 0.0F;
+      if (g.cap > 0.0F) x *= g.cap_slope(scores.at[i][j]);
     });
     products.add_weighted_rows(dq, ds, k_rows.from(first_key), g.head_size);
   }
@@ -321,6 +328,7 @@ __global__ void __launch_bounds__(threads, 1)
       const HeadRows<const T> dout_rows = g.q_rows(k.dout, head).from(first);
       const ScoreMask<Drops, RowsAre::keys> mask(k.dropout, g, head, first, block.first);
       Scores p = products.dot_rows(k_rows, q_rows, g.head_size);
+      cap_scores(p, g);
       mask_other_documents(p, documents, block.first, first);
       Scores ds = products.dot_rows(v_rows, dout_rows, g.head_size);
       mask.apply(ds);
@@ -331,8 +339,9 @@ __global__ void __launch_bounds__(threads, 1)
         const float overlap = present ? g.per_query(overlaps, head)[query] : 0.0F;
         unrolled<4>([&](int i) {
           const bool seen = present && block.first + own_row(i) < g.keys_seen_by(query);
+          const float slope = g.cap > 0.0F ? g.cap_slope(p.at[i][j]) : 1.0F;
           p.at[i][j] = seen ? expf(fmaf(p.at[i][j], g.scale, -log_sum_exp)) : 0.0F;
-          ds.at[i][j] = p.at[i][j] * (ds.at[i][j] - overlap);
+          ds.at[i][j] = p.at[i][j] * (ds.at[i][j] - overlap) * slope;
         });
       });
       mask.apply(p);

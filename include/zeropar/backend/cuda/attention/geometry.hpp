@@ -65,6 +65,7 @@ class Geometry {
  public:
   int sequence, keys, group, head_size;  // The first two count queries and keys.
   float scale;
+  float cap, inverse_cap;  // of the scores before they are scaled; both 0 with no cap
   bool causal;
 
   /// With `needed`, a flag on the device, the kernels do nothing unless it is set.
@@ -74,6 +75,8 @@ class Geometry {
         group(s.kv_heads > 0 ? static_cast<int>(s.heads / s.kv_heads) : 0),
         head_size(static_cast<int>(s.head_size)),
         scale(s.scale),
+        cap(s.cap / s.scale),
+        inverse_cap(s.cap > 0.0F ? s.scale / s.cap : 0.0F),
         causal(s.causal),
         heads_(s.heads),
         kv_heads_(s.kv_heads),
@@ -92,6 +95,15 @@ class Geometry {
   }
 
   ZEROPAR_ATTENTION_DEVICE bool idle() const { return needed_ != nullptr && *needed_ == 0; }
+
+  ZEROPAR_ATTENTION_DEVICE float capped(float score) const {
+    return cap * tanhf(score * inverse_cap);
+  }
+  /// The derivative of `capped`, from its result. It is 0 for a masked score.
+  ZEROPAR_ATTENTION_DEVICE float cap_slope(float capped_score) const {
+    const float share = capped_score * inverse_cap;
+    return fmaxf(1.0F - (share * share), 0.0F);
+  }
 
   ZEROPAR_ATTENTION_DEVICE int kv_head_of(int head) const { return group_.quotient(head); }
   ZEROPAR_ATTENTION_DEVICE int sample_of(int head) const { return heads_.quotient(head); }

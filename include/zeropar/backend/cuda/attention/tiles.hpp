@@ -218,6 +218,11 @@ ZEROPAR_ATTENTION_DEVICE void add_weighted_rows(WarpTile<Rows, Padded>& sum,
   }
 }
 
+template <bool Caps, int Rows, int Columns>
+ZEROPAR_ATTENTION_DEVICE void cap_scores(WarpTile<Rows, Columns>& scores, const Geometry& g) {
+  if constexpr (Caps) scores.for_each([&](float& x, int, int, int) { x = g.capped(x); });
+}
+
 /// Masks scores[queries, keys]. Only tiles on the diagonal or at the end of the keys pay for it.
 template <int Queries, int Keys>
 ZEROPAR_ATTENTION_DEVICE void mask_unseen_keys(WarpTile<Queries, Keys>& scores, const Geometry& g,
@@ -276,7 +281,7 @@ class DocumentMask {
 /// The most shared memory that a block can have on sm_86 and sm_89.
 inline constexpr int max_shared_bytes = 99 * 1024;
 
-/// Only a launch with documents has the shared memory of a `DocumentMask`.
+/// Only a launch with documents or a window has the shared memory of a `DocumentMask`.
 template <int TileBytes, class Kernel, class... Parameters>
 void launch_flash(const Queue& queue, void (*kernel)(Kernel, Parameters...), unsigned blocks,
                   const Kernel& k, std::type_identity_t<Parameters>... arguments) {
@@ -288,7 +293,8 @@ void launch_flash(const Queue& queue, void (*kernel)(Kernel, Parameters...), uns
   require(attributes.ptxVersion >= 80,
           "attention: 16-bit attention needs code for sm_80 or newer, ", "but was compiled for sm_",
           attributes.ptxVersion, "; give nvcc -arch=native");
-  queue.launch(kernel, {blocks, flash_threads, k.documents.table ? with_documents : TileBytes}, k,
+  queue.launch(kernel,
+               {blocks, flash_threads, k.documents.restricts() ? with_documents : TileBytes}, k,
                arguments...);
 }
 

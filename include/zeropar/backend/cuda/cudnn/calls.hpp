@@ -46,7 +46,9 @@ Request request_of(const Kernel<T>& k) {
           k.dropout.noise.threshold != 0,
           packed && k.documents.first_query != k.documents.first_key,
           addresses % alignment == 0,
-          s.keys() != s.sequence || static_cast<bool>(k.documents.of_keys)};
+          s.keys() != s.sequence || static_cast<bool>(k.documents.of_keys),
+          k.documents.window > 0,
+          s.cap > 0.0F};
 }
 
 template <class Kernel>

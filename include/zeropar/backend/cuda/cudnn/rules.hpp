@@ -34,6 +34,7 @@ struct Request {
   bool across_pieces = false;  // the documents' queries and keys are different parts of a sequence
   bool aligned = true;
   bool between_sequences = false;
+  bool windowed = false, capped = false;
 
   auto operator<=>(const Request&) const = default;
 };
@@ -45,7 +46,8 @@ inline std::string to_string(const Request& r) {
                 k.kv_heads != k.heads ? concat(" over ", k.kv_heads, " kv heads") : "",
                 k.causal ? ", causal" : "", k.packed ? ", packed documents" : "",
                 r.across_pieces ? " across ring pieces" : "", r.dropout ? ", dropout" : "",
-                r.between_sequences ? ", between two sequences" : "");
+                r.between_sequences ? ", between two sequences" : "",
+                r.windowed ? ", windowed" : "", r.capped ? ", capped scores" : "");
 }
 
 struct Platform {
@@ -78,6 +80,7 @@ inline std::string obstacle(const Request& r, const Platform& on) {
   if (k.dtype == DType::fp32) return "cuDNN's attention takes bf16 and fp16, but not fp32";
   if (r.dropout) return "cuDNN cannot draw zeropar's masks for attention dropout";
   if (r.between_sequences) return "zeropar gives cuDNN only the attention within one sequence";
+  if (r.windowed || r.capped) return "zeropar gives cuDNN no window and no cap on the scores";
   if (std::string why = head_size_obstacle(k.head_size, on); !why.empty()) return why;
   if (std::string why = needs_version("attention", 91002, on); !why.empty()) return why;
   if (r.sequence < 2) return "cuDNN takes no sequence of one token";
