@@ -8,8 +8,9 @@
 
 namespace test {
 
-inline const std::vector<std::string> family_names{
-    "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "mixtral", "qwen3_moe"};
+inline const std::vector<std::string> family_names{"llama",     "mistral",     "qwen2", "qwen3",
+                                                   "gemma2",    "gemma3_text", "phi3",  "mixtral",
+                                                   "qwen3_moe", "olmo2"};
 
 inline constexpr auto own_loss = [](auto& llama, auto& micro) {
   return llama.loss(micro.x, micro.y, micro.mask, {.chunk_rows = 24});

@@ -10,6 +10,7 @@
 #include "zeropar/huggingface/families/llama.hpp"
 #include "zeropar/huggingface/families/mistral.hpp"
 #include "zeropar/huggingface/families/mixtral.hpp"
+#include "zeropar/huggingface/families/olmo2.hpp"
 #include "zeropar/huggingface/families/phi3.hpp"
 #include "zeropar/huggingface/families/qwen3.hpp"
 
@@ -19,8 +20,8 @@ namespace detail {
 /// A model with no source folder is exported as the first that can be it.
 inline std::deque<Family>& known_families() {
   using namespace families;
-  static std::deque<Family> all{llama(),  mistral(), qwen2(),   qwen3(),    gemma2(),
-                                gemma3(), phi3(),    mixtral(), qwen3_moe()};
+  static std::deque<Family> all{llama(),  mistral(), qwen2(),   qwen3(),     gemma2(),
+                                gemma3(), phi3(),    mixtral(), qwen3_moe(), olmo2()};
   return all;
 }
 

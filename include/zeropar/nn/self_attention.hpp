@@ -14,6 +14,7 @@ namespace zeropar {
 enum class QueryKeyNorm : std::uint8_t {
   none,
   per_head,  // of each head, with one weight for all heads
+  whole,     // of all heads together, which a tp that splits them must gather
 };
 
 /// For `SelfAttention`. `heads` and `attention.head_size` have no default.
@@ -63,8 +64,11 @@ class SelfAttention {
     copies_ = std::lcm(kv_heads, tp * cp) / kv_heads;
     detail::store_together({&q, &k, &v});
     if (options.norm == QueryKeyNorm::none) return;
-    q_norm_.emplace(s / "q_norm", size, options.norm_epsilon, options.norm_gain);
-    k_norm_.emplace(s / "k_norm", size, options.norm_epsilon, options.norm_gain);
+    norms_whole_ = options.norm == QueryKeyNorm::whole;
+    q_norm_.emplace(s / "q_norm", size * (norms_whole_ ? options.heads : 1), options.norm_epsilon,
+                    options.norm_gain);
+    k_norm_.emplace(s / "k_norm", size * (norms_whole_ ? kv_heads : 1), options.norm_epsilon,
+                    options.norm_gain);
   }
 
   auto operator()(const auto& x, const Documents& packed = {}) const {
@@ -85,7 +89,9 @@ class SelfAttention {
 
   auto step_by_step(const auto& x, const Documents& packed) const {
     const auto queries = rotary(normed(q_norm_, q(x)), rotary_, packed);
-    const auto keys = rotary(normed(k_norm_, shared(k(x))), rotary_, packed);
+    const auto keys =
+        rotary(norms_whole_ ? shared(normed(k_norm_, k(x))) : normed(k_norm_, shared(k(x))),
+               rotary_, packed);
     return std::tuple{queries, keys, shared(v(x))};
   }
 
@@ -95,6 +101,7 @@ class SelfAttention {
 
   template <class X>
   X normed(const std::optional<RmsNorm>& norm, const X& x) const {
+    if (norms_whole_) return placed_like((*norm)(with_all_heads(x)), x);
     return norm ? flatten<-2>((*norm)(by_head(x))) : x;
   }
 
@@ -116,6 +123,7 @@ class SelfAttention {
   RotaryOptions rotary_;
   std::optional<RmsNorm> q_norm_, k_norm_;
   Index copies_ = 1;
+  bool norms_whole_ = false;
 };
 
 }  // namespace zeropar
