@@ -102,7 +102,9 @@ std::vector<std::string> seeds() {
       joined({R"({"amp":{"enabled":true},"flops_profiler":{"enabled":false}})",
               "optimizer.type=Lamb\nscheduler.type=WarmupCosineLR"}),
       joined({"", "optimizer={type:'SGD',params:{momentum:0.9}}\nscheduler.type=LinearWarmup"})};
-  for (const char* model : {"llama_biased", "llama_extended", "llama_tied", "qwen2"}) {
+  for (const char* model : {"llama_biased", "llama_extended", "llama_tied", "qwen2",
+                            "families/qwen3", "families/gemma2", "families/gemma3_text/with_images",
+                            "families/phi3", "families/mixtral", "families/qwen3_moe"}) {
     const auto json =
         zp::detail::read_json_object(concat(ZEROPAR_FIXTURES "/", model, "/config.json"));
     all.push_back(joined({"", "", boost::json::serialize(json)}));

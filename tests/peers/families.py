@@ -18,7 +18,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures/families"
 
 def check_adapters(name, source, ids, scratch, flags):
     adapter = scratch / "adapter"
-    tuning = [*flags, "--lora", "rank=4,alpha=16"]
+    tuning = [*flags, "--lora", "r=4,alpha=16"]
     losses = train(source, scratch, *tuning, "--steps", STEPS + 1)
     train(source, scratch, *tuning, "--steps", STEPS, "--export", adapter)
     tuned = PeftModel.from_pretrained(load(source), adapter)

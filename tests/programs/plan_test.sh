@@ -19,6 +19,13 @@ says '.fits and (.ranks | length == 8) and .estimate.idle > 0.1 and .ranks[0].by
   .ranks[6].bytes.activations and (.ranks[3].collectives | any(.axis == "pp" and .kind == "send" and
   .bytes == 4096 * 8192 * 2 / 8 and .calls == 16))' \
   "${large[@]}" --mesh dp=16,tp=8,pp=8 --zero 1 --accum 16 --sequence-parallel
+# Qwen3-8B and Qwen3-30B-A3B have 8,190,735,360 and 30,532,122,624.
+says '.bytes.gradients == 4 * 8190735360' --model qwen3-8b
+says '.bytes.gradients == 4 * 30532122624' --model qwen3-30b-a3b
+says '.upper_bound and .fits' --model qwen3-30b-a3b --seq 1024 --mesh dp=4,tp=8,ep=4 --zero 3
+for family in "$3"/families/*; do
+  [[ $family == */gemma ]] || says '.estimate.step_seconds > 0' --model "$family" --seq 16 --mesh tp=4,cp=2
+done
 says '.host_bytes.optimizer > 0 and .bytes.optimizer == 0' --zero 2 --offload optimizer
 says '.host_bytes.peak == 0 and (has("estimate") | not)' --zero 2 --offload optimizer --backend cpu
 says '.upper_bound' --model gpt-tiny --experts 4,capacity=0 --mesh dp=2,ep=2

@@ -46,6 +46,11 @@ spread_and_round "--mesh dp=2,tp=2" --model "$models/gpt2" --lora r=2,mora,dropo
 spread_and_round "--mesh dp=2,pp=2 --split-after 3" --model "$models/student" --teacher "$models/gpt2" \
   --distill kl=1,hidden=1,attention=1,temperature=2,layers=0+3 --lora r=2,mixer
 
+spread_and_round "--mesh dp=2,tp=2" --model "$2/families/gemma3_text/with_images" --lora r=2
+spread "--mesh dp=2,ep=2,tp=2 --sequence-parallel" --model "$2/families/mixtral" --experts balance=0.1
+grep -q '"balance": .*"load": ' many || fail "the metrics lack the experts' load"
+refuses "only balance" "${job[@]}" --model "$2/families/mixtral" --experts top_k=1
+
 # An exported adapter, and the merged model, go on from where the run stood.
 tune=("${job[@]}" --model "$models/gpt2" --micro-batch 24 --no-shuffle)
 run tuned "${tune[@]}" --lora r=2,rslora,bias=lora --steps 3
@@ -75,7 +80,7 @@ refuses "r must be a whole number" "${gpt2[@]}" --lora r=2.5
 refuses "cannot merge" "${gpt2[@]}" --lora targets=lm_head --export never --export-merged --steps 100000000
 refuses "no MoRA" "${gpt2[@]}" --lora mora --export never
 refuses "4 experts cannot be shared out over ep=3" "${job[@]}" --model "$models/experts" --mesh dp=3,ep=3
-refuses "needs a GPT" "${job[@]}" --experts 4
+refuses "or a GPT" "${job[@]}" --experts 4
 refuses "vocabulary of 37" "${gpt2[@]}" --teacher "$2/llama_biased"
 refuses "would overwrite the input student" "${gpt2[@]}" --teacher student --export student
 refuses "table of 16 positions" "${gpt2[@]}" --seq 17

@@ -22,13 +22,16 @@ struct ConfigKey {
   void (*write)(const LlamaConfig& config, const char* name, boost::json::object& json) = nullptr;
 };
 
+namespace detail {
+
+inline constexpr Range model_sizes{1, (Index{1} << 24) + 1};
+
+}  // namespace detail
+
 namespace config_keys {
 
-inline constexpr Range sizes{1, (Index{1} << 24) + 1};
-inline constexpr Range lengths{1, Index{1} << 40};
-
 /// A positive integer, which must be given unless the family has a default.
-template <Index LlamaConfig::* Member, Index Most = sizes.end - 1>
+template <Index LlamaConfig::* Member, Index Most = detail::model_sizes.end - 1>
 ConfigKey size(const char* key) {
   return {key,
           [](const ConfigJson& json, const char* name, LlamaConfig& c) {
@@ -48,7 +51,7 @@ ConfigKey optional(const char* key) {
           [](const ConfigJson& json, const char* name, LlamaConfig& c) {
             if (!json.members().contains(name)) return;
             if constexpr (std::is_same_v<Number, Index>) {
-              c.*Member = json.integer(name, sizes, 0);
+              c.*Member = json.integer(name, detail::model_sizes, 0);
             } else {
               c.*Member = static_cast<Number>(json.positive(name, 0.0));
             }
@@ -160,7 +163,7 @@ inline std::vector<ConfigKey> common_keys() {
           size<&C::heads>("num_attention_heads"),
           optional<&C::kv_heads>("num_key_value_heads"),
           optional<&C::head_size>("head_dim"),
-          size<&C::max_positions, lengths.end - 1>("max_position_embeddings"),
+          size<&C::max_positions, (Index{1} << 40) - 1>("max_position_embeddings"),
           positive<&C::norm_epsilon>("rms_norm_eps"),
           flag<&C::tied_head>("tie_word_embeddings"),
           positive<&C::init_deviation>("initializer_range"),

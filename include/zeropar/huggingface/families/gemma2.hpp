@@ -9,9 +9,9 @@ template <Index Period>
 ConfigKey periodic_windows(const char* key) {
   return {key,
           [](const ConfigJson& json, const char* name, LlamaConfig& c) {
-            c.sliding_window = json.integer("sliding_window", config_keys::sizes, 4096);
+            c.sliding_window = json.integer("sliding_window", model_sizes, 4096);
             if (read_layer_types(json, c)) return;
-            const Index period = json.integer(name, config_keys::sizes, Period);
+            const Index period = json.integer(name, model_sizes, Period);
             for (Index layer = period - 1; layer < c.layers; layer += period)
               c.full_layers.push_back(layer);
           },

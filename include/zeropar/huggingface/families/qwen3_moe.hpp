@@ -6,8 +6,8 @@ namespace zeropar::detail::families {
 
 inline void read_sparse_layers(const ConfigJson& json, const char* name, LlamaConfig& c) {
   c.experts.renormalizes = json.flag("norm_topk_prob");
-  c.expert_intermediate = json.integer("moe_intermediate_size", config_keys::sizes, 768);
-  const Index step = json.integer("decoder_sparse_step", config_keys::sizes, 1);
+  c.expert_intermediate = json.integer("moe_intermediate_size", model_sizes, 768);
+  const Index step = json.integer("decoder_sparse_step", model_sizes, 1);
   for (Index layer = 0; layer < c.layers; ++layer) {
     if ((layer + 1) % step != 0) c.dense_layers.push_back(layer);
   }
