@@ -18,6 +18,21 @@ const auto training = [](auto& rank, auto& engine) {
   return train(rank, engine, batches, own_loss);
 };
 
+/// A norm after a sublayer starts by giving it the size of the whole residual. Eight such layers
+/// magnify fp32's rounding beyond the tolerance even between two instruction sets on one rank, so
+/// these norms start with a smaller gain.
+const auto damped_training = [](auto& rank, auto& engine) {
+  const zp::LlamaConfig& config = engine.model().config;
+  for (const zp::ParameterRecord& record : engine.parameters()) {
+    if (config.norms == zp::NormPlaces::before || record.name.find(".post_") == std::string::npos)
+      continue;
+    Floats gains(record.shape);
+    std::ranges::fill(gains, config.norm_gain == zp::NormGain::weight ? 0.05F : -0.8F);
+    engine.assign(record.name, gains);
+  }
+  return training(rank, engine);
+};
+
 TEST_CASE("each family agrees with one rank under random layouts, with dropout and documents") {
   const unsigned count = layouts_to_draw(30);
   for (unsigned seed = 0; seed < count; ++seed) {
@@ -25,8 +40,6 @@ TEST_CASE("each family agrees with one rank under random layouts, with dropout a
     zp::LlamaConfig config = FamilyCase(name).config;
     config.layers = drawn_layers;
     config.init_deviation = 0.1F;
-    // Eight layers of norms over only four numbers would magnify fp32's own rounding.
-    if (config.query_key_norm != zp::QueryKeyNorm::none) config.head_size = 16;
     config.attention_dropout = config.residual_dropout = 0.1F;
     Drawn drawn = draw(2000 + seed);
     Layout& layout = drawn.layout;
@@ -36,9 +49,10 @@ TEST_CASE("each family agrees with one rank under random layouts, with dropout a
     std::string text = concat("seed ", seed, ": ", name, " on ", layout.name());
     for (const std::string& feature : drawn.features()) text += ", " + feature;
     INFO(text);
-    check_agrees(drawn.sequence_parallel ? run_on<Sequenced>(layout, steady, training, config)
-                                         : run_on<Split>(layout, steady, training, config),
-                 run_on<Split>({.options = {.clip = 1.0F}}, steady, training, config));
+    check_agrees(drawn.sequence_parallel
+                     ? run_on<Sequenced>(layout, steady, damped_training, config)
+                     : run_on<Split>(layout, steady, damped_training, config),
+                 run_on<Split>({.options = {.clip = 1.0F}}, steady, damped_training, config));
   }
 }
 

@@ -80,6 +80,14 @@ TEST_CASE("an export has the published tensors, and a config that reads back") {
   }
 }
 
+TEST_CASE("a model without its source's experts is exported as a family that has none") {
+  const FamilyCase mixtral("mixtral");
+  zp::LlamaConfig dense = mixtral.config;
+  dense.experts = {};
+  CHECK(zp::detail::model_json(dense, zp::DType::fp32, mixtral.folder).at("model_type") ==
+        "mistral");
+}
+
 TEST_CASE("each family's adapter loads back, and merges into the same function") {
   for (const std::string& name : family_names) {
     CAPTURE(name);
@@ -144,6 +152,9 @@ TEST_CASE("published configs leave keys out, and use the older spellings") {
       with("qwen3_moe", R"("decoder_sparse_step": 2, "router_aux_loss_coef": 0.1)");
   CHECK(sparse.dense_layers == std::vector<Index>{0, 2});
   CHECK(sparse.experts.balance_weight == 0.0F);
+
+  CHECK(with("qwen2", R"("num_key_value_heads": 8, "sliding_window": 0)").sliding_window == 0);
+  CHECK(with("ministral", R"("a": 0)") == with("mistral", R"("a": 0)"));
 
   const auto refuses = [&](const char* type, const char* extra, const char* cause) {
     check_mentions(error_of([&] { with(type, extra); }), {"config.json", cause});

@@ -119,8 +119,8 @@ TEST_CASE(
 }
 
 TEST_CASE("sizes that do not fit are refused at construction with both numbers") {
-  check_mentions(error_of([] { run_llama<Split>({{.tp = 3}}); }), {"4 key/value heads", "tp=3"});
-  check_mentions(error_of([] { run_llama<Split>({{.tp = 8}}); }), {"4 key/value heads", "tp=8"});
+  check_mentions(error_of([] { run_llama<Split>({{.tp = 3}}); }), {"8 heads", "tp=3"});
+  check_mentions(error_of([] { run_llama<Split>({{.tp = 16}}); }), {"8 heads", "tp=16"});
   zp::LlamaConfig config = small;
   config.kv_heads = 3;
   check_mentions(error_of([&] { run_llama<Serial>({}, config); }), {"8 heads", "3 key/value"});

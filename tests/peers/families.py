@@ -24,7 +24,7 @@ def check_adapters(name, source, ids, scratch, flags):
     tuned = PeftModel.from_pretrained(load(source), adapter)
     compare(f"{name}, adapter exported", losses[STEPS], loss_at(STEPS, tuned, ids))
 
-    targets = r"(?!.*vision).*self_attn\.\w+_proj"
+    targets = ["q_proj", "v_proj", "qkv_proj", "o_proj"]
     theirs = get_peft_model(load(source), LoraConfig(target_modules=targets, init_lora_weights=False))
     theirs.save_pretrained(scratch / "theirs")
     first = train(source, scratch, *flags, "--adapter", scratch / "theirs", "--steps", 1)[0]

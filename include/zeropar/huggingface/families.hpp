@@ -20,8 +20,8 @@ namespace detail {
 /// A model with no source folder is exported as the first that can be it.
 inline std::deque<Family>& known_families() {
   using namespace families;
-  static std::deque<Family> all{llama(),  mistral(), qwen2(),   qwen3(),     gemma2(),
-                                gemma3(), phi3(),    mixtral(), qwen3_moe(), olmo2()};
+  static std::deque<Family> all{llama(), mistral(), qwen2(),     qwen3(), gemma2(),   gemma3(),
+                                phi3(),  mixtral(), qwen3_moe(), olmo2(), ministral()};
   return all;
 }
 

@@ -57,6 +57,8 @@ struct Family {
   Spelling spelling{};
   std::vector<Spelling> other_spellings{};
   Container container{};
+  /// Whether transformers' modules, and so adapters, keep a `Llama`'s names despite `spelling`.
+  bool renames_only_files = false;
 };
 
 }  // namespace zeropar

@@ -34,7 +34,7 @@ inline void write_layer_types(const LlamaConfig& c, boost::json::object& json) {
 /// `name` is the key of their count. transformers takes either of two.
 inline void read_routing(const ConfigJson& json, const char* name, LlamaConfig& c) {
   ExpertOptions& o = c.experts;
-  constexpr Range counts{0, ExpertOptions::max_count + 1};
+  constexpr Range counts{1, ExpertOptions::max_count + 1};
   const char* other = std::string_view(name) == "num_experts" ? "num_local_experts" : "num_experts";
   o.count = json.integer(name, counts, json.integer(other, counts, o.count));
   if (json.integer(other, counts, o.count) != o.count)

@@ -98,8 +98,8 @@ class Contents {
     const Family* family = family_named(llama_type({config, path}));
     if (family == nullptr) return {};
     for (const TensorHeading& tensor : tensors_) {
-      require(family->spelling(tensor.name) == tensor.name, "the folders of ", family->model_type,
-              " store ", tensor.name,
+      require(family->renames_only_files || family->spelling(tensor.name) == tensor.name,
+              "the folders of ", family->model_type, " store ", tensor.name,
               " in another form, so an adapter cannot hold it; export the "
               "merged model");
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "zeropar/engine/sharded_model.hpp"
@@ -45,20 +46,40 @@ inline void refuse_other_adapters(const JsonView& json) {
   }
 }
 
-inline std::string parameter_of(std::string key, const std::string& prefix,
-                                const std::string& path) {
-  require(key.starts_with(root), path, " has the tensor ", key, ", which is not under ", root);
-  if (const std::size_t at = key.rfind(base_layer); at != std::string::npos)
-    key.erase(at, base_layer.size());
-  key.erase(0, root.size());
-  for (const Family& family : known_families()) {  // The adapter may be of a container.
-    for (const Renaming& renaming : family.container.modules.renamings) {
-      for (const char* part : {"layers.", "embed_tokens.", "norm."}) {
-        if (key.starts_with(renaming.to + part)) key.replace(0, renaming.to.size(), renaming.from);
-      }
-    }
+/// Those under which a container's adapter may name the text part of it.
+inline std::vector<Spelling> container_spellings() {
+  std::vector<Spelling> all;
+  for (const Family& family : known_families()) {
+    if (!family.container.model_type.empty())
+      all.insert(all.end(), family.other_spellings.begin(), family.other_spellings.end());
   }
-  return prefix + key;
+  return all;
+}
+
+/// An adapter's tensors, under the names of their parameters. That of a container loses those of
+/// its other parts, as its model does.
+inline std::vector<std::pair<std::string, std::string>> keys_and_names(const Safetensors& file,
+                                                                       const std::string& prefix) {
+  std::vector<std::string> keys = file.names();
+  Spelling undone;
+  for (const Spelling& spelled : container_spellings()) {
+    const std::string layers = concat(root, spelled("model.layers."));
+    if (std::ranges::none_of(keys, [&](const std::string& key) { return key.starts_with(layers); }))
+      continue;
+    std::erase_if(keys, [&](const std::string& key) { return matches_any(spelled.others, key); });
+    for (const Renaming& renaming : spelled.renamings)
+      undone.renamings.push_back({renaming.to, renaming.from});
+  }
+  std::vector<std::pair<std::string, std::string>> all;
+  for (const std::string& key : keys) {
+    require(key.starts_with(root), file.path(), " has the tensor ", key, ", which is not under ",
+            root);
+    std::string name = undone(key.substr(root.size()));
+    if (const std::size_t at = name.rfind(base_layer); at != std::string::npos)
+      name.erase(at, base_layer.size());
+    all.emplace_back(key, prefix + name);
+  }
+  return all;
 }
 
 inline Safetensors open(const std::string& folder) {
@@ -97,8 +118,7 @@ inline LoraOptions read_adapter_config(const std::string& folder, const std::str
                       .dropout = static_cast<float>(json.fraction("lora_dropout")),
                       .rank_stabilized = json.flag("use_rslora")};
   const Safetensors file = peft::open(folder);
-  for (const std::string& key : file.names()) {
-    const std::string name = peft::parameter_of(key, prefix, file.path());
+  for (const auto& [key, name] : peft::keys_and_names(file, prefix)) {
     if (name.ends_with(peft::down)) {
       options.targets.push_back(name.substr(0, name.size() - peft::down.size()));
     } else if (!name.ends_with(peft::up) && !key.ends_with(peft::frozen_head)) {
@@ -131,8 +151,7 @@ void load_adapter(ShardedModel<B>& model, const std::string& folder,
   const Safetensors file = peft::open(folder);
   std::vector<detail::StoredTensor> tensors;
   Index second_factors = 0;
-  for (const std::string& key : file.names()) {
-    const std::string name = peft::parameter_of(key, prefix, file.path());
+  for (const auto& [key, name] : peft::keys_and_names(file, prefix)) {
     if (key.ends_with(peft::frozen_head) && !model.has_parameter(name)) continue;  // it is tied
     detail::StoredTensor second{key, {}};  // A fused layer's is stacked from those of its parts.
     for (const detail::AdaptedLayer& layer : model.adapted_layers()) {

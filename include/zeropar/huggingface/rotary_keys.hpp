@@ -17,14 +17,16 @@ inline constexpr const char* rotary_share_key = "partial_rotary_factor";
 
 inline PairFactors read_pair_factors(const ConfigJson& rope, const char* key) {
   const boost::json::value* list = rope.find(key);
-  const char* expected = "a list of positive numbers";
-  if (list == nullptr || !list->is_array()) rope.refuse(key, expected);
-  std::vector<double> factors;
-  for (const boost::json::value& factor : list->get_array()) {
-    if (!factor.is_number() || factor.to_number<double>() <= 0.0) rope.refuse(key, expected);
-    factors.push_back(factor.to_number<double>());
+  const std::string expected = concat("a list of up to ", PairFactors::most, " positive numbers");
+  if (list == nullptr || !list->is_array() || list->get_array().size() > PairFactors::most)
+    rope.refuse(key, expected);
+  std::vector<float> factors;
+  for (const boost::json::value& entry : list->get_array()) {
+    const double factor = entry.is_number() ? entry.to_number<double>() : 0.0;
+    if (factor < 1e-30 || factor > 1e30) rope.refuse(key, expected);
+    factors.push_back(static_cast<float>(factor));
   }
-  return PairFactors(std::move(factors));
+  return PairFactors(factors);
 }
 
 /// transformers reads a 0 in YaRN's settings as their absence.
@@ -127,7 +129,9 @@ inline boost::json::value scaling_json(const RotaryScaling& s) {
     if (!s.truncates) json["truncate"] = false;
   } else {
     const auto list = [](const PairFactors& factors) {
-      return boost::json::array(factors.values().begin(), factors.values().end());
+      boost::json::array all;
+      for (const float factor : factors.values()) all.emplace_back(as_written(factor));
+      return all;
     };
     json["rope_type"] = "longrope";
     json["short_factor"] = list(s.short_factors);

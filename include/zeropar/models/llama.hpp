@@ -43,7 +43,9 @@ class LlamaBlock {
       declare(before_mlp_, after ? "pre_feedforward_layernorm" : "post_attention_layernorm");
     const GatedMlpOptions mlp{c.activation, c.linear(c.mlp_bias), c.fused_projections};
     if (c.has_experts(s.block_index())) {
-      experts_.emplace((s / "mlp").adapted_on_request(), c.hidden, c.experts, c.hidden,
+      ExpertOptions routing = c.experts;
+      routing.init_deviation = routing.init_deviation.value_or(c.init_deviation);
+      experts_.emplace((s / "mlp").adapted_on_request(), c.hidden, routing, c.hidden,
                        c.expert_intermediate != 0 ? c.expert_intermediate : c.intermediate, mlp);
     } else {
       mlp_.emplace(s / "mlp", c.hidden, c.intermediate, mlp);

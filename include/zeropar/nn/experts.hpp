@@ -27,7 +27,9 @@ class Experts {
       : options_(options.resolved()),
         weight_((scope / "gate")
                     .parameter("weight", {options.count, hidden},
-                               Init::uniform(1.0F / std::sqrt(static_cast<float>(hidden))))),
+                               options.init_deviation
+                                   ? Init::normal(*options.init_deviation)
+                                   : Init::uniform(1.0F / std::sqrt(static_cast<float>(hidden))))),
         bias_(options.gate == Gate::softmax
                   ? Parameter()
                   : (scope / "gate").parameter("bias", {options.count}, Init::constant(0.0F))) {

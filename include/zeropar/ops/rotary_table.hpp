@@ -1,36 +1,36 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
-#include <memory>
 #include <numbers>
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "zeropar/core/shape.hpp"
 
 namespace zeropar {
 
-/// A number for each pair of a head that turns. Copies share them, so a step allocates nothing.
+/// A number for each pair of a head that turns. They lie in place, so a step allocates nothing.
 class PairFactors {
  public:
-  PairFactors() = default;
-  explicit PairFactors(std::vector<double> factors)
-      : factors_(std::make_shared<const std::vector<double>>(std::move(factors))) {}
+  static constexpr std::size_t most = 128;
 
-  std::span<const double> values() const {
-    return factors_ ? std::span(*factors_) : std::span<const double>();
+  PairFactors() = default;
+  explicit PairFactors(std::span<const float> factors) : count_(factors.size()) {
+    detail::require(count_ <= most, "LongRoPE takes up to ", most, " factors, not ", count_);
+    std::ranges::copy(factors, factors_.begin());
   }
-  bool operator==(const PairFactors& other) const {
-    return std::ranges::equal(values(), other.values());
-  }
+
+  std::span<const float> values() const { return std::span(factors_).first(count_); }
+  bool operator==(const PairFactors&) const = default;
 
  private:
-  std::shared_ptr<const std::vector<double>> factors_;
+  std::array<float, most> factors_{};
+  std::size_t count_ = 0;
 };
 
 /// Stretches rotary positions beyond the length that a model was trained on.
@@ -79,9 +79,9 @@ inline std::string to_string(const RotaryScaling& s) {
                   s.truncates ? " truncated" : "", " turns in ", rest);
   }
   std::string factors;
-  for (const double factor : s.short_factors.values()) factors += concat(" ", factor);
+  for (const float factor : s.short_factors.values()) factors += concat(" ", factor);
   factors += " or";
-  for (const double factor : s.long_factors.values()) factors += concat(" ", factor);
+  for (const float factor : s.long_factors.values()) factors += concat(" ", factor);
   return concat("longrope by", factors, " beyond ", rest);
 }
 
@@ -129,7 +129,7 @@ struct RotaryTable {
     if (s.kind == Kind::none) return plain;
     if (s.kind == Kind::linear) return plain / s.factor;
     if (s.kind == Kind::longrope)
-      return plain / (is_long ? s.long_factors : s.short_factors).values()[to_size(pair)];
+      return plain / double{(is_long ? s.long_factors : s.short_factors).values()[to_size(pair)]};
     const double turns = s.original_context * plain / (2.0 * std::numbers::pi);
     const double kept = std::clamp(
         s.kind == Kind::yarn

@@ -186,7 +186,7 @@ void compare_by_blocks(Queue& queue, const Case& c, bool causal) {
     });
     for (Index j = 0; j < (causal ? i + 1 : 2); ++j) {
       kernels::AttentionBackward<T> b = whole.backward;
-      b.shape.sequence = length;
+      b.shape.sequence = b.shape.other_sequence = length;
       b.shape.causal = causal && i == j;
       b.dropout.first_query = i * length;
       b.dropout.first_key = j * length;

@@ -19,4 +19,11 @@ inline Family mistral() {
            optional<&LlamaConfig::sliding_window>("sliding_window"), layer_types}};
 }
 
+inline Family ministral() {
+  Family family = mistral();
+  family.model_type = "ministral";
+  family.architecture = "MinistralForCausalLM";
+  return family;
+}
+
 }  // namespace zeropar::detail::families

@@ -21,7 +21,9 @@ inline Family mixtral() {
       {activation("hidden_act"), rotary(), optional<&LlamaConfig::sliding_window>("sliding_window"),
        routing("num_local_experts"), refused("router_jitter_noise")},
       published,
-      qwen3_moe().other_spellings};
+      qwen3_moe().other_spellings,
+      {},
+      true};
 }
 
 }  // namespace zeropar::detail::families

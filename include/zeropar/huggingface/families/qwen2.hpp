@@ -6,11 +6,15 @@ namespace zeropar::detail::families {
 
 /// Qwen's window counts only if it is switched on.
 inline ConfigKey window_switch() {
+  static const ConfigKey window =
+      config_keys::optional<&LlamaConfig::sliding_window>("sliding_window");
   return {"use_sliding_window",
           [](const ConfigJson& json, const char* name, LlamaConfig& c) {
-            if (!json.flag(name)) c.sliding_window = 0;
+            if (json.flag(name)) return window.read(json, window.name, c);
+            c.sliding_window = 0;
           },
           [](const LlamaConfig& c, const char* name, boost::json::object& json) {
+            window.write(c, window.name, json);
             json[name] = c.sliding_window > 0;
           }};
 }
@@ -31,12 +35,10 @@ inline ConfigKey first_full_layers() {
 
 inline Family qwen2() {
   using namespace config_keys;
-  return {
-      "qwen2",
-      "Qwen2ForCausalLM",
-      {.kv_heads = 32, .max_positions = 32768, .qkv_bias = true, .sliding_window = 4096},
-      {activation("hidden_act"), rotary(), optional<&LlamaConfig::sliding_window>("sliding_window"),
-       window_switch(), first_full_layers()}};
+  return {"qwen2",
+          "Qwen2ForCausalLM",
+          {.kv_heads = 32, .max_positions = 32768, .qkv_bias = true, .sliding_window = 4096},
+          {activation("hidden_act"), rotary(), window_switch(), first_full_layers()}};
 }
 
 }  // namespace zeropar::detail::families

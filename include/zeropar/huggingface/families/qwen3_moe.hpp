@@ -45,7 +45,6 @@ inline Family qwen3_moe() {
           {activation("hidden_act"),
            rotary(),
            flag<&LlamaConfig::attention_bias>("attention_bias"),
-           optional<&LlamaConfig::sliding_window>("sliding_window"),
            window_switch(),
            routing("num_experts"),
            {"mlp_only_layers", read_sparse_layers, write_sparse_layers}},

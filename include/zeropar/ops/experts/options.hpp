@@ -45,6 +45,8 @@ struct ExpertOptions {
   float balance_weight = 0.01F;
   /// Whether the softmax gate scales the weights of a token's experts to add up to 1.
   bool renormalizes = true;
+  /// Of the gate's first weights. By default they are uniform within 1 / sqrt(hidden).
+  std::optional<float> init_deviation{};
 
   bool operator==(const ExpertOptions&) const = default;
 
