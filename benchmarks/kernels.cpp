@@ -93,7 +93,8 @@ void rms_norm(benchmark::State& state) {
 void swiglu(benchmark::State& state) {
   using T = BFloat16;
   constexpr Index n = tokens * inner;
-  auto gate = values<T>(n), up = gate, y = gate, dgate = gate, dup = gate;
+  const auto gate = values<T>(n), up = values<T>(n);
+  auto y = gate, dgate = gate, dup = gate;
   measure(state, "bytes", 16 * n,
           kernels::map_values(zp::detail::functions::SwiGlu{}, kernels::MapLayout::dense(n),
                               y.data(), gate.data(), up.data()),

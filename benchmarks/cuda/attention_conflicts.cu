@@ -12,31 +12,31 @@
 namespace {
 
 namespace zp = zeropar;
-namespace cuda = zeropar::detail::cuda;
+namespace backend = zeropar::detail::cuda;
 
 /// Addresses do not depend on the values, so every array holds zeros.
 class Zeros {
  public:
-  explicit Zeros(const cuda::Queue& queue) : stream_(queue.stream()) {}
+  explicit Zeros(const backend::Queue& queue) : stream_(queue.stream()) {}
 
   template <class T>
   T* array(zp::Index count) {
     const std::size_t bytes = zp::detail::to_size(count) * sizeof(T);
     void* data = nullptr;
-    cuda::check(cudaMalloc(&data, bytes), "cudaMalloc");
+    backend::check(cudaMalloc(&data, bytes), "cudaMalloc");
     arrays_.emplace_back(data);
-    cuda::check(cudaMemsetAsync(data, 0, bytes, stream_), "cudaMemsetAsync");
+    backend::check(cudaMemsetAsync(data, 0, bytes, stream_), "cudaMemsetAsync");
     return static_cast<T*>(data);
   }
 
  private:
   cudaStream_t stream_;
-  std::vector<cuda::Owned<void*, cudaFree>> arrays_;
+  std::vector<backend::Owned<void*, cudaFree>> arrays_;
 };
 
 template <class T>
-void run_both_passes(cuda::Queue& queue, const zp::detail::kernels::AttentionShape& s, bool drops,
-                     bool packed = false) {
+void run_both_passes(backend::Queue& queue, const zp::detail::kernels::AttentionShape& s,
+                     bool drops, bool packed = false) {
   Zeros zeros(queue);
   zp::detail::kernels::AttentionDocuments documents;
   if (packed) {  // each token ends a document
@@ -65,12 +65,12 @@ void run_both_passes(cuda::Queue& queue, const zp::detail::kernels::AttentionSha
                                                            of_heads(s.kv_heads), of_heads(s.heads),
                                                            f.q, f.k, f.v, f.out, f.log_sum_exp, s,
                                                            dropout, documents});
-  cuda::check(cudaStreamSynchronize(queue.stream()), "cudaStreamSynchronize");
+  backend::check(cudaStreamSynchronize(queue.stream()), "cudaStreamSynchronize");
 }
 
 /// Prints a row for each kernel, and says whether all of them ran with no conflict.
 template <class T>
-bool measure(cuda::Queue& queue, zp::Index head_size, bool drops) {
+bool measure(backend::Queue& queue, zp::Index head_size, bool drops) {
   gpusim::reset_statistics();
   // Whole and partial tiles, all three masks, and both ways to store dk and dv.
   run_both_passes<T>(queue, {1, 512, 1, 1, head_size, 0.125F, true}, drops);
@@ -94,8 +94,8 @@ bool measure(cuda::Queue& queue, zp::Index head_size, bool drops) {
 }  // namespace
 
 int main() {
-  cuda::Device gpu(zp::detail::DeviceOptions{.attention = zp::AttentionKernels::builtin});
-  cuda::Queue queue(gpu, zp::detail::StreamRole::compute);
+  backend::Device gpu(zp::detail::DeviceOptions{.attention = zp::AttentionKernels::builtin});
+  backend::Queue queue(gpu, zp::detail::StreamRole::compute);
   std::puts(
       "| Kernel | Type | Head size | Dropout | Warp instructions | Shared accesses | Bank "
       "conflicts "

@@ -75,7 +75,7 @@ def ours(runner: Runner, precision: str, steps: int) -> float:
 
 
 def report_experts(runner: Runner, rounds: int, steps: int, has_bf16: bool) -> None:
-    """A short run of each of transformers' settings chooses the one that takes turns with zeropar."""
+    """A short run of each of transformers' settings chooses the one to take turns with."""
     precisions = ["fp32", "bf16"] if has_bf16 else ["fp32"]
     settings = [
         (implementation, precision, blas)
@@ -89,7 +89,8 @@ def report_experts(runner: Runner, rounds: int, steps: int, has_bf16: bool) -> N
     pairs = [(ours(runner, precisions[-1], steps), peer(best, steps)) for _ in range(rounds)]
     gains = sorted(theirs / own for own, theirs in pairs)
     own_ms, their_ms = (statistics.median(times) for times in zip(*pairs, strict=True))
-    print("| Qwen3-MoE | zeropar, ms | transformers, ms | Times as fast | Goal |\n|---|--:|--:|---|--:|")
+    print("| Qwen3-MoE | zeropar, ms | transformers, ms | Times as fast | Goal |")
+    print("|---|--:|--:|---|--:|")
     print(
         f"| {precisions[-1]}, against {', '.join(best)} | {own_ms:.0f} | {their_ms:.0f} | "
         f"{statistics.median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f}) | 2.0 |"

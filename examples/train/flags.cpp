@@ -58,7 +58,8 @@ std::chrono::milliseconds parse_duration(const char* flag, const std::string& te
   double number = -1.0;
   const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
   const auto unit = units.find(end);
-  if (unit == units.end() || !(number >= 0.0 && number <= 1e6))
+  const bool in_range = number >= 0.0 && number <= 1e6;  // A NaN is not.
+  if (unit == units.end() || !in_range)
     throw std::runtime_error(concat(flag, " ", text, ": write a duration as in 90s, 30m or 1.5h"));
   return std::chrono::milliseconds(static_cast<Index>(std::ceil(number * unit->second)));
 }

@@ -42,7 +42,7 @@ TEST_CASE("smoothing, z-loss and log-probabilities work on shards and in chunks,
       const auto launches =
           launches_of(rank, [&] { engine.evaluate(my_share(batch, rank), loss); });
       const Traffic gathered = traffic(launches, zp::Axis::tp, zp::Collective::Kind::all_gather);
-      CHECK(gathered.elements <= 2 * 3 * batch.y.size());
+      CHECK(gathered.elements <= batch.y.size() * 2 * 3);
       return train(rank, engine, std::vector{batch, batch}, loss);
     });
   };

@@ -22,8 +22,10 @@ TEST_CASE("the families' parts together stay close to the CPU's fp32 in every pr
     config.dense_layers = {0};
     const Run reference = llama_on_cpu(scenario);
     check_agrees(llama_on_gpu(scenario), reference);
-    for (const Precision precision : {Precision::bf16, Precision::fp16, Precision::bf16_products}) {
+    for (const Precision precision : {Precision::bf16, Precision::bf16_products, Precision::fp16}) {
       scenario.precision = precision;
+      if (precision == Precision::fp16)
+        scenario.layout.options.loss_scale = zp::fixed_loss_scale(64);
       check_curves(llama_on_gpu(scenario), reference, precision == Precision::fp16 ? 0.02 : 0.05);
     }
   }

@@ -60,8 +60,8 @@ TEST_CASE("a layer takes four products in each direction, and its residual sums 
   // Each linear layer has three products, and so has the head.
   CHECK(counters_of_a_step(scenario).gemms ==
         3 * ((4 * zp::detail::to_size(scenario.config.layers)) + 1));
-  CHECK(gpusim::kernel_statistics("swiglu_rows_kernel").launches > 0);
-  CHECK(gpusim::kernel_statistics("::add_kernel<zeropar::BFloat16>").launches == 0);
+  CHECK(gpusim::kernel_statistics("functions::SwiGlu").launches > 0);
+  CHECK(gpusim::kernel_statistics("kernels::Add<zeropar::BFloat16>").launches == 0);
 }
 
 TEST_CASE("pin_memory decides whether offloading takes pinned memory") {

@@ -25,7 +25,9 @@ def check_adapters(name, source, ids, scratch, flags):
     compare(f"{name}, adapter exported", losses[STEPS], loss_at(STEPS, tuned, ids))
 
     targets = ["q_proj", "v_proj", "qkv_proj", "o_proj"]
-    theirs = get_peft_model(load(source), LoraConfig(target_modules=targets, init_lora_weights=False))
+    theirs = get_peft_model(
+        load(source), LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
     theirs.save_pretrained(scratch / "theirs")
     first = train(source, scratch, *flags, "--adapter", scratch / "theirs", "--steps", 1)[0]
     compare(f"{name}, adapter imported", first, loss_at(0, theirs, ids))

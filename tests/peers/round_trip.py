@@ -35,7 +35,11 @@ def require(condition: bool, message: str) -> None:
 
 def load(folder: Path, dtype: Any = torch.float32) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
+        folder,
+        dtype=dtype,
+        output_loading_info=True,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     require(not any(report.values()), f"transformers reports {report} for {folder}")
     return model

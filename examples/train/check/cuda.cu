@@ -40,7 +40,7 @@ template <zp::Real T>
 void run_full_attention(zp::Rank<zp::Cuda>& rank, const Job& job) {
   const zp::Mesh& mesh = job.settings.mesh;
   const bool ring = mesh.cp > 1 && job.settings.options.context == zp::ContextMode::ring;
-  const Index head_shares = mesh.tp * (ring ? 1 : mesh.cp);
+  const Index head_shares = Index{mesh.tp} * (ring ? 1 : mesh.cp);
   const Index length = job.flags.seq / (ring ? 2 * mesh.cp : 1);
   const Index kv_heads = std::max<Index>(job.model.kv_heads / head_shares, 1);
   const Index heads = kv_heads * (job.model.heads / job.model.kv_heads);

@@ -133,7 +133,7 @@ Shape broadcast_operands(std::span<const Operand<B, T>> operands, placing::Combi
                              ? shares == 1
                              : kind == placing::Combination::quotient && shares == 1 && first &&
                                    first->shape().is_share();
-  if (shares > 0 && !(is_linear && shape->dims() == 0)) require_no_scalar({}, operation);
+  if (shares > 0 && (!is_linear || shape->dims() > 0)) require_no_scalar({}, operation);
   return *shape;
 }
 

@@ -363,8 +363,10 @@ cublasStatus_t cublasGemmGroupedBatchedEx(
       flops += std::uint64_t{2} * m[g] * n[g] * k[g] * group_size[g];
     }
     machine.require_healthy(state.device);
-    const std::array arrays{address_of(a), address_of(b), address_of(c)};
-    const Step step = [=, &machine](Execution& execution) {
+    const std::array arrays{address_of(static_cast<const void*>(a)),
+                            address_of(static_cast<const void*>(b)),
+                            address_of(static_cast<const void*>(c))};
+    Step step = [=, &machine](Execution& execution) {
       if (state.workspace_bytes > 0) execution.memory.claim(state.workspace, state.workspace_bytes);
       run_grouped(machine, products, arrays, execution.memory);
       return true;
