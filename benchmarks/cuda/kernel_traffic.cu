@@ -60,6 +60,7 @@ void measure_elementwise(TrafficTable& t) {
                 functions::SwiGlu{},
                 kernels::MapLayout::matrix(tokens, hidden, {hidden, 2 * hidden, 2 * hidden}),
                 array(), halves, halves + hidden));
+  halves = t.ones<T>(2 * n);
   t.measure(
       "SwiGLU's gradient, on halves of rows", size, 5 * n * narrow,
       kernels::map_gradients(
