@@ -124,7 +124,10 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   std::vector<std::string> axis_order, offload;
   std::vector<std::string> tensors;
   zp::EngineOptions& layout = flags.layout;
-  CLI::App app("Trains a Llama, GPT or PanGu with ZeRO and any mix of the parallel axes.", "train");
+  CLI::App app(
+      "Trains a Llama, Qwen, Gemma, Phi, Mixtral, GPT or the like with ZeRO and any mix of the "
+      "parallel axes.",
+      "train");
   app.get_formatter()->column_width(34);
   app.option_defaults()->take_last();
   const auto count = [&]<class T>(const char* name, T& value, Plain<T> lowest, Plain<T> highest,
@@ -187,7 +190,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   app.option_defaults()->group("Model and data");
   app.add_option("--model", model,
                  "A Hugging Face folder (random weights if it has only config.json), or a preset: "
-                 "llama-tiny (the default), llama-small, llama-1b, llama-70b, gpt-tiny, pangu-tiny")
+                 "llama-tiny (the default), llama-small, llama-1b, llama-70b, qwen3-8b, "
+                 "qwen3-30b-a3b, gpt-tiny, pangu-tiny")
       ->type_name("PATH|PRESET")
       ->check(not_empty);
   app.add_flag("--from-scratch", flags.from_scratch,

@@ -85,6 +85,12 @@ zp::ModelConfig model_config(const char* flag, const ModelName& named) {
                                     "(llama-tiny, llama-small, llama-1b, llama-70b, qwen3-8b, "
                                     "qwen3-30b-a3b, gpt-tiny, pangu-tiny)"));
   }
+  if (!fs::exists(fs::path(model) / "config.json") &&
+      fs::exists(fs::path(model) / "adapter_config.json")) {
+    throw std::runtime_error(
+        concat(flag, " ", model, " holds only an adapter; name its base model, and add --adapter ",
+               model));
+  }
   return zp::read_model_config(model);
 }
 

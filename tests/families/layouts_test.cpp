@@ -86,6 +86,40 @@ TEST_CASE(
                  {"sliding_window 4"});
 }
 
+template <class Plan>
+struct SparseBlock {
+  zp::RmsNorm norm;
+  zp::SelfAttention<Plan> attention;
+  zp::Experts<zp::GatedMlp<Plan>> experts;
+
+  SparseBlock(const zp::Scope& s, Index hidden)
+      : norm(s / "norm", hidden),
+        attention(s / "self_attn", hidden,
+                  {.heads = 4,
+                   .kv_heads = 1,
+                   .attention = {.head_size = 4, .window = s.block_index() % 2 == 0 ? 3 : 0},
+                   .norm = zp::QueryKeyNorm::per_head}),
+        experts(s / "mlp", hidden, {.count = 4, .gate = zp::Gate::softmax}, hidden, 8) {}
+
+  auto operator()(const auto& x) const {
+    const auto y = x + attention(x);
+    return y + experts(norm(y));
+  }
+};
+
+TEST_CASE("a user's model of the decoder's parts passes check_model, though its routing jumps") {
+  using Plan = zp::Plan<zp::Rule<"*.o_proj", zp::RowWise>, zp::Rule<"*.down_proj", zp::RowWise>,
+                        zp::Rule<"*_proj", zp::ColWise>>;
+  const auto loss = [](const auto& model, const auto& b) {
+    return zp::with_balance(zp::mse(model(b.x), b.y), b.x);
+  };
+  for (const Index hidden : {6, 10, 14}) {
+    zp::check_model<zp::Blocks<SparseBlock<Plan>>>(
+        regression_batches({4, 8, hidden}, {4, 8, hidden})[0], loss,
+        {.layouts = {{{.dp = 2, .tp = 2, .ep = 2}, 3}}}, 2, hidden);
+  }
+}
+
 TEST_CASE("the cache follows the window, the cap and the documents") {
   zp::LlamaConfig config = FamilyCase("gemma2").config;
   config.init_deviation = 0.3F;

@@ -124,6 +124,14 @@ TEST_CASE("each family's adapter loads back, and merges into the same function")
   }
 }
 
+TEST_CASE("a LoRA target that is only a part of a fused layer is refused, and not passed over") {
+  const Layout layout{.options = {.lora = zp::LoraOptions{.targets = {"*.v_proj", "*.o_proj"}}}};
+  check_mentions(error_of([&] {
+                   with_engine<Split>(layout, {}, [](auto&, auto&) {}, FamilyCase("phi3").config);
+                 }),
+                 {"v_proj", "self_attn.qkv_proj"});
+}
+
 TEST_CASE("published configs leave keys out, and use the older spellings") {
   const auto read = [](const std::string& text) {
     const TempFolder folder;
@@ -170,6 +178,7 @@ TEST_CASE("published configs leave keys out, and use the older spellings") {
   refuses("phi3",
           R"("rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]})",
           "needs 2 short and long");
+  refuses("phi3", R"("vocab_size": 9)", "pad_token_id");
   refuses("gemma3", R"("a": 0)", "text_config");
 }
 

@@ -106,7 +106,7 @@ TEST_CASE("what cp cannot split is refused, with a layout that would work") {
   check_mentions(refusal(over_cp(4, ContextMode::ring), 12),
                  {"sequence of 12", "8 equal pieces", "length of 16", "dp=2,tp=1,cp=2"});
   check_mentions(refusal(over_cp(8, ContextMode::all_to_all, 2), 8),
-                 {"2 key/value heads", "cp=8", "use the ring", "dp=4,tp=2,cp=2"});
+                 {"4 query heads", "cp=8", "use the ring", "dp=2,tp=2,cp=4"});
   check_mentions(refusal(over_cp(1, ContextMode::ring, 6), 8), {"8 heads", "dp=3,tp=2"});
   check_mentions(refusal(over_cp(2, ContextMode::ring), 20), {"has 16 positions", "has 20"});
 

@@ -89,7 +89,8 @@ class CheckedEngine {
   }
 
   /// Long steps meet curvature and kinks, and short ones meet rounding. So steps shrink until one
-  /// agrees within 1%, or until rounding could hide an error of that size.
+  /// agrees within 1%, or until rounding could hide an error of that size. They shrink further
+  /// while the two sides disagree, as they do when a step sends a token to another expert.
   std::string compare_slope(const std::string& name, const HostTensor<float>& weights,
                             const HostTensor<float>& signs, double predicted, double scale,
                             float at) {
@@ -103,9 +104,13 @@ class CheckedEngine {
     for (int halvings = 6; halvings <= 20; halvings += 2) {
       const float step = std::ldexp(1.0F, -halvings);
       const double rounding = 4.0 * FLT_EPSILON * std::abs(double{at}) / double{step};
-      measured = (loss_after(step) - loss_after(-step)) / (2.0 * double{step});
-      if (std::abs(measured - predicted) <= (0.01 * scale) + rounding) return {};
-      if (halvings >= 10 && rounding > 0.01 * scale) break;
+      const double ahead = (loss_after(step) - double{at}) / double{step};
+      const double behind = (double{at} - loss_after(-step)) / double{step};
+      measured = (ahead + behind) / 2;
+      const double error = std::abs(measured - predicted);
+      if (error <= (0.01 * scale) + rounding) return {};
+      const bool jumps = std::abs(ahead - behind) > (error / 2) + (2 * rounding);
+      if (halvings >= 10 && rounding > 0.01 * scale && !jumps) break;
     }
     return concat("it predicts a slope of ", static_cast<float>(predicted), ", but the loss has ",
                   static_cast<float>(measured));

@@ -133,7 +133,7 @@ namespace detail {
 
 inline void read_padding_id(const ConfigJson& json, const char* name, LlamaConfig& c) {
   if (json.members().contains(name)) c.padding_id.reset();
-  if (json.find(name) == nullptr) return;
+  if (json.find(name) == nullptr && c.padding_id.value_or(0) < c.vocabulary) return;
   const Index id = json.integer(name, {-c.vocabulary, c.vocabulary});
   c.padding_id = static_cast<Token>(id < 0 ? id + c.vocabulary : id);  // It may count from the end.
 }

@@ -34,6 +34,7 @@ inline void write_layer_types(const LlamaConfig& c, boost::json::object& json) {
 /// `name` is the key of their count. transformers takes either of two.
 inline void read_routing(const ConfigJson& json, const char* name, LlamaConfig& c) {
   ExpertOptions& o = c.experts;
+  o.gate = Gate::softmax;
   constexpr Range counts{1, ExpertOptions::max_count + 1};
   const char* other = std::string_view(name) == "num_experts" ? "num_local_experts" : "num_experts";
   o.count = json.integer(name, counts, json.integer(other, counts, o.count));
@@ -59,8 +60,19 @@ inline void write_routing(const LlamaConfig& c, const char* name, boost::json::o
 
 namespace zeropar::config_keys {
 
-/// The count of experts under `key`, with `num_experts_per_tok`, `output_router_logits` and
-/// `router_aux_loss_coef`.
+/// Whether the weights of a token's experts add up to 1. A missing key is false.
+inline ConfigKey renormalizes(const char* key) {
+  return {key,
+          [](const ConfigJson& json, const char* name, LlamaConfig& c) {
+            c.experts.renormalizes = json.flag(name);
+          },
+          [](const LlamaConfig& c, const char* name, boost::json::object& json) {
+            json[name] = c.experts.renormalizes;
+          }};
+}
+
+/// Experts with the softmax gate. Their count is under `key`, beside `num_experts_per_tok`,
+/// `output_router_logits` and `router_aux_loss_coef`.
 inline ConfigKey routing(const char* key) {
   return {key, detail::read_routing, detail::write_routing};
 }

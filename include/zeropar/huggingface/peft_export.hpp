@@ -130,8 +130,9 @@ class Contents {
     require(!apart || pangu, "GPT-2 has q, k and v as one layer, so PEFT has no place for ", key,
             "; fuse them, or export the merged model");
     require(!matches_any({"model.layers.*.mlp.experts.*"}, key),
-            "transformers keeps a layer's experts as one module, so PEFT has no place for ", key,
-            "; leave the experts out of LoRA's targets, or export the merged model");
+            "transformers keeps a layer's experts as one module, so an adapter cannot hold ", key,
+            "; leave the experts out of LoRA's targets, or export the merged model with "
+            "--export-merged (export_model)");
     tensors_.push_back({key, shape, options_.dtype.value_or(dtype)});
     gatherers_.push_back(std::move(gatherer));
   }

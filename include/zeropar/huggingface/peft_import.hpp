@@ -24,10 +24,20 @@ inline constexpr std::string_view frozen_head = "lm_head.base_layer.weight";
 /// Settings that would change the results if they were passed over.
 inline void refuse_other_adapters(const JsonView& json) {
   if (json.text("peft_type") != "LORA") json.refuse("peft_type", R"("LORA")");
+  if (const boost::json::value* stacked = json.find("target_parameters");
+      stacked != nullptr && *stacked != boost::json::array()) {
+    json.refuse("target_parameters",
+                "empty, because adapters of stacked experts are not "
+                "implemented; merge this one in PEFT first");
+  }
   // Variants keep coming, as flags or as blocks of their own.
-  const std::vector<std::string> variants{
-      "use_*",     "*_config",          "*_pattern",         "*_tokens",
-      "lora_bias", "layer_replication", "target_parameters", "trainable_token_indices"};
+  const std::vector<std::string> variants{"use_*",
+                                          "*_config",
+                                          "*_pattern",
+                                          "*_tokens",
+                                          "lora_bias",
+                                          "layer_replication",
+                                          "trainable_token_indices"};
   const std::vector<std::string> harmless{"use_rslora", "eva_config", "megatron_config",
                                           "layers_pattern"};
   for (const auto& member : json.members()) {

@@ -10,8 +10,13 @@ namespace zeropar::detail {
 inline Adapter fill_adapter_slot(const Scope& scope, Parameter weight, Parameter bias) {
   ModelDescription& model = scope.model();
   const Scope whole = scope.whole();
-  if (scope.is_frozen() || !model.wants_adapter(whole.path(), scope.is_adapted_by_default()))
+  if (scope.is_frozen()) return {};
+  if (!model.wants_adapter(whole.path(), scope.is_adapted_by_default())) {
+    require(!model.lora() || !matches_any(model.lora()->targets, scope.path()),
+            "a LoRA target names ", scope.path(), ", which this model has only as a part of ",
+            whole.path(), "; target that");
     return {};
+  }
   const LoraOptions& options = *model.lora();
   const Index out = weight->shape[0];
   const Index in = weight->shape[1];

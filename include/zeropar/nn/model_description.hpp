@@ -164,7 +164,8 @@ class ModelDescription {
               "LoRA needs a Linear that is not frozen, but the model has none");
       fail(targets.empty() ? "LoRA adapts the layers in Blocks by default, but there is none"
                            : "none of the LoRA targets" + targets + " matches a Linear",
-           "; a target covers a whole name, such as ", some_linear_);
+           "; a target covers a whole name, such as ", some_linear_,
+           targets.empty() ? "" : ". With no targets, the blocks' linear layers are adapted");
     }
     for (const auto& [key, use] : plans_) {
       for (std::size_t r = 0; r < use.rules.size(); ++r) {

@@ -59,8 +59,10 @@ class SelfAttention {
     if (k.splits_output) detail::require_heads_split(options.heads, s.mesh(), s.path(), " heads");
     const Index tp = k.splits_output ? s.mesh().tp : 1;
     const Index cp = s.sequence().mode == ContextMode::all_to_all ? s.mesh().cp : 1;
-    if (options.heads % (tp * cp) != 0)
-      s.sequence().require_heads(std::lcm(kv_heads, tp) / tp, s.path());
+    const Index own = options.heads / tp;
+    detail::require(own % cp == 0, s.path(), ": all-to-all attention cannot split the ", own,
+                    " query heads of a tp rank over cp=", cp, "; use the ring, or the mesh ",
+                    s.mesh().narrowed(Axis::cp, [&](int fewer) { return own % fewer == 0; }));
     copies_ = std::lcm(kv_heads, tp * cp) / kv_heads;
     detail::store_together({&q, &k, &v});
     if (options.norm == QueryKeyNorm::none) return;

@@ -82,7 +82,9 @@ void compute(Queue& queue, const Kernel& k) {
     if (array == nullptr || layout.repeats[slot]) return;
     sweep.include(array);
     for (int d = 0; d < layout.outer_dims; ++d) sweep.include_pitch(layout.strides[slot][d]);
-    if (layout.outer_dims > 0 && layout.strides[slot][0] == 0) tiling.least_rows_per_thread = 16;
+    // An input that repeats only within an outer dimension is loaded again for each of those.
+    if (layout.outer_dims > 0 && layout.strides[slot][0] == 0)
+      tiling.least_rows_per_thread = layout.outer_dims > 1 ? 32 : 16;
   };
   for (const T* array : k.out) include(array, 0);
   for (int i = 0; i < Kernel::inputs; ++i) include(k.in[i], i + 1);

@@ -17,7 +17,7 @@ inline Family mixtral() {
        .max_positions = 131072,
        .norm_epsilon = 1e-5F,
        .rope_theta = 1e6,
-       .experts = {.count = 8, .gate = Gate::softmax, .top_k = 2}},
+       .experts = {.count = 8, .top_k = 2}},
       {activation("hidden_act"), rotary(), optional<&LlamaConfig::sliding_window>("sliding_window"),
        routing("num_local_experts"), refused("router_jitter_noise")},
       published,

@@ -5,7 +5,6 @@
 namespace zeropar::detail::families {
 
 inline void read_sparse_layers(const ConfigJson& json, const char* name, LlamaConfig& c) {
-  c.experts.renormalizes = json.flag("norm_topk_prob");
   c.expert_intermediate = json.integer("moe_intermediate_size", model_sizes, 768);
   const Index step = json.integer("decoder_sparse_step", model_sizes, 1);
   for (Index layer = 0; layer < c.layers; ++layer) {
@@ -22,7 +21,6 @@ inline void read_sparse_layers(const ConfigJson& json, const char* name, LlamaCo
 }
 
 inline void write_sparse_layers(const LlamaConfig& c, const char* name, boost::json::object& json) {
-  json["norm_topk_prob"] = c.experts.renormalizes;
   json["moe_intermediate_size"] =
       c.expert_intermediate != 0 ? c.expert_intermediate : c.intermediate;
   json["decoder_sparse_step"] = 1;
@@ -41,12 +39,13 @@ inline Family qwen3_moe() {
            .max_positions = 32768,
            .sliding_window = 4096,
            .query_key_norm = QueryKeyNorm::per_head,
-           .experts = {.count = 128, .gate = Gate::softmax, .top_k = 8}},
+           .experts = {.count = 128, .top_k = 8}},
           {activation("hidden_act"),
            rotary(),
            flag<&LlamaConfig::attention_bias>("attention_bias"),
            window_switch(),
            routing("num_experts"),
+           renormalizes("norm_topk_prob"),
            {"mlp_only_layers", read_sparse_layers, write_sparse_layers}},
           {},
           {stacked}};
