@@ -168,8 +168,8 @@ inline void check_engines(
   with_engine({.options = options.engine}, [&](Rank<Cpu>& /*rank*/, CheckedEngine& engine) {
     reference = engine.measure();
     require(std::isfinite(reference.loss), "check_model: the loss is ", reference.loss);
-    require(std::ranges::any_of(reference.gradients,
-                                [](const auto& entry) { return length_of(entry.second) != 0.0; }),
+    require(std::any_of(reference.gradients.begin(), reference.gradients.end(),
+                        [](const auto& entry) { return length_of(entry.second) != 0.0; }),
             "check_model: every gradient is zero, so the batch shows nothing");
     require_no_fault(reference, "finite differences", [&](std::size_t i) -> std::string {
       const auto& [name, gradient] = reference.gradients[i];

@@ -39,9 +39,10 @@ inline Spelling spelling_of(const Safetensors& weights,
                             const std::string& prefix) {
   const std::vector<std::string> names = weights.names();
   const auto found_under = [&](const Spelling& spelled) {
-    return std::ranges::count_if(parameters, [&](const ParameterRecord& record) {
+    return std::count_if(parameters.begin(), parameters.end(), [&](const ParameterRecord& record) {
       return record.name.starts_with(prefix) &&
-             std::ranges::binary_search(names, spelled(record.name.substr(prefix.size())));
+             std::binary_search(names.begin(), names.end(),
+                                spelled(record.name.substr(prefix.size())));
     });
   };
   Spelling best;
@@ -53,7 +54,7 @@ inline Spelling spelling_of(const Safetensors& weights,
   };
   for (const Family& family : known_families()) {
     consider(family.spelling);
-    std::ranges::for_each(family.other_spellings, consider);
+    for (const Spelling& other : family.other_spellings) consider(other);
   }
   return best;
 }

@@ -74,7 +74,8 @@ inline std::vector<std::pair<std::string, std::string>> keys_and_names(const Saf
   Spelling undone;
   for (const Spelling& spelled : container_spellings()) {
     const std::string layers = concat(root, spelled("model.layers."));
-    if (std::ranges::none_of(keys, [&](const std::string& key) { return key.starts_with(layers); }))
+    if (std::none_of(keys.begin(), keys.end(),
+                     [&](const std::string& key) { return key.starts_with(layers); }))
       continue;
     std::erase_if(keys, [&](const std::string& key) { return matches_any(spelled.others, key); });
     for (const Renaming& renaming : spelled.renamings)

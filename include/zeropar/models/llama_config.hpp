@@ -62,10 +62,10 @@ struct LlamaConfig {
   bool operator==(const LlamaConfig&) const = default;
 
   bool has_window(Index layer) const {
-    return sliding_window > 0 && std::ranges::count(full_layers, layer) == 0;
+    return sliding_window > 0 && std::count(full_layers.begin(), full_layers.end(), layer) == 0;
   }
   bool has_experts(Index layer) const {
-    return experts.count > 0 && std::ranges::count(dense_layers, layer) == 0;
+    return experts.count > 0 && std::count(dense_layers.begin(), dense_layers.end(), layer) == 0;
   }
 
   RotaryOptions rotary(Index layer) const {
@@ -139,7 +139,7 @@ struct LlamaConfig {
  private:
   /// Sorts the list, and says whether it has every layer.
   bool covers_all(std::vector<Index>& some, const char* name) const {
-    std::ranges::sort(some);
+    std::sort(some.begin(), some.end());
     some.erase(std::unique(some.begin(), some.end()), some.end());
     for (const Index layer : some) {
       detail::require(layer >= 0 && layer < layers, "Llama: ", name, " has the layer ", layer,

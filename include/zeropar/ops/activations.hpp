@@ -67,7 +67,7 @@ constexpr bool check_activation_inputs() {
 template <class Function, Backend B, Real T, class P>
 Tensor<B, T, P> activate([[maybe_unused]] const Function& function, const Tensor<B, T, P>& x) {
   if constexpr (check_activation_inputs<P>()) {
-    return map_named("an activation", function, x);
+    return map_alike("an activation", function, x);
   } else {
     return x;
   }
@@ -131,7 +131,7 @@ Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
   detail::require(gate.shape() == up.shape(), "swiglu: the shapes ", gate.shape(), " and ",
                   up.shape(), " differ");
   if constexpr (detail::check_activation_inputs<P, Q>()) {
-    return detail::map_named("swiglu", detail::functions::SwiGlu{}, gate, up);
+    return detail::map_alike("swiglu", detail::functions::SwiGlu{}, gate, up);
   } else {
     return gate;
   }
@@ -143,7 +143,7 @@ Tensor<B, T, P> gated(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up,
                       Activation activation) {
   if constexpr (detail::check_activation_inputs<P, Q>()) {
     if (activation == Activation::gelu && gate.shape() == up.shape())
-      return detail::map_named("gated", detail::functions::GeGlu{}, gate, up);
+      return detail::map_alike("gated", detail::functions::GeGlu{}, gate, up);
   }
   return swiglu(gate, up);
 }

@@ -16,8 +16,9 @@ concept HasConstantSlopes = requires(const Function& f) { f.constant_slope(0); }
 template <class Function>
 concept IsFlat = Function::is_flat;
 
-/// One call of a function on operands that have been fitted to its result.
-template <Backend B, Real T, class Function, int Arity>
+/// One call of a function on operands that have been fitted to its result. Unless it `Broadcasts`,
+/// they all have the result's shape, and far less is compiled.
+template <Backend B, Real T, class Function, int Arity, bool Broadcasts>
 class MappedCall {
  public:
   using Operands = std::array<Operand<B, T>, Arity>;
@@ -51,7 +52,8 @@ class MappedCall {
     for (std::size_t i = 0; i < Arity; ++i) {
       const Input& x = inputs_[i];
       if (!x.needs_gradient()) continue;
-      Buffer dx = summed_to<T>(*context_, std::move(gradients[i]), shape_, x.shape);
+      Buffer dx = std::move(gradients[i]);
+      if constexpr (Broadcasts) dx = summed_to<T>(*context_, std::move(dx), shape_, x.shape);
       if constexpr (HasConstantSlopes<Function>)
         dx = scaled(dx, x.shape.elements(), function_.constant_slope(static_cast<int>(i)));
       context_->template add_gradient<T>(*x.node, dx, x.shape.elements());
@@ -70,6 +72,7 @@ class MappedCall {
 
   /// The first `dense` slots have the shape of the result.
   kernels::MapLayout layout(std::size_t dense) const {
+    if constexpr (!Broadcasts) return kernels::MapLayout::dense(shape_.elements());
     std::array<kernels::Strides, Arity + 2> strides{};
     for (std::size_t slot = 0; slot < dense + Arity; ++slot)
       strides[slot] =
@@ -149,11 +152,26 @@ AnyTensor<B, T> mapped(Context<B>& context, const Function& function,
     needs_gradient = needs_gradient || (!IsFlat<Function> && x.tensor->needs_gradient());
   }
   AnyTensor<B, T> y(context, shape, placed, needs_gradient);
-  MappedCall<B, T, Function, static_cast<int>(Arity)> call(function, operands, y);
+  MappedCall<B, T, Function, static_cast<int>(Arity), true> call(function, operands, y);
   call.forward(y.data());
   if constexpr (HasConstantSlopes<Function>) call.drop_values();
   if constexpr (!IsFlat<Function>)
     context.on_backward(y.node(), [call](const Buffer& dy) { call.backward(dy); });
+  return y;
+}
+
+/// `map` for tensors of one shape and placement, which is not `Partial`.
+template <class Function, Backend B, Real T, class P, class... Others>
+Tensor<B, T, P> map_alike(const char* operation, const Function& function, const Tensor<B, T, P>& x,
+                          const Others&... others) {
+  Context<B>& context = x.context();
+  require_no_scalar(x.shape(), operation);
+  (require_paired(context, x.shape(), others.shape(), operation), ...);
+  Tensor<B, T, P> y(context, x.shape(), (x.needs_gradient() || ... || others.needs_gradient()));
+  const MappedCall<B, T, Function, 1 + sizeof...(Others), false> call(
+      function, {Operand<B, T>{x}, Operand<B, T>{others}...}, y);
+  call.forward(y.data());
+  context.on_backward(y.node(), [call](const Buffer& dy) { call.backward(dy); });
   return y;
 }
 

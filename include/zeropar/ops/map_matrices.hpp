@@ -18,7 +18,7 @@ LocalMatrix map_matrices(Context<B>& context, const Function& function, const Lo
     return AnyTensor<B, T>(context, Shape{x.size()}.with(no_roles), Replicate::placement, x.value,
                            x.node);
   };
-  const MappedCall<B, T, Function, 1 + sizeof...(Others)> call(
+  const MappedCall<B, T, Function, 1 + sizeof...(Others), false> call(
       function, {Operand<B, T>{flat(first)}, Operand<B, T>{flat(others)}...}, flat(y));
   call.forward(y.value.data<T>());
   context.on_backward(y.node, [call](const Buffer& dy) { call.backward(dy); });

@@ -22,7 +22,7 @@ class PairFactors {
   PairFactors() = default;
   explicit PairFactors(std::span<const float> factors) : count_(factors.size()) {
     detail::require(count_ <= most, "LongRoPE takes up to ", most, " factors, not ", count_);
-    std::ranges::copy(factors, factors_.begin());
+    std::copy(factors.begin(), factors.end(), factors_.begin());
   }
 
   std::span<const float> values() const { return std::span(factors_).first(count_); }
