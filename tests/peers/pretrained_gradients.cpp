@@ -1,5 +1,5 @@
-// pretrained_gradients vit|whisper FOLDER REFERENCE: at tp=2, the loss and each gradient must be
-// those in the safetensors file REFERENCE, which also has the inputs.
+// pretrained_gradients vit|whisper FOLDER REFERENCE BOUND: at tp=2, the loss and each gradient must
+// be those in the safetensors file REFERENCE, which also has the inputs. BOUND is relative.
 
 #include <cmath>
 #include <cstdio>
@@ -10,7 +10,7 @@
 namespace zp = zeropar;
 
 template <class Case>
-bool agrees(const std::string& folder, const zp::Safetensors& reference) {
+bool agrees(const std::string& folder, const zp::Safetensors& reference, double bound) {
   bool passes = false;
   zp::launch<zp::Cpu>({.tp = 2}, [&](auto& rank) {
     auto engine = zp::parallelize<zp::Policy<>, typename Case::Model>(rank, zp::AdamW{},
@@ -36,15 +36,17 @@ bool agrees(const std::string& folder, const zp::Safetensors& reference) {
     if (rank.index() != 0) return;
     std::printf("loss %.6f against %.6f; the gradients are at most %.1e apart\n", loss, expected,
                 worst);
-    passes = std::abs(loss - expected) <= 1e-5 * expected && worst <= 1e-4;
+    passes = std::abs(loss - expected) <= 1e-5 * expected && worst <= bound;
   });
   return passes;
 }
 
 int main(int argc, char** argv) {
-  if (argc != 4) return 2;
+  if (argc != 5) return 2;
   const zp::Safetensors reference(argv[3]);
-  const bool passes = std::string(argv[1]) == "vit" ? agrees<test::VitCase>(argv[2], reference)
-                                                    : agrees<test::WhisperCase>(argv[2], reference);
+  const double bound = std::stod(argv[4]);
+  const bool passes = std::string(argv[1]) == "vit"
+                          ? agrees<test::VitCase>(argv[2], reference, bound)
+                          : agrees<test::WhisperCase>(argv[2], reference, bound);
   return passes ? 0 : 1;
 }

@@ -19,7 +19,7 @@ def gradients_by_stored_name(model):
 
 
 def write_reference(model, rows, path):
-    """The model is spoilt afterwards."""
+    """Returns the gradients. The model is spoilt afterwards."""
     torch.manual_seed(1)
     c = model.eval().config
     if c.model_type == "vit":
@@ -34,7 +34,10 @@ def write_reference(model, rows, path):
             "labels": tokens[:, 1:].contiguous(),
         }
         inputs["labels"][0, -1] = -100
-    loss = model(**inputs).loss
+    typed = {k: v.to(model.dtype) if v.is_floating_point() else v for k, v in inputs.items()}
+    loss = model(**typed).loss
     loss.backward()
-    values = {name: value.float() for name, value in inputs.items()}
-    save_file({**values, "loss": loss.detach(), **gradients_by_stored_name(model)}, path)
+    gradients = gradients_by_stored_name(model)
+    values = {**inputs, "loss": loss.detach(), **gradients}
+    save_file({name: value.float() for name, value in values.items()}, path)
+    return gradients

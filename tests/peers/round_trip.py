@@ -118,7 +118,8 @@ def check_random(config: Any, dtype: str, scratch: Path) -> None:
 
     narrow = {"bf16": torch.bfloat16, "fp16": torch.float16}[dtype]
     expected = {key: value.to(narrow) for key, value in load(exported).state_dict().items()}
-    train(source, scratch, *flags, "--steps", STEPS, "--export", exported, "--export-dtype", dtype)
+    flags += ["--steps", STEPS, "--export", exported, "--export-dtype", dtype, "--overwrite"]
+    train(source, scratch, *flags)
     torch.testing.assert_close(load(exported, "auto").state_dict(), expected, rtol=0, atol=0)
     print(f"{name}, exported in {dtype}: the same values")
 

@@ -1,5 +1,8 @@
 """The examples' vision transformer and Whisper give transformers' gradients on real weights.
 
+The reference is transformers in float64. Gradients must be within 1e-4 of it, or as near as
+transformers' own in fp32: Whisper's 1,500 positions magnify rounding beyond 1e-4.
+
 The argument is the `train` program; the tests' programs are in the build folder beside its own.
 """
 
@@ -18,6 +21,12 @@ MODELS = {
 }
 
 
+def distance(gradients, exact):
+    """As pretrained_gradients.cpp measures it."""
+    floor = 1e-3 * sum(value.norm() ** 2 for value in exact.values()) ** 0.5
+    return max(float((gradients[k] - v).norm() / (v.norm() + floor)) for k, v in exact.items())
+
+
 def main():
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -25,8 +34,14 @@ def main():
     for kind, (name, architecture) in MODELS.items():
         folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
         with tempfile.NamedTemporaryFile(suffix=".safetensors") as reference:
-            write_reference(architecture.from_pretrained(folder), 1, reference.name)
-            subprocess.run([program, kind, folder, reference.name], check=True)
+            rounded = write_reference(architecture.from_pretrained(folder), 1, reference.name)
+            exact = write_reference(
+                architecture.from_pretrained(folder).double(), 1, reference.name
+            )
+            theirs = distance(rounded, exact)
+            print(f"{name}: transformers in fp32 is {theirs:.1e} from float64", flush=True)
+            bound = max(1e-4, theirs)
+            subprocess.run([program, kind, folder, reference.name, str(bound)], check=True)
 
 
 if __name__ == "__main__":
