@@ -1,212 +1,145 @@
 #!/usr/bin/env python3
-"""Turn text into Megatron token files with a Hugging Face tokenizer. See docs/data.md.
+"""Turn text, conversations or preferences into Megatron token files with a Hugging Face tokenizer.
 
-A .jsonl, .ndjson or .json file has a document on each line: {"text": ...}, or {"prompt": ...,
-"answer": ...}, whose prompt is masked. Any other file is one document of text.
+JSON lines, JSON arrays, CSV and Parquet hold an example in each record. Any other file is one
+document of text. Each may be compressed. docs/data.md lists the forms of records.
 """
 
 import argparse
 import json
-import os
-import re
-import struct
 import sys
 import tempfile
-import zlib
-from array import array
+from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate, islice
+from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
 
-CHUNK = 1 << 18  # characters of a text file that are tokenized at once
-CONTEXT = 1024  # characters on each side of a cut that may affect its tokens
-BATCH = 256  # lines that are tokenized at once
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # bytes that are not UTF-8 are read as surrogates
-WORD_END = re.compile(r"(?<=\S)\s")
+from zeropar_tokens import InputError
+from zeropar_tokens.encoding import Encoder
+from zeropar_tokens.forms import Chat, Choices, FormReader, Text
+from zeropar_tokens.megatron import Passage, TokenWriter
+from zeropar_tokens.records import Record, Source, opened
+from zeropar_tokens.templates import Document, Template
 
-
-class InputError(Exception):
-    pass
+BATCH = 256  # So many records are tokenized at once.
 
 
-class Passage(NamedTuple):
-    ids: list[int]
-    masked: int = 0  # so many of the first ids
-    ends_document: bool = True
+class Job:
+    def __init__(self, options: argparse.Namespace, name: str, open_files: ExitStack) -> None:
+        self.encoder = Encoder(options.tokenizer, options.end_token)
+        if options.chat and not self.encoder.tokenizer.chat_template:
+            raise InputError(f"{options.tokenizer} has no chat template; leave out --chat")
+        keys = (options.text_key, options.prompt_key, options.answer_key)
+        self.forms = FormReader(Choices(options.chat, *keys, options.ignore))
+        self.notes: Counter[str] = Counter()  # It counts what befell the records, by the sentence.
+        self.template = Template(self.encoder.tokenizer, self.notes)
+        folder = Path(name).parent
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = open_files.enter_context(
+            tempfile.TemporaryDirectory(".tmp", ".unfinished-", folder)
+        )
+        self.output, self.rejected = (
+            TokenWriter(name + suffix, Path(draft, part), self.encoder.largest_id, open_files)
+            for suffix, part in [("", "tokens"), (".rejected", "rejected")]
+        )
+        self.has_preferences: bool | None = None  # The first example decides.
+        self.first_masked: Passage | None = None
 
+    def read(self, path: Path) -> None:
+        from tqdm import tqdm  # It comes with transformers.
 
-def pieces(path: Path, by_line: bool) -> Iterator[tuple[str, str]]:
-    """Lines or chunks, each after its place, with \\n for any line ending."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        line = 1
-        while piece := file.readline() if by_line else file.read(CHUNK):
-            if bad := NOT_TEXT.search(piece):
-                line += piece.count("\n", 0, bad.start())
-                raise InputError(f"{path}:{line}: not UTF-8 text; unpack it, or save it as UTF-8")
-            yield f"{path}:{line}", piece
-            line += piece.count("\n")
+        before, size = len(self.output.lengths), path.stat().st_size
+        pace = 0.2 if sys.stderr.isatty() else 30  # A log gets a line now and then.
+        bar = tqdm(desc=path.name, total=size, unit="B", unit_scale=True, delay=1, mininterval=pace)
+        with opened(path) as source, bar:
+            for _ in self.steps(source):
+                if source.stored.seekable():
+                    bar.update(source.stored.tell() - bar.n)
+        if len(self.output.lengths) == before:
+            raise InputError(f"{path} has no text, or no answer to train")
 
+    def steps(self, source: Source) -> Iterator[None]:
+        """Writes the file's tokens, and pauses after each piece."""
+        if source.records:
+            records = source.records()
+            while batch := list(islice(records, BATCH)):
+                self.add(batch)
+                yield
+            return
+        if self.forms.choices.chat:
+            raise InputError(
+                f"{source.path} is plain text, but --chat needs .jsonl, .json, .csv or .parquet"
+            )
+        self.keep_to_one_kind(is_preference=False)
+        for passage in self.encoder.of_stream(source.text(by_line=False)):
+            self.output.add(passage)
+            yield
 
-class Encoder:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options, name = options, options.tokenizer
-        try:
-            from transformers import AutoTokenizer  # slow, so not for --help
-        except ImportError as error:
-            raise InputError(f"{error}; run: pip install transformers jinja2") from None
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        except Exception as error:  # the tokenizers library raises plain ones
-            raise InputError(f"cannot load the tokenizer {name}: {error}") from None
-        vocabulary: dict[str, int] = self.tokenizer.get_vocab()
-        if vocabulary.keys() <= set(self.tokenizer.all_special_tokens):
-            raise InputError(f"{name} has no tokenizer files")
-        if options.chat and not self.tokenizer.chat_template:
-            raise InputError(f"{name} has no chat template; leave out --chat")
-        end = options.end_token or self.tokenizer.eos_token
-        if end not in vocabulary:
-            raise InputError(f"{name} has no end token {end or 'set'}; name one with --end-token")
-        self.end, self.largest_id = vocabulary[end], max(vocabulary.values())
-        self.end_text: str = end
-        self.ends_early = False  # whether any document has the end token inside it
-        wrapped = self.tokenizer.encode("a")
-        self.start: list[int] = wrapped[: wrapped.index(self.ids("a")[0][0])]  # such as <s>
+    def keep_to_one_kind(self, is_preference: bool) -> None:
+        if self.has_preferences not in (None, is_preference):
+            raise InputError("chosen and rejected pairs cannot share an output with other examples")
+        self.has_preferences = is_preference
 
-    def ids(self, *texts: str) -> Any:
-        return self.tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids
+    def add(self, batch: list[Record]) -> None:
+        kept: list[Text | Document] = []
+        rejected: list[Text | Document] = []
+        for place, record in batch:
+            try:
+                sides = [self.laid_out(example) for example in self.forms.examples(record)]
+                self.keep_to_one_kind(is_preference=len(sides) == 2)
+                if len(sides) == 2 and list(map(len, sides)) != [1, 1]:
+                    raise InputError('"chosen" and "rejected" must each be one answer')
+            except (InputError, RecursionError) as error:
+                raise InputError(f"{place}: {error}") from None
+            kept += sides[0]
+            rejected += sides[1] if len(sides) == 2 else []
+        for passage in self.encoder.of_batch(kept):
+            self.output.add(passage)
+            self.first_masked = self.first_masked or (passage if passage.mask else None)
+        for passage in self.encoder.of_batch(rejected):
+            self.rejected.add(passage)
 
-    def ended(self, ids: list[int]) -> list[int]:
-        whole = ids if ids[-1:] == [self.end] else [*ids, self.end]
-        self.ends_early = self.ends_early or self.end in whole[:-1]
-        return whole
+    def laid_out(self, example: Text | Chat) -> list[Text | Document]:
+        if isinstance(example, Chat):
+            return [*self.template.documents(example)]
+        if example.text.strip():
+            return [example]
+        self.notes["blank texts are left out"] += 1
+        return []
 
-    def passages(self, path: Path) -> Iterator[Passage]:
-        by_line = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-        if self.options.chat and not by_line:
-            raise InputError(f"{path} is plain text, but --chat needs JSON lines of pairs")
-        return self.of_lines(path) if by_line else self.of_text(path)
+    def publish(self) -> list[TokenWriter]:
+        writers = [self.output, self.rejected] if self.has_preferences else [self.output]
+        for writer in writers:
+            writer.finish()
+        # Old rejected answers go first, so that they are never paired with new chosen ones.
+        for part in ("bin", "idx", "mask"):
+            Path(f"{self.rejected.name}.{part}").unlink(missing_ok=True)
+        for writer in writers:
+            writer.publish()
+        return writers
 
-    def of_text(self, path: Path) -> Iterator[Passage]:
-        """The ids of the whole text. Each cut repeats some text before it, and skips its ids."""
-        start, text, skip = self.start, "", 0
-        for _, chunk in pieces(path, by_line=False):
-            text += chunk
-            if len(chunk) < CHUNK:
-                continue
-            for gap in WORD_END.finditer(text, len(text) - 4 * CONTEXT, len(text) - CONTEXT):
-                rest = text[gap.start() - CONTEXT :]
-                before, across = self.ids(rest[:CONTEXT], rest)
-                if across[: len(before)] == before:
-                    ids = self.ids(text[: gap.start()])[0][skip:]
-                    yield Passage(start + ids, ends_document=False)
-                    start, text, skip = [], rest, len(before)
-                    break
-        if text.strip():
-            yield Passage(self.ended(start + self.ids(text)[0][skip:]))
-
-    def of_lines(self, path: Path) -> Iterator[Passage]:
-        lines = ((place, line.lstrip("\ufeff")) for place, line in pieces(path, by_line=True))
-        records = (self.record(place, line) for place, line in lines if line.strip())
-        while batch := list(islice(records, BATCH)):
-            prompts = self.ids(*(prompt or "" for prompt, _ in batch))
-            wholes = self.ids(*(text for _, text in batch))
-            for (prompt, text), alone, ids in zip(batch, prompts, wholes, strict=True):
-                if not text.strip():
-                    continue
-                start = [] if self.options.chat else self.start  # a template has its own
-                # A token that reaches into the answer is not among the prompt's own, so it counts.
-                shared = len(os.path.commonprefix([alone, ids]))
-                yield Passage(self.ended(start + ids), 0 if prompt is None else len(start) + shared)
-
-    def record(self, place: str, line: str) -> tuple[str | None, str]:
-        """A line's prompt, and its whole text."""
-        try:
-            fields = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise InputError(f"{place}: {cause}; each line must be one JSON object") from None
-        if not isinstance(fields, dict):
-            raise InputError(f"{place}: each line must be one JSON object")
-
-        def field(key: str) -> str:
-            if key not in fields:
-                raise InputError(
-                    f'{place}: no "{key}" among {list(fields)}; '
-                    "see --text-key, --prompt-key and --answer-key"
-                )
-            value = fields[key]
-            if not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
-                raise InputError(f'{place}: "{key}" must be text, but is {json.dumps(value):.60}')
-            return value
-
-        options = self.options
-        halves = (options.prompt_key in fields) + (options.answer_key in fields)
-        if not options.chat and (halves == 0 or (halves == 1 and options.text_key in fields)):
-            return None, field(options.text_key)
-        prompt, answer = field(options.prompt_key), field(options.answer_key)
-        return self.chat(place, prompt, answer) if options.chat else (prompt, prompt + answer)
-
-    def chat(self, place: str, prompt: str, answer: str) -> tuple[str, str]:
-        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-        render = self.tokenizer.apply_chat_template
-        try:
-            asked = render(turns[:1], tokenize=False, add_generation_prompt=True)
-            whole = render(turns, tokenize=False)
-        except Exception as error:  # a template is a program
-            raise InputError(f"{place}: the chat template failed: {error}") from None
-        if not whole.startswith(asked):
-            raise InputError(f"{place}: the chat template's answer does not continue its prompt")
-        # A template may put a line break after the end token, which would then come twice.
-        return asked, whole.rstrip() if whole.rstrip().endswith(self.end_text) else whole
-
-
-def stamp(tokens: Path) -> bytes:
-    """What ties a mask to its tokens: a CRC of evenly spaced windows, or of all of a small file."""
-    size, windows, window = tokens.stat().st_size, 64, 4096
-    with tokens.open("rb") as file:
-        starts = (i * (size - window) // (windows - 1) for i in range(windows))
-        whole = size <= windows * window
-        sample = [file.read()] if whole else [os.pread(file.fileno(), window, at) for at in starts]
-    return b"MASK" + struct.pack("<I", zlib.crc32(b"".join(sample)))
-
-
-def write(encoder: Encoder, paths: list[Path], draft: Path) -> tuple[int, int, int]:
-    """Writes bin, idx and mask in `draft`. Returns the counts of documents, tokens and masked."""
-    kind, width, code = ("H", 2, 8) if encoder.largest_id < 1 << 16 else ("i", 4, 4)
-    lengths, boundaries, masked = array("i"), array("q", [0]), 0
-    with (draft / "bin").open("wb") as tokens, (draft / "mask").open("wb") as mask:
-        for path in paths:
-            before = len(lengths)
-            for passage in encoder.passages(path):
-                array(kind, passage.ids).tofile(tokens)
-                mask.write(bytes(passage.masked).ljust(len(passage.ids), b"\1"))
-                masked += passage.masked
-                lengths.append(len(passage.ids))
-                if passage.ends_document:
-                    boundaries.append(len(lengths))
-            if len(lengths) == before:
-                raise InputError(f"{path} has no text")
-        tokens.flush()
-        mask.write(stamp(draft / "bin"))
-    with (draft / "idx").open("wb") as index:
-        index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, code, len(lengths), len(boundaries)))
-        offsets = array("q", accumulate((n * width for n in lengths[:-1]), initial=0))
-        for values in (lengths, offsets, boundaries):
-            values.tofile(index)
-    return len(boundaries) - 1, sum(lengths), masked
-
-
-def publish(draft: Path, name: str, has_mask: bool) -> None:
-    """A new mask comes first and an old one goes last, so no tokens are ever without theirs."""
-    parts = ["mask", "idx", "bin"] if has_mask else ["idx", "bin"]
-    for part in parts:
-        with (draft / part).open("rb") as file:
-            os.fsync(file.fileno())
-    for part in parts:
-        (draft / part).replace(f"{name}.{part}")
-    if not has_mask:
-        Path(f"{name}.mask").unlink(missing_ok=True)
+    def report(self, writers: list[TokenWriter]) -> None:
+        encoder = self.encoder
+        if self.first_masked:
+            print("The first example, with what is trained in [[brackets]]:")
+            print(encoder.marked(self.first_masked), end="\n\n")
+        for writer in writers:
+            print(writer.summary())
+        for note, count in self.notes.items():
+            print(count, note)
+        if unread := self.forms.left_out:
+            named = [f"{json.dumps(key)} ({count} times)" for key, count in unread.most_common(20)]
+            print("These fields were not read:", ", ".join(named + ["..."] * (len(unread) > 20)))
+        if self.output.masked:
+            print(f"train packs whole examples, and needs a --seq of {self.output.longest} or more")
+        elif encoder.ends_early:
+            print(
+                f"{encoder.end_text} also occurs inside documents, so --eod would cut them there; "
+                "to use --eod, choose another --end-token"
+            )
+        else:
+            print(f"To keep the documents apart, train with --eod {encoder.end}")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -214,32 +147,28 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--tokenizer", required=True, help="a model folder, or a name on the hub")
     parser.add_argument("--output", required=True, metavar="NAME", help="for NAME.bin and NAME.idx")
-    parser.add_argument("--chat", action="store_true", help="put pairs in the chat template")
+    parser.add_argument("--chat", action="store_true", help="put pairs in the chat template too")
     parser.add_argument("--end-token", help="ends each document; by default the tokenizer's EOS")
     for key in ("text", "prompt", "answer"):
-        parser.add_argument(f"--{key}-key", default=key, metavar="KEY", help=f'by default "{key}"')
+        parser.add_argument(f"--{key}-key", metavar="KEY", help=f"the field that has the {key}")
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="KEY", help="a field not to read"
+    )
     options = parser.parse_args(arguments)
     name = options.output.removesuffix(".bin")
     if name.endswith("/") or not name:
         parser.error(f"--output needs a name for the files, such as {name}tokens")
     try:
         for path in options.files:
-            path.stat()  # before hours go into the others
-        encoder, folder = Encoder(options), Path(name).parent
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as draft:
-            documents, tokens, masked = write(encoder, options.files, Path(draft))
-            publish(Path(draft), name, masked > 0)
+            path.stat()  # A missing file is named before hours go into the others.
+        with ExitStack() as open_files:
+            job = Job(options, name, open_files)
+            for path in options.files:
+                job.read(path)
+            writers = job.publish()
     except (InputError, OSError) as error:
         sys.exit(f"make_tokens: {error}")
-    print(f"{name}.bin: {documents} documents, {tokens} tokens, {masked} of them masked")
-    if encoder.ends_early:
-        print(
-            f"{encoder.end_text} also occurs inside documents, so --eod would cut them there; "
-            "to use --eod, choose another --end-token"
-        )
-    else:
-        print(f"To keep the documents apart, train with --eod {encoder.end}")
+    job.report(writers)
 
 
 if __name__ == "__main__":
