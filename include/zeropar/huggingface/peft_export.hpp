@@ -3,6 +3,7 @@
 // LoRA adapters as folders that Hugging Face's PEFT loads.
 
 #include <algorithm>
+#include <filesystem>
 #include <functional>
 #include <limits>
 #include <set>
@@ -79,7 +80,12 @@ class Contents {
     if (!modules_.empty()) json["modules_to_save"] = list(modules_);
     std::vector<TensorHeading> tensors = tensors_;
     for (TensorHeading& tensor : tensors) tensor.name = concat(root, spelled(tensor.name));
-    if (!options_.source_folder.empty()) json["base_model_name_or_path"] = options_.source_folder;
+    if (predicts_tokens()) json["task_type"] = "CAUSAL_LM";
+    // The adapter may be loaded from any folder. What is no folder here may be a name on the hub.
+    if (const std::string& source = options_.source_folder; !source.empty()) {
+      json["base_model_name_or_path"] =
+          path_exists(source) ? std::filesystem::absolute(source).string() : source;
+    }
     return {"adapter_config.json", json, "adapter_model", tensors};
   }
 
@@ -88,6 +94,18 @@ class Contents {
   Index rank() const { return lora().rank * (lora().pissa ? 2 : 1); }
   std::string short_name(const std::string& name) const {
     return name.substr(options_.prefix.size());
+  }
+
+  /// Whether the source is a decoder, and this model has its head and not that of a classifier.
+  bool predicts_tokens() const {
+    const std::string path = options_.source_folder + "/config.json";
+    if (options_.source_folder.empty() || !path_exists(path)) return false;
+    const boost::json::object config = read_json_object(path);
+    const std::string type = llama_type({config, path});
+    if (type != "gpt2" && family_named(type) == nullptr) return false;
+    return std::ranges::any_of(model_.parameters(), [&](const ParameterRecord& record) {
+      return is_exported(record) && (record.tied || module_of(record) == "lm_head");
+    });
   }
 
   /// How the source's family names its modules. Throws if it has no module for a tensor.
