@@ -22,8 +22,8 @@ target_compile_options(command_line PRIVATE -O0)  # it runs once
 target_link_libraries(command_line PUBLIC zeropar::precompiled PRIVATE CLI11::CLI11 zeropar_warnings)
 
 # Everything but the CUDA unit, which the tests also build for the simulator.
-zeropar_joined(train_host.cpp train/cpu.cpp train/job.cpp train/main.cpp train/trainer_options.cpp
-               train/check/cpu.cpp train/check/findings.cpp train/check/reference.cpp)
+zeropar_joined(train_host.cpp train/corpus.cpp train/cpu.cpp train/job.cpp train/main.cpp
+               train/trainer_options.cpp train/check/cpu.cpp train/check/findings.cpp train/check/reference.cpp)
 add_library(train_host OBJECT train_host.cpp)
 target_compile_definitions(train_host PRIVATE ZEROPAR_DEMO_TEXT="${demo_text}")
 target_link_libraries(train_host PUBLIC command_line PRIVATE zeropar_warnings)

@@ -9,8 +9,8 @@ void plan::take_steps(const Question& question, const zp::LayoutChoice& choice,
   constexpr Index most = Index{1} << 26;
   zp::detail::require(rows <= most / question.flags.seq, rows, " samples of ", question.flags.seq,
                       " tokens exceed the limit of ", most, " tokens per rank and step");
-  const zp::Shape shape{rows, question.flags.seq};
-  const zp::TokenBatch batch{zp::HostTensor<zp::Token>(shape), zp::HostTensor<zp::Token>(shape)};
+  const zp::HostTensor<zp::Token> zeros({rows, question.flags.seq});
+  const zp::PackedTokens batch{zeros, zeros, zeros};
   train::select_types(
       question.settings, question.splits_sequence(choice), [&]<class Policy, class Model>() {
         auto engine =

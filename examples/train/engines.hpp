@@ -35,8 +35,7 @@ int train_rank(const Job& job, zp::Rank<B>& rank) {
   if (!job.flags.trace.empty()) trace.emplace(rank, job.flags.trace);
   zp::TrainingResult result;
   if (job.held_out) {
-    zp::DataLoader held_out(rank, job.held_out->samples,
-                            {.global_batch = job.loading.global_batch});
+    zp::DataLoader held_out(rank, *job.held_out, {.global_batch = job.loading.global_batch});
     result = trainer.fit(engine, data, held_out, NextTokenLoss{});
   } else {
     result = trainer.fit(engine, data, NextTokenLoss{});

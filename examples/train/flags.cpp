@@ -154,7 +154,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
         ->type_name(CLI::detail::join(names, "|"))
         ->check(CLI::IsMember(names).description(""));
   };
-  const auto amount = [&](const char* name, std::optional<double>& value, const char* help) {
+  const auto amount = [&](const char* name, auto& value, const char* help) {
     app.add_option(name, value, help)->type_name("X")->check(not_negative());
   };
   const auto choice = [&](const char* name, std::string& value,
@@ -202,6 +202,15 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       ->type_name("FILE")
       ->take_all();
   count("--seq", flags.seq, 1, 1 << 24, "Tokens per sample")->capture_default_str();
+  one_of("--packing", flags.packing,
+         {{"documents", Packing::documents}, {"stream", Packing::stream}},
+         "Whole examples in each row, or cuts of one stream. Default: documents for data with a "
+         "loss mask and an index");
+  one_of("--long-examples", flags.long_examples,
+         {{"refuse", zp::LongExample::refuse},
+          {"truncate", zp::LongExample::truncate},
+          {"skip", zp::LongExample::skip}},
+         "Those of more than --seq tokens. Default: refuse");
   count("--steps", flags.steps, 0, Index{1} << 31,
         "Optimizer steps; 0 only loads. Default: 100, or by --epochs");
   count("--epochs", flags.epochs, 1, 1 << 20, "Stop after this many passes over the data");
@@ -259,6 +268,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   app.add_option("--eval-data", flags.eval_data, "Like --data; its loss is taken at the end")
       ->type_name("FILE")
       ->take_all();
+  amount("--eval-split", flags.eval_split, "Hold this share of --data out for validation");
   count("--eval-every", flags.eval_every, 0, Index{1} << 31, "And after every N steps");
   count("--eval-every-epochs", flags.eval_every_epochs, 0, 1 << 20, "And after every N epochs");
   count("--eval-batches", flags.eval_batches, 1, Index{1} << 31, "Only its first N batches");
@@ -295,6 +305,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   count("--max-skipped", flags.max_skipped, 1, Index{1} << 31,
         "So many steps in a row that are not finite end the run")
       ->capture_default_str();
+  amount("--label-smoothing", flags.label_smoothing, "Of the cross-entropy. Default: 0");
+  amount("--z-loss", flags.z_loss, "The weight of the logits' squared log-sum-exp. Default: 0");
   amount("--dropout", flags.dropout, "On each attention's and MLP's output. Default: the model's");
   amount("--attention-dropout", flags.attention_dropout,
          "On attention weights. Default: the model's");
@@ -458,7 +470,10 @@ void require_companions(const Flags& flags) {
     }
   };
   require("--teacher", !flags.teacher.name.empty(), {"--distill"});
-  require("--eval-data", !flags.eval_data.empty(),
+  require("a run with no --teacher", flags.teacher.name.empty(), {"--label-smoothing", "--z-loss"});
+  require("a share below 1, and no --eval-data", flags.eval_split < 1.0 && flags.eval_data.empty(),
+          {"--eval-split"});
+  require("--eval-data or --eval-split", flags.validates(),
           {"--eval-every", "--eval-every-epochs", "--eval-batches"});
   require("--save", !flags.outputs.save.empty(),
           {"--save-every", "--save-every-epochs", "--save-interval", "--stop-after",

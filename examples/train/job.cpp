@@ -33,8 +33,8 @@ std::vector<std::string> data_files(const ModelSource& model,
 void refuse_to_overwrite_inputs(const Job& job) {
   const Flags& flags = job.flags;
   std::vector<std::string> inputs;
-  if (job.data.corpus) inputs = job.data.corpus->files.paths();
-  if (job.held_out) std::ranges::copy(job.held_out->files.paths(), std::back_inserter(inputs));
+  if (job.data.corpus) inputs = job.data.corpus->files().paths();
+  if (job.held_out) std::ranges::copy(job.held_out->files().paths(), std::back_inserter(inputs));
   if (!flags.config.empty()) inputs.push_back(flags.config);
   for (const auto& tensor : flags.tensors) inputs.push_back(tensor.second);
   for (const std::string& folder :
@@ -99,15 +99,29 @@ void Job::open_data() {
           concat("the run's ", file, " is gone; name its new place with ", flag));
     }
   }
-  if (flags.steps != 0 || !flags.data.empty())
-    data.corpus.emplace(data_files(model, flags.data), model.vocabulary, flags.seq,
+  const auto open = [&](const std::vector<std::string>& paths) {
+    auto files = std::make_shared<zp::TokenFiles>(data_files(model, paths), model.vocabulary);
+    // The training data decides for the validation data too.
+    if (!flags.packing)
+      flags.packing = files->has_masked_examples() ? Packing::documents : Packing::stream;
+    return files;
+  };
+  if (flags.steps != 0 || !flags.data.empty() || flags.eval_split > 0.0) {
+    const auto files = open(flags.data);
+    const bool splits = flags.eval_split > 0.0;
+    data.corpus.emplace(files, flags, splits ? Portion::training : Portion::all,
                         zp::LastSample::drop);
-  data.made_up.x = data.made_up.y = zp::HostTensor<zp::Token>({flags.seq});
-  if (flags.eval_data.empty()) return;
-  // Attention that is not causal would see the padding.
-  const auto* gpt = std::get_if<zp::GptConfig>(&model.config);
-  held_out.emplace(data_files(model, flags.eval_data), model.vocabulary, flags.seq,
-                   gpt == nullptr || gpt->causal ? zp::LastSample::pad : zp::LastSample::drop);
+    if (splits) held_out.emplace(files, flags, Portion::held_out, zp::LastSample::drop);
+  }
+  data.made_up.x = data.made_up.y = data.made_up.ends = zp::HostTensor<zp::Token>({flags.seq});
+  if (!flags.eval_data.empty()) {
+    // Attention that is not causal would see the padding.
+    const auto* gpt = std::get_if<zp::GptConfig>(&model.config);
+    held_out.emplace(open(flags.eval_data), flags, Portion::all,
+                     gpt == nullptr || gpt->causal ? zp::LastSample::pad : zp::LastSample::drop);
+  }
+  if (flags.names("--long-examples") && flags.packing == Packing::stream)
+    throw std::runtime_error("--long-examples requires --packing documents (see --help)");
 }
 
 void Job::check_export() {
@@ -138,7 +152,7 @@ void Job::check_export() {
 }
 
 /// What was left to a default is written out, since another machine or version may have another.
-void Job::describe(const std::optional<Run>& earlier) {
+void Job::describe(const std::optional<Run>& earlier, std::optional<Packing> named_packing) {
   names_another_model = earlier && model.described(flags.model).name != earlier->model.name;
   names_another_teacher =
       earlier && teacher && teacher->described(flags.teacher).name != earlier->teacher.name;
@@ -148,6 +162,8 @@ void Job::describe(const std::optional<Run>& earlier) {
     return;
   }
   Run run = flags;
+  // Other data, on a resume, decides its packing anew.
+  run.packing = named_packing;
   run.model = model.described(flags.model);
   if (teacher) run.teacher = teacher->described(flags.teacher);
   run.last_batch = loading.last_batch;
@@ -207,7 +223,7 @@ Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.fl
 
   refuse_to_overwrite_inputs(*this);
   check_export();
-  describe(requested.earlier);
+  describe(requested.earlier, requested.flags.packing);
   if (data.corpus || held_out) {
     model.check_length(flags.seq, warnings);
     if (teacher) teacher->check_length(flags.seq, warnings);
@@ -250,9 +266,14 @@ void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
       settings.products != settings.compute ? " over fp32 weights" : "", " on ", device, "\nmesh ",
       settings.mesh, ", ZeRO-", *settings.options.zero_stage,
       zero.offload_optimizer || zero.offload_parameters ? " with offload" : "", ", ",
-      state_bytes >> 20, " MiB of state per rank; ", data.corpus ? data.corpus->files.size() : 0,
+      state_bytes >> 20, " MiB of state per rank; ", data.corpus ? data.corpus->files().size() : 0,
       " tokens of data, ", settings.global_batch, " x ", flags.seq, " per step\n");
   std::fputs(summary.c_str(), stdout);
+  for (const auto& [use, corpus] :
+       {std::pair{"training", &data.corpus}, {"validation", &held_out}}) {
+    if (*corpus && flags.packing == Packing::documents)
+      std::puts(concat(use, " on ", (*corpus)->summary()).c_str());
+  }
   for (const std::string& notice : notices) std::puts(notice.c_str());
 }
 

@@ -5,40 +5,27 @@
 #include <string>
 #include <vector>
 
+#include "corpus.hpp"
 #include "design.hpp"
 #include "resumption.hpp"
 #include "settings.hpp"
 #include "zeropar/comm/launch.hpp"
 #include "zeropar/data/loader.hpp"
-#include "zeropar/data/token_samples.hpp"
 #include "zeropar/huggingface/model_export.hpp"
 #include "zeropar/huggingface/peft_import.hpp"
 #include "zeropar/train/trainer/options.hpp"
 
 namespace train {
 
-/// Token files, and the samples of them.
-struct Corpus {
-  Corpus(const std::vector<std::string>& paths, Index vocabulary, Index length,
-         zeropar::LastSample last)
-      : files(paths, vocabulary), samples(files, length, last) {}
-  Corpus(const Corpus&) = delete;
-  Corpus& operator=(const Corpus&) = delete;
-  ~Corpus() = default;
-
-  zeropar::TokenFiles files;
-  zeropar::TokenSamples samples;
-};
-
 /// The training samples. A run that takes no step needs none, but tries its weights on a made-up
 /// one.
 struct TrainingSamples {
   std::optional<Corpus> corpus;
-  zeropar::TokenBatch made_up;
+  zeropar::PackedTokens made_up;
 
-  Index size() const { return corpus ? corpus->samples.size() : zeropar::Mesh::max_ranks; }
-  zeropar::TokenBatch operator[](Index i) const { return corpus ? corpus->samples[i] : made_up; }
-  std::string identity() const { return corpus ? corpus->samples.identity() : "no data"; }
+  Index size() const { return corpus ? corpus->size() : zeropar::Mesh::max_ranks; }
+  zeropar::PackedTokens operator[](Index i) const { return corpus ? (*corpus)[i] : made_up; }
+  std::string identity() const { return corpus ? corpus->identity() : "no data"; }
 };
 
 /// A run's model, data and settings, opened and checked before any rank starts.
@@ -68,7 +55,7 @@ struct Job : Design {
  private:
   void open_data();
   void check_export();
-  void describe(const std::optional<Run>& earlier);
+  void describe(const std::optional<Run>& earlier, std::optional<Packing> named_packing);
 };
 
 }  // namespace train

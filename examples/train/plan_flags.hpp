@@ -14,9 +14,10 @@ inline void adapt_for_plan(CLI::App& app, PlanFlags& flags) {
   app.description(
       "Tells what a run of train would need, or searches its layouts. Nothing is computed.");
   const std::set<std::string> idle{
-      "Validation",    "CUDA",       "Checkpoints",    "Output",         "--data",
-      "--epochs",      "--seed",     "--no-shuffle",   "--last-batch",   "--tensor",
-      "--max-skipped", "--deadline", "--print-config", "--from-scratch", "--check"};
+      "Validation",     "CUDA",           "Checkpoints",   "Output",
+      "--data",         "--epochs",       "--seed",        "--no-shuffle",
+      "--last-batch",   "--tensor",       "--max-skipped", "--deadline",
+      "--print-config", "--from-scratch", "--check",       "--long-examples"};
   for (CLI::Option* option : app.get_options()) {
     if (idle.contains(option->get_group()) || idle.contains(option->get_name()))
       app.remove_option(option);

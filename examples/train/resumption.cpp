@@ -62,6 +62,7 @@ void forget_training(Run& run, const Flags& given, int (*gpus)()) {
   if (!fits && launched) run.mesh.dp = launched->size;
   run.machine = {};
   run.data.clear();
+  run.eval_split = 0.0;
   if (given.names("--export")) run.eval_data.clear();
   run.settings.erase("train_batch_size");
 }
@@ -137,6 +138,8 @@ Run inherited(const Run& stored, const Flags& given, const std::string& checkpoi
   if (names_another_mesh(given, stored.mesh)) forget_layout(run);
   if (given.names("--schedule")) run.layout.pipeline.chunks_per_stage.reset();
   if (given.names("--backend") && given.machine.backend != stored.machine.backend) run.machine = {};
+  if (given.names("--eval-data")) run.eval_split = 0.0;
+  if (given.names("--eval-split")) run.eval_data.clear();
   if (given.steps == 0) forget_training(run, given, gpus);
   run.outputs = outputs_of(stored, given, checkpoint, step);
   return run;
@@ -199,6 +202,8 @@ std::optional<Resumption> read_command(int argc, const char* const* argv, int (*
     flags.start_sample.reset();
   }
   if (manifest.format == 1) require_named_function(flags, manifest);
+  // Format 1 counts its place in the data in samples of a stream.
+  if (manifest.format == 1 && !weights_only && !flags.packing) flags.packing = Packing::stream;
   return resumption;
 }
 

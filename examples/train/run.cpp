@@ -14,6 +14,7 @@ BOOST_DESCRIBE_ENUM(Axis, dp, tp, pp, cp)
 BOOST_DESCRIBE_ENUM(ContextMode, ring, all_to_all)
 BOOST_DESCRIBE_ENUM(DType, fp32, bf16, fp16)
 BOOST_DESCRIBE_ENUM(LastBatch, keep, drop, fill)
+BOOST_DESCRIBE_ENUM(LongExample, refuse, truncate, skip)
 BOOST_DESCRIBE_ENUM(Region, none, core_attn, full_attn, full)
 BOOST_DESCRIBE_ENUM(ScheduleKind, gpipe, one_f_one_b, interleaved, zero_bubble)
 BOOST_DESCRIBE_ENUM(TrainedBiases, none, adapted, all)
@@ -33,6 +34,7 @@ BOOST_DESCRIBE_STRUCT(EngineOptions, (), (pipeline, context, recompute, lora))
 
 namespace train {
 
+BOOST_DESCRIBE_ENUM(Packing, documents, stream)
 BOOST_DESCRIBE_STRUCT(ModelName, (), (name, config, has_tokenizer))
 BOOST_DESCRIBE_STRUCT(Cadence, (), (steps, epochs, interval, foreground))
 BOOST_DESCRIBE_STRUCT(Outputs, (),
@@ -41,10 +43,11 @@ BOOST_DESCRIBE_STRUCT(Outputs, (),
 BOOST_DESCRIBE_STRUCT(Machine, (), (backend, share_device, capture, attention))
 BOOST_DESCRIBE_STRUCT(Run, (),
                       (model, teacher, from_scratch, experts, dropout, attention_dropout, eod,
-                       distill, data, seq, steps, epochs, seed, no_shuffle, last_batch, eval_data,
-                       eval_every, eval_every_epochs, eval_batches, settings, decay_follows_length,
-                       decay_all, max_skipped, mesh, sequence_parallel, layout, split_after, exempt,
-                       machine, saves, outputs, last_step))
+                       distill, label_smoothing, z_loss, data, seq, packing, long_examples, steps,
+                       epochs, seed, no_shuffle, last_batch, eval_data, eval_split, eval_every,
+                       eval_every_epochs, eval_batches, settings, decay_follows_length, decay_all,
+                       max_skipped, mesh, sequence_parallel, layout, split_after, exempt, machine,
+                       saves, outputs, last_step))
 
 namespace {
 

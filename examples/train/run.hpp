@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "zeropar/comm/launch.hpp"
+#include "zeropar/data/packed_samples.hpp"
 #include "zeropar/data/sample_order.hpp"
 #include "zeropar/engine/options.hpp"
 #include "zeropar/finetuning/distillation.hpp"
@@ -19,6 +20,9 @@ namespace train {
 
 using zeropar::Index;
 using Texts = std::map<std::string, std::string>;
+
+/// Whole examples in each row, or one stream that is cut at fixed lengths.
+enum class Packing : std::uint8_t { documents, stream };
 
 /// A folder or a preset.
 struct ModelName {
@@ -62,14 +66,18 @@ struct Run {
   std::optional<double> dropout, attention_dropout;
   std::optional<zeropar::Token> eod;
   zeropar::DistillationOptions distill;
+  double label_smoothing = 0.0, z_loss = 0.0;
 
   std::vector<std::string> data;
   Index seq = 128;
+  std::optional<Packing> packing;  // With none, the data decides.
+  zeropar::LongExample long_examples = zeropar::LongExample::refuse;
   std::optional<Index> steps, epochs;
   std::uint64_t seed = 0;
   bool no_shuffle = false;
   std::optional<zeropar::LastBatch> last_batch;
   std::vector<std::string> eval_data;
+  double eval_split = 0.0;
   Index eval_every = 0, eval_every_epochs = 0;
   std::optional<Index> eval_batches;
 
@@ -89,6 +97,8 @@ struct Run {
   Cadence saves;
   Outputs outputs;
   Index last_step = 0;  // at which the run is finished
+
+  bool validates() const { return !eval_data.empty() || eval_split > 0.0; }
 };
 
 /// Each value under its member's name, such as "layout.lora.rank".

@@ -26,15 +26,24 @@ struct Decoder {
     }
   }
 
-  auto operator()(const auto& tokens) const { return llama ? (*llama)(tokens) : (*gpt)(tokens); }
+  auto operator()(const auto& tokens, const zp::Documents& given) const {
+    const auto end = llama ? llama->config.end_of_document : gpt->config.end_of_document;
+    const zp::Documents packed = given ? given : zp::documents(tokens, end);
+    return llama ? (*llama)(tokens, packed) : (*gpt)(tokens, packed);
+  }
 };
 
 template <class Model>
 struct Trainee {
   std::optional<Model> alone;
   std::optional<zp::Distillation<Model, Model>> taught;
+  bool packs;
+  zp::HeadLossOptions scoring;
 
-  Trainee(const zp::Scope& s, const Design& design) {
+  Trainee(const zp::Scope& s, const Design& design)
+      : packs(design.flags.packing == Packing::documents),
+        scoring{.label_smoothing = static_cast<float>(design.flags.label_smoothing),
+                .z_loss = static_cast<float>(design.flags.z_loss)} {
     if (design.teacher) {
       taught.emplace(s, design.flags.distill, design.model, *design.teacher);
     } else {
@@ -42,12 +51,16 @@ struct Trainee {
     }
   }
 
-  zp::Loss loss(const auto& tokens, const auto& next) const {
-    if (alone)
-      return alone->gpt ? alone->gpt->loss(tokens, next) : alone->llama->loss(tokens, next);
+  zp::Loss loss(const auto& tokens, const auto& next, const auto& ends) const {
+    const zp::Documents packed = packs ? zp::documents(ends, 1) : zp::Documents();
+    if (alone) {
+      return alone->gpt ? alone->gpt->loss(tokens, next, packed, scoring)
+                        : alone->llama->loss(tokens, next, packed, scoring);
+    }
     const auto& gpt = taught->student().gpt;
     return taught->loss(
-        tokens, zp::ignore_where(next, tokens, gpt ? gpt->config.unscored_id : std::nullopt));
+        tokens, zp::ignore_where(next, tokens, gpt ? gpt->config.unscored_id : std::nullopt),
+        packed);
   }
 };
 
@@ -56,7 +69,9 @@ using TensorParallel = Trainee<Decoder<zp::LlamaTensorParallel, zp::GptTensorPar
 using SequenceParallel = Trainee<Decoder<zp::LlamaSequenceParallel, zp::GptSequenceParallel>>;
 
 struct NextTokenLoss {
-  auto operator()(auto& trainee, auto& micro) const { return trainee.loss(micro.x, micro.y); }
+  auto operator()(auto& trainee, auto& micro) const {
+    return trainee.loss(micro.x, micro.y, micro.ends);
+  }
 };
 
 template <class Precision>

@@ -75,7 +75,7 @@ zp::TrainerOptions trainer_options(const Flags& flags) {
             std::fprintf(stderr, "train: warning: %s\n", text.c_str());
           },
       .start_sample = flags.start_sample};
-  if (!flags.eval_data.empty()) {
+  if (flags.validates()) {
     options.validate_every = {flags.eval_every, flags.eval_every_epochs};
     options.validation_batches = flags.eval_batches;
   }

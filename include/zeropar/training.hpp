@@ -38,6 +38,7 @@
 
 // The target zeropar::files provides this.
 #if __has_include(<boost/crc.hpp>)
+#include "zeropar/data/packed_samples.hpp"
 #include "zeropar/data/token_samples.hpp"
 #endif
 

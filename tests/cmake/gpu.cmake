@@ -119,7 +119,9 @@ if(TARGET train)
   zeropar_cuda_train_tests(gpusim simulated_train simulated)
   zeropar_train_test(gpusim.trace simulated_train trace cuda)
   zeropar_train_test(gpusim.check_faults simulated_train check_faults)
-  list(APPEND simulated gpusim.trace gpusim.check_faults)
+  zeropar_test(gpusim.train_packing python3 -B ${programs}/train_packing_test.py
+               $<TARGET_FILE:simulated_train> ${fixtures} cuda -k would_alone -k so_does_each)
+  list(APPEND simulated gpusim.trace gpusim.check_faults gpusim.train_packing)
 endif()
 # Ranks that fail on purpose leave their messages behind.
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/messages)

@@ -104,6 +104,10 @@ void loader() {
 #include "loader.inc"
 }
 
+void packed() {
+#include "packed.inc"
+}
+
 void deepspeed(const zp::LlamaConfig& llama) {
 #include "deepspeed.inc"
 }

@@ -2,7 +2,6 @@
 program named as the argument against transformers' with the same labels masked."""
 
 import json
-import runpy
 import struct
 import subprocess
 import sys
@@ -16,7 +15,10 @@ from huggingface_hub import snapshot_download
 from round_trip import PRETRAINED, TEXT, TOLERANCE, compare, load, require
 from transformers import AutoTokenizer, Qwen2Config, logging
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "examples/make_tokens.py"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+import make_tokens  # noqa: E402
+from zeropar_tokens.records import CHUNK  # noqa: E402
+
 # SentencePiece, with ids above 2^16, and tokens of its own around a text.
 WIDE = "FacebookAI/xlm-roberta-base"
 ROWS, SEQ, IGNORED = 2, 64, -100
@@ -39,12 +41,16 @@ def save_pairs(scratch: Path) -> Path:
 
 
 def make(tokenizer: object, scratch: Path, *arguments: object) -> list[list[int]]:
-    """The ids of each document, found as Megatron finds them."""
     flags = ["--tokenizer", tokenizer, "--output", scratch / "out", *arguments]
-    SCRIPT["main"](list(map(str, flags)))
-    index = (scratch / "out.idx").read_bytes()
+    make_tokens.main(list(map(str, flags)))
+    return documents_of(scratch / "out")
+
+
+def documents_of(name: Path) -> list[list[int]]:
+    """The ids of each document, found as Megatron finds them."""
+    index = Path(f"{name}.idx").read_bytes()
     code, count = struct.unpack_from("<BQ", index, 17)
-    ids = np.fromfile(scratch / "out.bin", {4: "<i4", 8: "<u2"}[code])
+    ids = np.fromfile(f"{name}.bin", {4: "<i4", 8: "<u2"}[code])
     lengths = np.frombuffer(index, "<i4", count, 34)
     starts = np.frombuffer(index, "<i8", count, 34 + 4 * count) // ids.itemsize
     bounds = np.frombuffer(index, "<i8", -1, 34 + 12 * count)
@@ -56,8 +62,8 @@ def make(tokenizer: object, scratch: Path, *arguments: object) -> list[list[int]
 
 def check_text(name: object, scratch: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
-    long = (TEXT.read_text() + "猫が好き。\n") * (SCRIPT["CHUNK"] // TEXT.stat().st_size * 2 + 4)
-    texts = [long, "one\ntwo\u2028Ü", *(f"line {i}" for i in range(SCRIPT["BATCH"] + 1))]
+    long = (TEXT.read_text() + "猫が好き。\n") * (CHUNK // TEXT.stat().st_size * 2 + 4)
+    texts = [long, "one\ntwo\u2028Ü", *(f"line {i}" for i in range(make_tokens.BATCH + 1))]
     lines = [json.dumps({"text": text}, ensure_ascii=False) for text in [*texts[1:], ""]]
     files = [
         save(scratch / "long.txt", "\ufeff" + long.replace("\n", "\r\n")),
@@ -136,10 +142,31 @@ def check_loss(source: Path, model: Any, ids: list[int], labels: list[int], scra
     metrics = scratch / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
     flags = f"--seq {SEQ} --steps 1 --mesh dp={ROWS} --no-shuffle --zero 3 --precision fp32"
+    flags += " --packing stream"
     files = ["--model", source, "--data", scratch / "out.bin", "--metrics", metrics]
     command = [sys.argv[1], "--backend", "cpu", *flags.split(), *map(str, files)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     compare("masked pairs", json.loads(metrics.read_text().splitlines()[0])["loss"], masked)
+
+
+def check_packed_loss(source: Path, model: Any, labels: list[int], scratch: Path) -> None:
+    """One step on all the rows, against transformers on each conversation alone."""
+    counted, rest = sum(label != IGNORED for label in labels), iter(labels)
+    loss = 0.0
+    for ids in documents_of(scratch / "out"):
+        targets = torch.tensor([[next(rest) for _ in ids]])
+        part = model(torch.tensor([ids]), labels=targets, num_items_in_batch=counted).loss
+        part.backward()
+        loss += part.item()
+    norm = sum(p.grad.double().norm() ** 2 for p in model.parameters()) ** 0.5
+    metrics = scratch / "packed.jsonl"
+    flags = "--seq 160 --epochs 1 --mesh dp=2 --micro-batch 2 --zero 3 --precision fp32"
+    files = ["--model", source, "--data", scratch / "out.bin", "--metrics", metrics]
+    command = [sys.argv[1], "--backend", "cpu", *flags.split(), *map(str, files)]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    [step] = map(json.loads, metrics.read_text().splitlines())
+    compare("packed conversations", step["loss"], loss)
+    compare("the norm of their gradient", step["grad_norm"], float(norm))
 
 
 def main() -> None:
@@ -155,6 +182,7 @@ def main() -> None:
         ids, labels = check_pairs(source, scratch, chat=True)
         print("make_tokens.py gives the tokenizers' own ids")
         check_loss(source, load(source), ids, labels, scratch)
+        check_packed_loss(source, load(source), labels, scratch)
 
 
 if __name__ == "__main__":

@@ -64,23 +64,24 @@ class Distillation {
   const Student& student() const { return student_; }
 
   /// The student's logits.
-  auto operator()(const auto& tokens) const {
+  auto operator()(const auto& tokens, const auto&... packed) const {
     // A pipeline may be cut among the teacher's layers, which do not run here.
     student_start_.enter(tokens.context());
-    return student_(tokens);
+    return student_(tokens, packed...);
   }
 
   /// The weighted sum, with each part as a statistic: "labels", "kl", "hidden" and "attention".
+  /// `Documents` may follow, and go to both models.
   template <Backend B, Real T>
-  Loss loss(const Ids<B, T>& tokens, const Ids<B, T>& all_labels) const {
+  Loss loss(const Ids<B, T>& tokens, const Ids<B, T>& all_labels, const auto&... packed) const {
     const Ids<B, T> labels = scored(all_labels, tokens);
     const DistillationOptions& o = options_;
     Observer<B, T> taught(tokens, teacher_watch_);
     Observer<B, T> learnt(tokens, student_watch_);
-    std::optional<decltype(teacher_(tokens))> targets;
+    std::optional<decltype(teacher_(tokens, packed...))> targets;
     if (o.kl + o.hidden + o.attention > 0.0F)
-      targets = taught.run([&] { return teacher_(tokens); });
-    const auto logits = learnt.run([&] { return (*this)(tokens); });
+      targets = taught.run([&] { return teacher_(tokens, packed...); });
+    const auto logits = learnt.run([&] { return (*this)(tokens, packed...); });
 
     std::optional<Loss> total;
     const auto add = [&](const char* name, float weight, const Loss& part) {

@@ -18,6 +18,15 @@
 #include "zeropar/io/token_mask.hpp"
 
 namespace zeropar {
+namespace detail {
+
+/// A step of the hashes that identify data. Checkpoints store those, so it must never change.
+inline std::uint64_t mixed_into(std::uint64_t hash, Index value) {
+  hash = (hash + static_cast<std::uint64_t>(value) + 1) * 0x9E3779B97F4A7C15ULL;
+  return hash ^ (hash >> 32);
+}
+
+}  // namespace detail
 
 /// Files that are read as one run of tokens, in the order given. A `.bin` file is Megatron's
 /// if it has an `.idx` file, which may be named in its place; or else llm.c's if it has that
@@ -56,6 +65,23 @@ class TokenFiles {
   /// Every file that was opened, indices and masks included.
   const std::vector<std::string>& paths() const { return paths_; }
 
+  /// Whether any file has a loss mask, and an index that says where its examples end.
+  bool has_masked_examples() const {
+    return std::ranges::any_of(parts_, [](const Part& p) { return p.mask && !p.index.empty(); });
+  }
+
+  /// The tokens of each document of the Megatron indices. Throws if a file has no index.
+  std::vector<Range> documents() const {
+    std::vector<Range> all;
+    for (const Part& part : parts_) {
+      detail::require(!part.index.empty(), part.file.path(),
+                      " has no .idx file to say where its examples end; make one with "
+                      "make_tokens.py, or train with --packing stream (TokenSamples)");
+      detail::MegatronIndex(part.index).list_documents(part.tokens, all);
+    }
+    return all;
+  }
+
   /// Tokens [first, first + count). Safe to call from several threads.
   void read(Index first, Index count, Token* to) const { read_parts(first, count, to, false); }
 
@@ -71,10 +97,7 @@ class TokenFiles {
     constexpr Index window = 1024;
     const Index share = std::max<Index>(2, 1024 / std::ssize(parts_));
     std::uint64_t hash = 0;
-    const auto mix = [&](Index value) {
-      hash = (hash + static_cast<std::uint64_t>(value) + 1) * 0x9E3779B97F4A7C15ULL;
-      hash ^= hash >> 32;
-    };
+    const auto mix = [&](Index value) { hash = detail::mixed_into(hash, value); };
     std::vector<Token> sample;
     for (const Part& part : parts_) {
       const Index count = part.tokens.size();
@@ -106,7 +129,8 @@ class TokenFiles {
     detail::File file;
     Index skipped_bytes;
     Reader read;
-    Range tokens;  // within the whole run
+    Range tokens;       // within the whole run
+    std::string index;  // empty unless the file is Megatron's
     std::optional<detail::TokenMask> mask{};
   };
 
@@ -160,10 +184,11 @@ class TokenFiles {
     detail::File file(names_index ? partner(path, ".bin", ".BIN") : path);
     paths_.push_back(file.path());
     detail::TokenLayout layout;
+    std::string index = names_index ? path : partner(path, ".idx", ".IDX");
+    if (is_text(path) || (!names_index && !detail::path_exists(index))) index.clear();
     if (is_text(path)) {
       layout = detail::text_layout(file);
-    } else if (const std::string index = names_index ? path : partner(path, ".idx", ".IDX");
-               names_index || detail::path_exists(index)) {
+    } else if (!index.empty()) {
       layout = detail::MegatronIndex(index).layout_of(file);
       paths_.push_back(index);
     } else {
@@ -173,7 +198,7 @@ class TokenFiles {
     detail::require(layout.count > 0, path, " is empty");
     const Range tokens{size_, size_ + layout.count};
     Part& part =
-        parts_.emplace_back(Part{std::move(file), layout.start, reader_of(layout), tokens});
+        parts_.emplace_back(Part{std::move(file), layout.start, reader_of(layout), tokens, index});
     if (const std::string mask = partner(part.file.path(), ".mask", ".MASK");
         !is_text(path) && detail::path_exists(mask)) {
       part.mask.emplace(mask, part.file, layout.count);

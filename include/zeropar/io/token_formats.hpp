@@ -133,7 +133,8 @@ class MegatronIndex {
     if (file_.size() != stated + sequences_) require_size(file_, stated, "its header");
     require(sequences_ > 0, path, " is empty: it lists no sequences");
     require_sequences_adjoin();
-    require_documents_ascend();
+    require_ascending(
+        read_array<Index>(file_, boundaries_at(), std::min(boundaries_, checked_entries)));
   }
 
   TokenLayout layout_of(const File& tokens) const {
@@ -145,6 +146,29 @@ class MegatronIndex {
             offset);
     require_size(tokens, offset + (length * width_), file_.path());
     return {0, tokens.size() / width_, width_, is_signed_};
+  }
+
+  /// Appends the documents that are not empty, of a file whose tokens are the range `tokens`. This
+  /// reads and checks the whole index.
+  void list_documents(Range tokens, std::vector<Range>& documents) const {
+    const auto lengths = read_array<std::int32_t>(file_, header_bytes, sequences_);
+    std::vector<Index> boundaries = read_array<Index>(file_, boundaries_at(), boundaries_);
+    require_ascending(boundaries);
+    boundaries.push_back(sequences_);
+    Range document{tokens.begin, tokens.begin};
+    Index sequence = 0;
+    for (const Index boundary : boundaries) {
+      for (; sequence < boundary; ++sequence) {
+        const Index length = lengths[to_size(sequence)];
+        require(length >= 0 && length <= tokens.end - document.end, file_.path(),
+                " is damaged: sequence ", sequence, " has ", length, " tokens");
+        document.end += length;
+      }
+      if (!document.empty()) documents.push_back(document);
+      document.begin = document.end;
+    }
+    require(document.end == tokens.end, file_.path(), " is damaged: its sequences have ",
+            document.end - tokens.begin, " tokens, and not ", tokens.size());
   }
 
  private:
@@ -184,10 +208,9 @@ class MegatronIndex {
     }
   }
 
-  void require_documents_ascend() const {
+  void require_ascending(const std::vector<Index>& boundaries) const {
     Index previous = 0;
-    for (const Index boundary :
-         read_array<Index>(file_, boundaries_at(), std::min(boundaries_, checked_entries))) {
+    for (const Index boundary : boundaries) {
       require(previous <= boundary && boundary <= sequences_, file_.path(),
               " is damaged: the document boundary ", boundary, " is not from ", previous, " to ",
               sequences_);

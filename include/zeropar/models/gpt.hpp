@@ -205,11 +205,14 @@ struct Gpt {
     return head(body.from_embeddings(embeddings, packed));
   }
 
-  /// The cross-entropy of the scored positions, and the experts' balance loss.
-  Loss loss(const auto& tokens, const auto& labels) const {
-    const auto x = body(tokens);
-    return with_balance(head_loss(head, x, ignore_where(labels, tokens, config.unscored_id)),
-                        tokens);
+  /// The cross-entropy of the scored positions, and the experts' balance loss. Documents of the
+  /// caller's take the place of the config's.
+  Loss loss(const auto& tokens, const auto& labels, const Documents& given = {},
+            HeadLossOptions options = {}) const {
+    const Documents packed = given ? given : documents(tokens, config.end_of_document);
+    const auto x = body.from_embeddings(embed(tokens), packed);
+    const auto scored = ignore_where(labels, tokens, config.unscored_id);
+    return with_balance(head_loss(head, x, scored, options), tokens);
   }
 };
 

@@ -184,17 +184,23 @@ struct Llama {
   /// The cross-entropy of the logits, with or without a mask, taken as `head_loss` does, and the
   /// experts' balance loss.
   Loss loss(const auto& tokens, const auto& labels, HeadLossOptions options = {}) const {
-    return loss_with(options, tokens, labels);
+    return loss_with(options, {}, tokens, labels);
   }
   template <Backend B, Real T>
   Loss loss(const Ids<B, T>& tokens, const Ids<B, T>& labels, const Input<B, T>& mask,
             HeadLossOptions options = {}) const {
-    return loss_with(options, tokens, labels, mask);
+    return loss_with(options, {}, tokens, labels, mask);
+  }
+  /// With documents of the caller's, if they are not empty.
+  Loss loss(const auto& tokens, const auto& labels, const std::same_as<Documents> auto& packed,
+            HeadLossOptions options = {}) const {
+    return loss_with(options, packed, tokens, labels);
   }
 
  private:
-  Loss loss_with(HeadLossOptions options, const auto& tokens, const auto&... targets) const {
-    const Documents packed = documents(tokens, config.end_of_document);
+  Loss loss_with(HeadLossOptions options, const Documents& given, const auto& tokens,
+                 const auto&... targets) const {
+    const Documents packed = given ? given : documents(tokens, config.end_of_document);
     if (config.logit_cap > 0.0F) options.logit_cap = config.logit_cap;
     const Loss scored = head_loss(head, body(embed(tokens), packed), targets..., options);
     return with_balance(scored, tokens);

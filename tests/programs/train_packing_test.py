@@ -1,0 +1,147 @@
+"""train on whole examples. An optional third argument is the back end of the packed runs."""
+
+import random
+import shutil
+import struct
+import sys
+from itertools import accumulate
+from pathlib import Path
+
+from train_case import FIXTURES, TrainCase, column, main, metrics
+
+BACKEND = sys.argv.pop(3) if sys.argv[3:4] == ["cuda"] else "cpu"
+MACHINE = f"--backend {BACKEND}" + " --share-device" * (BACKEND == "cuda")
+ONE_STEP = "--precision fp32 --epochs 1 --optimizer sgd --lr 0.1 --clip 0"
+
+
+def examples(count, seed=0):
+    """The ids and the mask of each. Any id may stand anywhere, an end token too."""
+    draw = random.Random(seed)
+    lengths = [draw.randint(3, 8) for _ in range(count)]
+    masks = [[0, *(draw.randrange(2) for _ in range(n - 2)), 1] for n in lengths]
+    return [([draw.randrange(19) for _ in mask], mask) for mask in masks]
+
+
+def write(name, documents):
+    count, lengths = len(documents), [len(ids) for ids, _ in documents]
+    offsets = [2 * start for start in accumulate(lengths[:-1], initial=0)]
+    layout = f"<9sQBQQ{count}i{count}q{count + 1}q"
+    header = (b"MMIDIDX", 1, 8, count, count + 1)
+    Path(f"{name}.idx").write_bytes(
+        struct.pack(layout, *header, *lengths, *offsets, *range(count + 1))
+    )
+    ids = [token for tokens, _ in documents for token in tokens]
+    Path(f"{name}.bin").write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+    Path(f"{name}.mask").write_bytes(bytes(bit for _, mask in documents for bit in mask))
+
+
+def write_apart(name, documents, length):
+    """A stream in which each sample is one example, and then padding that is masked."""
+    pads = [[0] * (length - len(ids)) for ids, _ in documents]
+    padded = [(ids + pad, mask + pad) for (ids, mask), pad in zip(documents, pads, strict=True)]
+    write(name, [*padded, ([0], [0])])
+
+
+class Packing(TrainCase):
+    def setUp(self):
+        super().setUp()
+        self.examples = examples(24)
+        write("chat", self.examples)
+        write_apart("apart", self.examples, 8)
+
+    def updates(self, flags):
+        """The loss and the gradient's norm on all the data, before and after one update."""
+        self.train(f"{ONE_STEP} --epochs 2 --seq 8 --metrics log {flags}")
+        self.assertEqual(len(metrics("log")), 2)
+        return column("log", "loss") + column("log", "grad_norm")
+
+    def check_each_alone(self, model, layouts):
+        alone = self.updates(f"{model} --data apart.bin --packing stream --micro-batch 24")
+        for layout in layouts:
+            with self.subTest(model=model, layout=layout):
+                packed = self.updates(f"{model} --data chat.bin {MACHINE} {layout}")
+                for ours, theirs in zip(packed, alone, strict=True):
+                    self.assertAlmostEqual(ours / theirs, 1, delta=2e-5)
+
+    def test_under_random_layouts_each_example_trains_as_it_would_alone(self):
+        draw, layouts = random.Random(1), []
+        for _ in range(12 if BACKEND == "cpu" else 2):
+            axes = ",".join(f"{axis}=2" for axis in draw.sample(["dp", "tp", "pp", "cp"], 2))
+            layouts.append(
+                f"--mesh {axes} --micro-batch 6 --accum 4 --zero {draw.randrange(4)} "
+                f"--context {draw.choice(['ring', 'all2all'])} "
+                f"--recompute {draw.choice(['none', 'full', 'core_attn'])}"
+                + " --sequence-parallel"
+                * ("tp" in axes and draw.randrange(2))
+            )
+        self.check_each_alone("--model M", ["--micro-batch 4 --accum 4 --seq 16", *layouts])
+
+    def test_so_does_each_under_gpt_lora_a_teacher_and_smoothing(self):
+        gpt = "--model G --dropout 0 --attention-dropout 0"
+        layouts = ["--mesh dp=2,pp=2 --micro-batch 6 --accum 2"]
+        self.check_each_alone(f"{gpt} --label-smoothing 0.1 --z-loss 0.01", layouts)
+        self.check_each_alone("--model M --lora r=2", layouts)
+        self.check_each_alone("--model llama-tiny --teacher llama-tiny", ["--micro-batch 24"])
+
+    def test_the_stream_would_give_other_numbers(self):
+        job = "--model M --data chat.bin --micro-batch 24"
+        stream, packed = self.updates(f"{job} --packing stream"), self.updates(job)
+        self.assertGreater(abs(stream[2] / packed[2] - 1), 1e-3)
+
+    def test_the_loss_is_linear_in_the_smoothing_and_in_the_z_loss(self):
+        for model in ("M", "G"):
+            job = f"--model {model} --data chat.bin --micro-batch 24"
+            plain = self.updates(job)[0]
+            for flag in ("--label-smoothing", "--z-loss"):
+                once, twice = (self.updates(f"{job} {flag} {x}")[0] - plain for x in (0.25, 0.5))
+                self.assertGreater(abs(once), 1e-4)
+                self.assertAlmostEqual(twice, 2 * once, delta=1e-5)
+        self.refuses("--teacher llama-tiny --z-loss 0.1", "--z-loss", "--teacher")
+
+    def test_a_long_example_is_an_error_unless_the_user_chooses(self):
+        job = "--model M --data chat.bin --micro-batch 24 --seq 6"
+        fitting = [example for example in self.examples if len(example[0]) <= 6]
+        self.refuses_before_training(job, f"{24 - len(fitting)} of 24", "length of 8", "--seq")
+        cut = [(ids[:6], mask[:6]) for ids, mask in self.examples]
+        for choice, expected in (("skip", fitting), ("truncate", cut)):
+            write("expected", expected)
+            self.assertEqual(
+                self.updates(f"{job} --long-examples {choice}"),
+                self.updates("--model M --data expected.bin --micro-batch 24 --seq 6"),
+            )
+        self.refuses("--model M --data ids.bin --packing documents", "ids.bin has no .idx")
+
+    def test_a_resume_is_exact_and_keeps_its_packing_and_its_split(self):
+        job = "--model M --data chat.bin --seq 16 --steps 9 --eval-split 0.25 --eval-every 3"
+        self.train(f"{job} --metrics whole")
+        self.stop_after_one_step(f"{job} --metrics parts --save ck", "ck")
+        self.refuses("--resume ck --packing stream", "other data")
+        self.refuses("--resume ck --eval-split 0.5", "other data")
+        self.train("--resume ck")
+        self.assertEqual(metrics("parts"), metrics("whole"))
+
+    def test_a_checkpoint_of_format_1_goes_on_with_its_stream(self):
+        shutil.copytree(FIXTURES / "train_format_1" / "run", "ck")
+        job = "--model M --data chat.bin --seq 8 --lora r=2,alpha=16 --resume ck --steps 3"
+        self.assertNotIn("examples in", self.train(f"{job} --reset-data"))
+        self.assertIn("24 examples in", self.train(f"{job} --weights-only"))
+
+    def test_the_split_gives_each_example_to_one_side(self):
+        """At a rate of 0, the sides' losses make up the whole. Examples have one label each."""
+        job = f"--model M --seq 8 {ONE_STEP} --lr 0 --micro-batch 64 --metrics log"
+        write("chat", [(ids, [0] * (len(ids) - 1) + [1]) for ids, _ in self.examples])
+        for data in ("chat.bin", "ids.bin"):
+            self.train(f"{job} --data {data}")
+            whole = metrics("log")[0]
+            said = self.train(f"{job} --data {data} --eval-split 0.25")
+            self.assertEqual("validation on 6 examples" in said, data == "chat.bin")
+            trained = metrics("log")[0]
+            held_out = float(said.split("validation at step")[1].split("loss")[1].split()[0])
+            self.assertGreater(abs(held_out - whole["loss"]), 1e-3)
+            self.assertAlmostEqual((3 * trained["loss"] + held_out) / 4, whole["loss"], delta=1e-4)
+        self.refuses(f"{job} --eval-split 1", "below 1")
+        self.refuses(f"{job} --eval-split 0.1 --eval-data ids.bin", "no --eval-data")
+
+
+if __name__ == "__main__":
+    main()
