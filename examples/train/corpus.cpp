@@ -18,10 +18,14 @@ Index held_out_of(Index count, double share, const char* things) {
 
 /// Files are often sorted by their source, so the held-out examples come from all over. They do not
 /// depend on --seed, so that runs can be compared.
-std::vector<zp::Range> examples_of(const zp::TokenFiles& files, double share, Portion portion) {
+std::vector<zp::Range> examples_of(const zp::TokenFiles& files, const Run& run, Portion portion) {
   std::vector<zp::Range> all = files.documents();
-  if (portion == Portion::all) return all;
-  const Index held_out = held_out_of(std::ssize(all), share, "examples");
+  // The refusal of long examples must count those of both sides.
+  const bool is_refused =
+      run.long_examples == zp::LongExample::refuse &&
+      std::ranges::any_of(all, [&](zp::Range example) { return example.size() > run.seq; });
+  if (portion == Portion::all || is_refused) return all;
+  const Index held_out = held_out_of(std::ssize(all), run.eval_split, "examples");
   const zp::SampleOrder places(std::ssize(all), 1, zp::LastBatch::keep, 0);
   std::vector<zp::Range> taken;
   for (Index i = 0; i < std::ssize(all); ++i) {
@@ -37,8 +41,7 @@ Corpus::Corpus(std::shared_ptr<const zp::TokenFiles> files, const Run& run, Port
                zp::LastSample last)
     : files_(std::move(files)), long_examples_(run.long_examples) {
   if (run.packing == Packing::documents) {
-    packed_.emplace(*files_, examples_of(*files_, run.eval_split, portion), run.seq,
-                    long_examples_);
+    packed_.emplace(*files_, examples_of(*files_, run, portion), run.seq, long_examples_);
     return;
   }
   const Index count = stream_.emplace(*files_, run.seq, last).size();

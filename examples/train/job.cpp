@@ -152,7 +152,7 @@ void Job::check_export() {
 }
 
 /// What was left to a default is written out, since another machine or version may have another.
-void Job::describe(const std::optional<Run>& earlier, std::optional<Packing> named_packing) {
+void Job::describe(const std::optional<Run>& earlier) {
   names_another_model = earlier && model.described(flags.model).name != earlier->model.name;
   names_another_teacher =
       earlier && teacher && teacher->described(flags.teacher).name != earlier->teacher.name;
@@ -162,8 +162,6 @@ void Job::describe(const std::optional<Run>& earlier, std::optional<Packing> nam
     return;
   }
   Run run = flags;
-  // Other data, on a resume, decides its packing anew.
-  run.packing = named_packing;
   run.model = model.described(flags.model);
   if (teacher) run.teacher = teacher->described(flags.teacher);
   run.last_batch = loading.last_batch;
@@ -223,7 +221,7 @@ Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.fl
 
   refuse_to_overwrite_inputs(*this);
   check_export();
-  describe(requested.earlier, requested.flags.packing);
+  describe(requested.earlier);
   if (data.corpus || held_out) {
     model.check_length(flags.seq, warnings);
     if (teacher) teacher->check_length(flags.seq, warnings);

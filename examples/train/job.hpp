@@ -55,7 +55,7 @@ struct Job : Design {
  private:
   void open_data();
   void check_export();
-  void describe(const std::optional<Run>& earlier, std::optional<Packing> named_packing);
+  void describe(const std::optional<Run>& earlier);
 };
 
 }  // namespace train

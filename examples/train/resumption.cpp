@@ -52,7 +52,7 @@ bool names_another_mesh(const Flags& given, const zp::Mesh& stored) {
   return given.names("--mesh") && concat(named) != concat(stored);
 }
 
-/// A command that takes no step may run on any machine, and needs none of the run's data.
+/// A command that takes no step may run on any machine, and needs only its validation data.
 void forget_training(Run& run, const Flags& given, int (*gpus)()) {
   const auto launched = zp::detail::process_place();
   const int ranks = run.mesh.size();
@@ -61,9 +61,11 @@ void forget_training(Run& run, const Flags& given, int (*gpus)()) {
   if (!fits) forget_layout(run);
   if (!fits && launched) run.mesh.dp = launched->size;
   run.machine = {};
-  run.data.clear();
-  run.eval_split = 0.0;
-  if (given.names("--export")) run.eval_data.clear();
+  if (given.names("--export")) {
+    run.eval_data.clear();
+    run.eval_split = 0.0;
+  }
+  if (run.eval_split == 0.0 && !given.names("--eval-split")) run.data.clear();
   run.settings.erase("train_batch_size");
 }
 
@@ -138,6 +140,8 @@ Run inherited(const Run& stored, const Flags& given, const std::string& checkpoi
   if (names_another_mesh(given, stored.mesh)) forget_layout(run);
   if (given.names("--schedule")) run.layout.pipeline.chunks_per_stage.reset();
   if (given.names("--backend") && given.machine.backend != stored.machine.backend) run.machine = {};
+  // New data decides its packing anew.
+  if (given.names("--data") && (given.reset_data || given.start_sample)) run.packing.reset();
   if (given.names("--eval-data")) run.eval_split = 0.0;
   if (given.names("--eval-split")) run.eval_data.clear();
   if (given.steps == 0) forget_training(run, given, gpus);

@@ -22,6 +22,8 @@ Record = tuple[str, dict[str, Any]]  # The place, such as "chats.jsonl:3", and t
 
 CHUNK = 1 << 18  # So many characters of a text file are read at once.
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that are not UTF-8 are read as surrogates.
+# NumPy prints no commas between objects. The group passes over strings.
+NUMPY_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=\})\s+(?=\{)""")
 LISTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -58,7 +60,7 @@ def nested(value: Any, what: str) -> Any:
         return JSON.decode(value)
     except (ValueError, RecursionError) as error:
         try:
-            return ast.literal_eval(value.strip())
+            return ast.literal_eval(NUMPY_GAP.sub(lambda gap: gap[1] or ",", value.strip()))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise InputError(f"{what} is not valid JSON: {error}") from None
 
@@ -132,7 +134,11 @@ class Source:
             start.append(next(lines, ""))
         csv.field_size_limit(1 << 30)
         delimiter = max("\t,;" if self.suffix == ".tsv" else ",;\t", key=start[-1].count)
-        rows = csv.reader(chain(start, lines), delimiter=delimiter, strict=True)
+        # An answer may start with a space, so only the header can say that spaces mean nothing.
+        is_spaced = f"{delimiter} " in start[-1]
+        rows = csv.reader(
+            chain(start, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        )
         names: list[str] = []
         place = f"{self.path}:1"
         try:

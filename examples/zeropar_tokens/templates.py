@@ -10,12 +10,13 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from . import InputError
-from .forms import REASONING_KEYS, Chat, Message
+from .forms import Chat
+from .messages import REASONING_KEYS, Message
 
 MAX_MESSAGES = 2048  # The template runs on all that precedes each answer.
 PROBE = "zeropar-probe-7f3a"  # It stands in for content, to show what a template does with it.
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
-THOUGHT = re.compile(r"\A\s*(?:<think>)?(.*)</think>\s*", re.DOTALL)
+THOUGHT = re.compile(r"\A\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
 
 
 class Document(NamedTuple):
@@ -59,7 +60,14 @@ class Template:
             self.check_prompt(chat, range(done, turn), asked)
             text = self.answered(chat, turn, asked)
             start = len(os.path.commonprefix([asked, text]))
+            if (
+                opening := OPEN_THOUGHT.search(asked, len(asked) - 64)
+            ) and start < opening.start() + len("<think>"):
+                start = min(start, opening.start())  # The answer may merely start with a < too.
             self.check_answer(chat, turn, text[start:])
+            self.check_tools(chat, done, turn)
+            if not message["content"].strip() and "tool_calls" not in message:
+                self.notes["answers are empty, and train only the end token"] += 1
             earlier = self.continued(documents[-1], text[:start]) if documents else []
             if earlier:
                 documents.pop()
@@ -90,6 +98,10 @@ class Template:
         text = self.render(chat, [*before, message])
         if not text.startswith(asked):
             text = self.after_prompt(chat, turn, asked, text)
+        # An early template of Llama 3.1 opens the next answer even if it is not asked to.
+        _, end, header = asked.rpartition(self.tokenizer.eos_token or PROBE)
+        if end and header.strip() and text.endswith(end + header):
+            text = text.removesuffix(header)
         opening = OPEN_THOUGHT.search(asked[-64:])
         start = len(asked) - len(opening[0] if opening else "")
         inline = THOUGHT.match(message["content"])
@@ -127,14 +139,6 @@ class Template:
                     f"the chat template leaves out message {index + 1}, of the role "
                     f"{message['role']}"
                 )
-            self.check_calls(message, index, asked)
-        for tool in chat.template_arguments.get("tools", []):
-            function = tool["function"]
-            if isinstance(function, dict) and str(function.get("name", "")) not in asked:
-                raise InputError(
-                    'the chat template leaves out "tools"; use a model that can call tools, '
-                    "or pass --ignore tools"
-                )
 
     def check_answer(self, chat: Chat, turn: int, answer: str) -> None:
         message = chat.messages[turn]
@@ -145,12 +149,33 @@ class Template:
                 f"the chat template leaves out the reasoning of message {turn + 1}; put it in "
                 "the content, or name its field with --ignore"
             )
-        self.check_calls(message, turn, answer)
-
-    @staticmethod
-    def check_calls(message: Message, index: int, text: str) -> None:
-        if any(call["function"]["name"] not in text for call in message.get("tool_calls", [])):
+        if message["content"].count("</think>") > 1 and message["content"].strip() not in answer:
             raise InputError(
-                f"the chat template leaves out the tool calls of message {index + 1}; "
-                "use a model that can call tools"
+                f"the chat template cannot keep the two </think> of message {turn + 1}"
             )
+
+    def check_tools(self, chat: Chat, done: int, turn: int) -> None:
+        """A tool's name may be in the text anyway, so each gets one that is nowhere else."""
+        causes: dict[str, str] = {}
+
+        def renamed(items: list[dict[str, Any]], cause: str) -> list[dict[str, Any]]:
+            copies = []
+            for item in items:
+                name = f"{PROBE}-{len(causes)}-"
+                causes[name] = cause
+                copies.append({**item, "function": {**item["function"], "name": name}})
+            return copies
+
+        arguments, messages = dict(chat.template_arguments), chat.messages[: turn + 1]
+        if "tools" in arguments and done == 0:
+            arguments["tools"] = renamed(arguments["tools"], '"tools" (see --ignore)')
+        for index in range(done, turn + 1):
+            if calls := messages[index].get("tool_calls"):
+                calls = renamed(calls, f"the tool calls of message {index + 1}")
+                messages[index] = {**messages[index], "tool_calls": calls}
+        text = self.render(Chat(messages, arguments), messages) if causes else ""
+        for name, cause in causes.items():
+            if name not in text:
+                raise InputError(
+                    f"the chat template leaves out {cause}; use a model that calls tools"
+                )

@@ -160,6 +160,15 @@ def check_rewriting_templates(scratch):
     plain = deepseek.run([{"prompt": "2+2?", "answer": "4"}], "--chat")
     require(plain == [deepseek.completion(turns("2+2?", "4"))], "an answer with no thought differs")
 
+    tagged = deepseek.trained(deepseek.run([{"messages": turns("a", "<b>c</b>")}]))
+    require(tagged == [f"<b>c</b>{end}"], "an answer's first character is masked")
+
+    llama = Bench(scratch, "llama3_1")
+    llama.tokenizer.chat_template = (TEMPLATES / "llama3_1_v2.jinja").read_text()
+    llama.tokenizer.save_pretrained(llama.folder)
+    trained = llama.trained(llama.run([{"messages": turns("a", "b", "c", "d")}]))
+    require(trained == ["b<|eot_id|>d<|eot_id|>"], "the next answer's header is trained")
+
     mistral = Bench(scratch, "mistral_7b_v0_3")
     documents = mistral.run([{"messages": CHATS[1]}])
     require(mistral.trained(documents) == [" cat</s>", " 犬, I think.</s>"], "Mistral's answers")
@@ -226,6 +235,10 @@ def check_forms(bench):
                 bench.run(path, "--chat") == expected, f"{form.__name__} differs in {path.name}"
             )
 
+    spaced = save(
+        bench.scratch / "spaced.csv", 'Prompt; Answer\r\n"Add.\r\n\r\n2, 2"; "4"\r\n;\r\n'
+    )
+    require(bench.run(spaced, "--chat") == expected[:1], "a table typed by hand differs")
     silent = [{**m, "weight": 0} if i == 1 else m for i, m in enumerate(CHATS[2][:4])]
     require(
         bench.run([{"messages": silent}]) == [bench.completion(CHATS[2][:4])], "weight 0 counts"
@@ -251,7 +264,12 @@ def check_tool_forms(bench):
     quoted = {"id": "1", "function": {**CALL, "arguments": json.dumps(CALL["arguments"])}}
     call = {"role": "assistant", "content": None, "tool_calls": [quoted]}
     openai = {**WITH_TOOL, "messages": [question, call, {**result, "tool_call_id": "1"}, answer]}
-    values = [question["content"], json.dumps(CALL), result["content"], answer["content"]]
+    values = [
+        question["content"],
+        json.dumps({"name": "weather", "parameters": CALL["arguments"]}),
+        result["content"],
+        answer["content"],
+    ]
     speakers = ["human", "function_call", "observation", "gpt"]
     said = [{"from": s, "value": v} for s, v in zip(speakers, values, strict=True)]
     for record in (WITH_TOOL, openai, {"conversations": said, "tools": json.dumps([TOOL])}):
@@ -284,6 +302,40 @@ def check_preferences(bench):
     bench.refuses('no "rejected"', [{"prompt": "a", "chosen": "b"}])
 
 
+def check_fields_that_repeat_others(bench):
+    expected = bench.run([{"messages": CHATS[0]}])
+    alpaca = as_alpaca(CHATS[0])
+    for record in [
+        {"prompt": "Add.\n2, 2", "completion": CHATS[0]},
+        {"prompt": "Add.\n\n2, 2", "answer": "4", "instruction": "Add.", "input": "2, 2"},
+        {**alpaca, "text": "### Instruction:\nAdd.\n### Response:\n4"},
+        {"input": "Add.\n\n2, 2", "chosen": "4", "rejected": "5"},
+        {"messages": CHATS[0], "chat_template_kwargs": {"tools": None}},
+    ]:
+        require(bench.run([record], "--chat") == expected, f"a field is doubled in {record}")
+    Dataset.from_list([{"messages": CHATS[0]}]).to_csv(bench.scratch / "numpy.csv")
+    require(bench.run(bench.scratch / "numpy.csv") == expected, "datasets' CSV differs")
+    bench.refuses("--ignore prompt", [{**alpaca, "prompt": "### Add. 2, 2 ### 4"}])
+    bench.refuses(
+        "--ignore text", [{"text": "A passage.", "question": "Why?", "answer": "So."}], "--chat"
+    )
+    bench.refuses(
+        "--ignore response", [{"messages": turns("a", "b", "yes or no"), "response": "yes"}]
+    )
+    bench.refuses(
+        "the same prompt",
+        [{"chosen": turns("a", "b", system="s"), "rejected": turns("c", "d", system="s")}],
+    )
+    named = turns("How is the weather?", "I will look at the weather.")
+    bench.refuses('leaves out "tools"', [{"messages": named, "tools": [TOOL]}])
+    bench.refuses("the tool calls", [{"messages": [named[0], {**named[1], "tool_calls": [CALL]}]}])
+    about = save(
+        bench.scratch / "about.jsonl", '{"text": "whole", "question": "a", "answer": true}'
+    )
+    [ids] = make(bench.folder, bench.scratch, about)
+    require(bench.tokenizer.decode(ids) == "whole<|im_end|>", "a question displaces its text")
+
+
 def check_refusals(bench):
     chat, scratch = {"messages": CHATS[0]}, bench.scratch
     picture = {"role": "user", "content": [{"type": "image"}]}
@@ -295,6 +347,7 @@ def check_refusals(bench):
         ("--ignore context", {**chat, "context": "Something else."}),
         ("the role 'alice'", {"messages": [{"role": "Alice", "content": "Hello"}]}),
         ('no "content"', {"messages": [{"role": "user", "text": "Hello"}]}),
+        ('no "content"', {"messages": [{"role": "user", "content": None}]}),
         ("type 'image'", {"messages": [picture]}),
         ("at most 2048 messages", {"messages": CHATS[0] * 1025}),
         ("has no text, or no answer", {"messages": []}),
@@ -330,6 +383,7 @@ def main():
         smol = Bench(scratch, "smollm2")
         check_forms(smol)
         check_preferences(smol)
+        check_fields_that_repeat_others(smol)
         check_refusals(smol)
         print("Every form of the same conversations gives the same token file")
 

@@ -9,11 +9,13 @@ import tempfile
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from round_trip import ROWS, SEQ, STEPS, compare, load, loss_at, round_trip, train
 from transformers import logging
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/families"
+# Only the eager attention has Gemma's caps.
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 def check_adapters(name, source, ids, scratch, flags):
@@ -21,7 +23,7 @@ def check_adapters(name, source, ids, scratch, flags):
     tuning = [*flags, "--lora", "r=4,alpha=16"]
     losses = train(source, scratch, *tuning, "--steps", STEPS + 1)
     train(source, scratch, *tuning, "--steps", STEPS, "--export", adapter)
-    tuned = PeftModel.from_pretrained(load(source), adapter)
+    tuned = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32, **EAGER)
     compare(f"{name}, adapter exported", losses[STEPS], loss_at(STEPS, tuned, ids))
 
     targets = ["q_proj", "v_proj", "qkv_proj", "o_proj"]

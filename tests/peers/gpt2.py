@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM
 from round_trip import ROWS, STEPS, TEXT, TOLERANCE, compare, load, loss_at, require, train
 from transformers import AutoTokenizer, logging
 
@@ -51,7 +51,7 @@ def check_tuning(source: Path, ids: list[int], scratch: Path, lora: str | None) 
     compare(f"{lora or 'all weights'}, imported", losses[0], loss_at(0, original, ids))
     gain = loss_at(STEPS, original, ids) - losses[STEPS]
     require(abs(gain) > 10 * TOLERANCE * losses[STEPS], "it trained too little to tell")
-    tuned = PeftModel.from_pretrained(original, exported).eval() if lora else load(exported)
+    tuned = AutoPeftModelForCausalLM.from_pretrained(exported).eval() if lora else load(exported)
     compare(f"{lora or 'all weights'}, exported", losses[STEPS], loss_at(STEPS, tuned, ids))
 
 

@@ -42,6 +42,10 @@ def write_apart(name, documents, length):
     write(name, [*padded, ([0], [0])])
 
 
+def held_out_loss(output):
+    return float(output.split("validation at step")[1].split("loss")[1].split()[0])
+
+
 class Packing(TrainCase):
     def setUp(self):
         super().setUp()
@@ -101,7 +105,8 @@ class Packing(TrainCase):
     def test_a_long_example_is_an_error_unless_the_user_chooses(self):
         job = "--model M --data chat.bin --micro-batch 24 --seq 6"
         fitting = [example for example in self.examples if len(example[0]) <= 6]
-        self.refuses_before_training(job, f"{24 - len(fitting)} of 24", "length of 8", "--seq")
+        for flags in (job, f"{job} --eval-split 0.25"):
+            self.refuses_before_training(flags, f"{24 - len(fitting)} of 24", "length of 8")
         cut = [(ids[:6], mask[:6]) for ids, mask in self.examples]
         for choice, expected in (("skip", fitting), ("truncate", cut)):
             write("expected", expected)
@@ -120,6 +125,15 @@ class Packing(TrainCase):
         self.train("--resume ck")
         self.assertEqual(metrics("parts"), metrics("whole"))
 
+    def test_a_checkpoint_validates_as_its_run_did(self):
+        jobs = ["chat.bin --eval-split 0.25", "ids.bin --eval-data chat.bin"]
+        for folder, data in zip(("a", "b"), jobs, strict=True):
+            said = self.train(f"--model M --seq 8 --steps 1 --save {folder} --data {data}")
+            again = self.train(f"--resume {folder} --steps 0")
+            self.assertEqual(held_out_loss(again), held_out_loss(said))
+        said = self.train("--resume b --steps 2 --data chat.bin --reset-data")
+        self.assertIn("training on 24 examples", said)
+
     def test_a_checkpoint_of_format_1_goes_on_with_its_stream(self):
         shutil.copytree(FIXTURES / "train_format_1" / "run", "ck")
         job = "--model M --data chat.bin --seq 8 --lora r=2,alpha=16 --resume ck --steps 3"
@@ -136,7 +150,7 @@ class Packing(TrainCase):
             said = self.train(f"{job} --data {data} --eval-split 0.25")
             self.assertEqual("validation on 6 examples" in said, data == "chat.bin")
             trained = metrics("log")[0]
-            held_out = float(said.split("validation at step")[1].split("loss")[1].split()[0])
+            held_out = held_out_loss(said)
             self.assertGreater(abs(held_out - whole["loss"]), 1e-3)
             self.assertAlmostEqual((3 * trained["loss"] + held_out) / 4, whole["loss"], delta=1e-4)
         self.refuses(f"{job} --eval-split 1", "below 1")
