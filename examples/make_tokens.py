@@ -2,7 +2,7 @@
 """Turn text, conversations or preferences into Megatron token files with a Hugging Face tokenizer.
 
 JSON lines, JSON arrays, CSV and Parquet hold an example in each record. Any other file is one
-document of text. Each may be compressed. docs/data.md lists the forms of records.
+document of text. Each may be compressed. docs/tokenizing.md lists the forms of records.
 """
 
 import argparse

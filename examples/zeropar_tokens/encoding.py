@@ -71,7 +71,8 @@ class Encoder:
             return
         texts = [self.closed(x.text) if isinstance(x, Document) else x.text for x in batch]
         wholes = self.tokenizer(texts, add_special_tokens=False, verbose=False)
-        prompts = self.ids(*(self.prompt_of(x) for x in batch))
+        has_offsets = bool(wholes.encodings)
+        prompts = self.ids(*(self.prompt_of(x, has_offsets) for x in batch))
         for row, (example, prompt) in enumerate(zip(batch, prompts, strict=True)):
             ids = wholes.input_ids[row]
             # A token that reaches into the answer is not among the prompt's own, so it counts.
@@ -79,7 +80,7 @@ class Encoder:
             if isinstance(example, Text):
                 ids = self.start + ids
                 mask = b"" if example.prompt is None else bytes(len(self.start)) + mask
-            elif wholes.encodings:
+            elif has_offsets:
                 mask = self.mask_of_turns(wholes.encodings[row].offsets, example.trained)
             elif len(example.trained) > 1:
                 raise InputError("several answers need a tokenizer that has a tokenizer.json")
@@ -90,10 +91,11 @@ class Encoder:
         return text.rstrip() if text.rstrip().endswith(self.end_text) else text
 
     @staticmethod
-    def prompt_of(example: Text | Document) -> str:
+    def prompt_of(example: Text | Document, has_offsets: bool) -> str:
+        """What must be tokenized alone to find the mask. Offsets give a document's without that."""
         if isinstance(example, Text):
             return example.prompt or ""
-        return example.text[: example.trained[0][0]]
+        return "" if has_offsets else example.text[: example.trained[0][0]]
 
     @staticmethod
     def mask_of_turns(offsets: list[tuple[int, int]], trained: list[tuple[int, int]]) -> bytes:

@@ -24,6 +24,18 @@ class Document(NamedTuple):
     trained: list[tuple[int, int]]  # These ranges of characters ascend, and the last ends the text.
 
 
+def thought_start(asked: str) -> int:
+    """Where the <think> that ends a prompt starts, or the prompt's length if it has none."""
+    opening = OPEN_THOUGHT.search(asked, len(asked) - 64)
+    return opening.start() if opening else len(asked)
+
+
+def answer_start(asked: str, text: str) -> int:
+    shared, thought = len(os.path.commonprefix([asked, text])), thought_start(asked)
+    # An answer that merely starts with a < too does not share the prompt's <think>.
+    return min(shared, thought) if shared < thought + len("<think>") else shared
+
+
 class Template:
     def __init__(self, tokenizer: Any, notes: Counter[str]) -> None:
         self.tokenizer, self.notes = tokenizer, notes
@@ -59,11 +71,7 @@ class Template:
             asked = self.render(chat, chat.messages[:turn], asks=True)
             self.check_prompt(chat, range(done, turn), asked)
             text = self.answered(chat, turn, asked)
-            start = len(os.path.commonprefix([asked, text]))
-            if (
-                opening := OPEN_THOUGHT.search(asked, len(asked) - 64)
-            ) and start < opening.start() + len("<think>"):
-                start = min(start, opening.start())  # The answer may merely start with a < too.
+            start = answer_start(asked, text)
             self.check_answer(chat, turn, text[start:])
             self.check_tools(chat, done, turn)
             if not message["content"].strip() and "tool_calls" not in message:
@@ -102,8 +110,8 @@ class Template:
         _, end, header = asked.rpartition(self.tokenizer.eos_token or PROBE)
         if end and header.strip() and text.endswith(end + header):
             text = text.removesuffix(header)
-        opening = OPEN_THOUGHT.search(asked[-64:])
-        start = len(asked) - len(opening[0] if opening else "")
+        start = thought_start(asked)
+        opening = asked[start:]
         inline = THOUGHT.match(message["content"])
         thought = (inline[1] if inline else message.get(REASONING_KEYS[0], "")).strip()
         if thought in text[start:] or not (inline or opening) or not text.startswith(asked[:start]):

@@ -128,6 +128,17 @@ def check_refusals(source: Path, scratch: Path) -> None:
     refused("bare has no tokenizer", scratch / "bare", TEXT)
 
 
+def only_step(source: Path, scratch: Path, flags: str) -> Any:
+    """The metrics of a run on out.bin that takes one step."""
+    metrics = scratch / "metrics.jsonl"
+    metrics.unlink(missing_ok=True)
+    files = ["--model", source, "--data", scratch / "out.bin", "--metrics", metrics]
+    words = f"--backend cpu --zero 3 --precision fp32 {flags}".split()
+    subprocess.run([sys.argv[1], *words, *map(str, files)], check=True, stdout=subprocess.DEVNULL)
+    [step] = map(json.loads, metrics.read_text().splitlines())
+    return step
+
+
 def check_loss(source: Path, model: Any, ids: list[int], labels: list[int], scratch: Path) -> None:
     """The rows have different numbers of labels, and go to different ranks."""
 
@@ -139,14 +150,8 @@ def check_loss(source: Path, model: Any, ids: list[int], labels: list[int], scra
 
     masked = loss(labels)
     require(abs(loss(ids) - masked) > 10 * TOLERANCE * masked, "the mask makes no difference")
-    metrics = scratch / "metrics.jsonl"
-    metrics.unlink(missing_ok=True)
-    flags = f"--seq {SEQ} --steps 1 --mesh dp={ROWS} --no-shuffle --zero 3 --precision fp32"
-    flags += " --packing stream"
-    files = ["--model", source, "--data", scratch / "out.bin", "--metrics", metrics]
-    command = [sys.argv[1], "--backend", "cpu", *flags.split(), *map(str, files)]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    compare("masked pairs", json.loads(metrics.read_text().splitlines()[0])["loss"], masked)
+    flags = f"--seq {SEQ} --steps 1 --mesh dp={ROWS} --no-shuffle --packing stream"
+    compare("masked pairs", only_step(source, scratch, flags)["loss"], masked)
 
 
 def check_packed_loss(source: Path, model: Any, labels: list[int], scratch: Path) -> None:
@@ -159,12 +164,7 @@ def check_packed_loss(source: Path, model: Any, labels: list[int], scratch: Path
         part.backward()
         loss += part.item()
     norm = sum(p.grad.double().norm() ** 2 for p in model.parameters()) ** 0.5
-    metrics = scratch / "packed.jsonl"
-    flags = "--seq 160 --epochs 1 --mesh dp=2 --micro-batch 2 --zero 3 --precision fp32"
-    files = ["--model", source, "--data", scratch / "out.bin", "--metrics", metrics]
-    command = [sys.argv[1], "--backend", "cpu", *flags.split(), *map(str, files)]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    [step] = map(json.loads, metrics.read_text().splitlines())
+    step = only_step(source, scratch, "--seq 160 --epochs 1 --mesh dp=2 --micro-batch 2")
     compare("packed conversations", step["loss"], loss)
     compare("the norm of their gradient", step["grad_norm"], float(norm))
 
