@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
+from operator import add
 from pathlib import Path
 
 from zeropar_tokens import InputError
@@ -131,6 +132,9 @@ class Job:
         if unread := self.forms.left_out:
             named = [f"{json.dumps(key)} ({count} times)" for key, count in unread.most_common(20)]
             print("These fields were not read:", ", ".join(named + ["..."] * (len(unread) > 20)))
+        if self.has_preferences:
+            longest = max(map(add, self.output.lengths, self.rejected.lengths))
+            print(f"train --dpo packs whole pairs, and needs a --seq of {longest} or more")
         if self.output.masked:
             print(f"train packs whole examples, and needs a --seq of {self.output.longest} or more")
         elif encoder.ends_early:

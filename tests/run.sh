@@ -53,7 +53,8 @@ test_against_peers() {
   fi
   [[ -n ${ZEROPAR_PEER_PYTHON-} ]] || python_environment peers "$root/tests/peers/requirements.txt"
   local comparison
-  for comparison in round_trip families gpt2 vit_and_whisper token_files chat_files event_files; do
+  for comparison in round_trip families gpt2 vit_and_whisper token_files chat_files adapters \
+    preferences chatting event_files; do
     "${ZEROPAR_PEER_PYTHON:-$build/peers/bin/python}" "$root/tests/peers/$comparison.py" \
       "${ZEROPAR_TRAIN:-$build/examples/train}"
   done

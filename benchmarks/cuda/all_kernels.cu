@@ -1,10 +1,11 @@
 // Instantiates the kernels of 16-bit training and generation, for ptxas to report on.
 
 #include "zeropar/backend/cuda/cuda.hpp"
-#include "zeropar/backend/portable/cached_attention.hpp"
+#include "zeropar/backend/portable/accuracy.hpp"
 #include "zeropar/backend/portable/divergence.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
+#include "zeropar/backend/portable/preference.hpp"
 #include "zeropar/backend/portable/routing.hpp"
 #include "zeropar/backend/portable/score_gap.hpp"
 #include "zeropar/backend/portable/softmax.hpp"
@@ -55,7 +56,8 @@ void instantiate(Cuda::Stream& s) {
   run_each<SummarizePairs<T>, JoinPairs, DivergenceBackward<T>, PackHeads<T>, UnpackHeads<T>,
            ZeroMaskedScores, MoraCompress<T>, MoraExpand<T>>(s);
   run_each<BinaryCrossEntropy<T>, BinaryCrossEntropyBackward<T>>(s);
-  run_each<AppendToCache<T>, CachedScores<T>, SoftmaxRows<float>, MixCachedValues<T>>(s);
+  run_each<AppendToCache<T>, AttendToCache<T>>(s);
+  run_each<FindHits<T>, CountPairs, ComparePairs, SeedSlopes>(s);
   run_each<ReplaceIds, LabelLastTokens, PairPlaceholders, FindDocuments, CountPositions>(s);
 }
 

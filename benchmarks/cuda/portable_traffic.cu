@@ -7,7 +7,6 @@
 
 #include "traffic.hpp"
 #include "zeropar/backend/cuda/cuda.hpp"
-#include "zeropar/backend/portable/cached_attention.hpp"
 #include "zeropar/backend/portable/divergence.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
@@ -100,12 +99,10 @@ void measure_generation(TrafficTable& t) {
   const kernels::CacheShape shape{samples, heads, heads, head_size, sequence, sequence, spans};
   const auto token = [&] { return t.ones<T>(samples * hidden); };
   T* keys = t.ones<T>(n);
-  float* scores = t.ones(tokens * heads);
-  t.measure("AppendToCache, CachedScores, Softmax and MixCachedValues", matrix(tokens, hidden),
-            2 * n * narrow, kernels::AppendToCache<T>{{}, keys, token(), shape},
-            kernels::CachedScores<T>{{}, scores, token(), keys, shape, 1.0F},
-            kernels::SoftmaxRows<float>{{}, scores, samples * heads, sequence, scores},
-            kernels::MixCachedValues<T>{{}, token(), scores, t.ones<T>(n), shape});
+  T* values = t.ones<T>(n);
+  t.measure("AppendToCache and AttendToCache", matrix(tokens, hidden), 2 * n * narrow,
+            kernels::AppendToCache<T>{{}, keys, values, token(), token(), shape},
+            kernels::AttendToCache<T>{token(), token(), keys, values, shape, 1.0F});
 }
 
 void measure_routing(TrafficTable& t) {

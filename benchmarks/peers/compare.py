@@ -13,6 +13,7 @@ from pathlib import Path
 
 from chart import bar_chart
 from experts import report_experts
+from generation import report_generation
 from growth import report_growth
 from runs import WARMUP, Result, Runner, Shape, run
 
@@ -112,7 +113,7 @@ def medians(rounds: list[Round]) -> Round:
 
 
 def main() -> None:
-    parts = [*CASES, "memory", "growth", "experts", "window"]
+    parts = [*CASES, "memory", "growth", "experts", "window", "generation"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="the build folder")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -144,6 +145,9 @@ def main() -> None:
             report_experts(runner, args.rounds, WARMUP + args.steps, HAS_BF16)
         if "window" in args.only:
             print("\n" + run([str(args.build / "benchmarks/window_cost")])[0], end="")
+        if "generation" in args.only:
+            print()
+            report_generation(runner, args.rounds)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <exception>
+#include <iostream>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -19,6 +20,13 @@ inline bool is_first_process() {
 inline void print(const std::string& text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) < text.size() || std::fflush(stdout) != 0)
     throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
+}
+
+/// The next line of standard input that is not blank, or nothing at its end.
+inline std::string read_line() {
+  std::string line;
+  std::getline(std::cin >> std::ws, line);
+  return line;
 }
 
 /// Prints it as one line, and returns the status to exit with.

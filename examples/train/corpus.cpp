@@ -16,21 +16,32 @@ Index held_out_of(Index count, double share, const char* things) {
   return std::clamp<Index>(std::llround(share * static_cast<double>(count)), 1, count - 1);
 }
 
+Index tokens_of(zp::Range example) { return example.size(); }
+Index tokens_of(const zp::Preference& pair) { return pair.chosen.size() + pair.rejected.size(); }
+
 /// Files are often sorted by their source, so the held-out examples come from all over. They do not
-/// depend on --seed, so that runs can be compared.
-std::vector<zp::Range> examples_of(const zp::TokenFiles& files, const Run& run, Portion portion) {
-  std::vector<zp::Range> all = files.documents();
+/// depend on --seed, so that runs can be compared. An example that `continues` a conversation goes
+/// where the one before it does.
+template <class Example>
+std::vector<Example> portion_of(std::vector<Example> all, std::vector<bool> continues,
+                                const Run& run, Portion portion) {
   // The refusal of long examples must count those of both sides.
-  const bool is_refused =
-      run.long_examples == zp::LongExample::refuse &&
-      std::ranges::any_of(all, [&](zp::Range example) { return example.size() > run.seq; });
+  const bool is_refused = run.long_examples == zp::LongExample::refuse &&
+                          std::ranges::any_of(all, [&](const Example& example) {
+                            return tokens_of(example) > run.seq;
+                          });
   if (portion == Portion::all || is_refused) return all;
-  const Index held_out = held_out_of(std::ssize(all), run.eval_split, "examples");
-  const zp::SampleOrder places(std::ssize(all), 1, zp::LastBatch::keep, 0);
-  std::vector<zp::Range> taken;
-  for (Index i = 0; i < std::ssize(all); ++i) {
-    if ((places.sample_at(i) < held_out) == (portion == Portion::held_out))
-      taken.push_back(all[zp::detail::to_size(i)]);
+  continues.resize(all.size());
+  if (!all.empty()) continues.front() = false;
+  const Index count = std::ranges::count(continues, false);
+  const Index held_out = held_out_of(count, run.eval_split, "examples");
+  const zp::SampleOrder places(count, 1, zp::LastBatch::keep, 0);
+  std::vector<Example> taken;
+  Index conversation = -1;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    conversation += continues[i] ? 0 : 1;
+    if ((places.sample_at(conversation) < held_out) == (portion == Portion::held_out))
+      taken.push_back(all[i]);
   }
   return taken;
 }
@@ -40,8 +51,15 @@ std::vector<zp::Range> examples_of(const zp::TokenFiles& files, const Run& run, 
 Corpus::Corpus(std::shared_ptr<const zp::TokenFiles> files, const Run& run, Portion portion,
                zp::LastSample last)
     : files_(std::move(files)), long_examples_(run.long_examples) {
+  if (run.dpo) {
+    packed_.emplace(*files_, portion_of(files_->preferences(), {}, run, portion), run.seq,
+                    long_examples_);
+    return;
+  }
   if (run.packing == Packing::documents) {
-    packed_.emplace(*files_, examples_of(*files_, run, portion), run.seq, long_examples_);
+    const auto continues = portion == Portion::all ? std::vector<bool>() : files_->continuations();
+    packed_.emplace(*files_, portion_of(files_->documents(), continues, run, portion), run.seq,
+                    long_examples_);
     return;
   }
   const Index count = stream_.emplace(*files_, run.seq, last).size();
@@ -54,11 +72,14 @@ Corpus::Corpus(std::shared_ptr<const zp::TokenFiles> files, const Run& run, Port
 
 std::string Corpus::summary() const {
   if (!packed_) return {};
-  const char* fate = long_examples_ == zp::LongExample::skip ? "skipped" : "truncated";
+  const bool skips = long_examples_ == zp::LongExample::skip;
   const Index count = packed_->long_examples();
-  return concat(packed_->examples(), " examples in ", size(), " rows, with ",
-                std::round(1000 * packed_->padding()) / 10, "% padding",
-                count > 0 ? concat("; ", count, " long ones were ", fate) : "");
+  const Index idle = packed_->left_out() - (skips ? count : 0);
+  return concat(
+      packed_->examples(), " examples in ", size(), size() == 1 ? " row" : " rows", ", with ",
+      std::round(1000 * packed_->padding()) / 10, "% padding",
+      count > 0 ? concat("; ", count, " long ones were ", skips ? "skipped" : "truncated") : "",
+      idle > 0 ? concat("; ", idle, " had nothing left to train, and were left out") : "");
 }
 
 zp::PackedTokens Corpus::operator[](Index i) const {

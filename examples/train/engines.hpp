@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "attention_report.hpp"
+#include "generation.hpp"
 #include "trainee.hpp"
 #include "weights.hpp"
 
@@ -48,11 +49,13 @@ int train_rank(const Job& job, zp::Rank<B>& rank) {
 template <zp::Backend B>
 int train_on(const Job& job) {
   int (*run)(const Job&, zp::Rank<B>&) = nullptr;
-  select_types(job.settings, job.flags.sequence_parallel,
-               [&]<class Policy, class Model>() { run = &train_rank<Policy, Model, B>; });
+  select_types(job.settings, job.flags.sequence_parallel, [&]<class Policy, class Model>() {
+    run =
+        job.flags.generation ? &generate_on_rank<Policy, Model, B> : &train_rank<Policy, Model, B>;
+  });
   std::atomic<int> status = 0;  // all ranks give the same
   zp::launch<B>(job.settings.mesh, job.launch_options(), [&](zp::Rank<B>& rank) {
-    report_attention(rank, job.flags.machine.attention);
+    if (!job.flags.generation) report_attention(rank, job.flags.machine.attention);
     status = run(job, rank);
   });
   return status;

@@ -229,7 +229,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       ->type_name("NAME=FILE")
       ->take_all();
 
-  app.option_defaults()->group("Experts, adapters and teachers");
+  app.option_defaults()->group("Experts, adapters, teachers and preferences");
   const auto keyed = [&](const char* name, const auto& apply, const char* help) {
     const auto take = [&flags, name, apply](const std::string& text) {
       for (const std::string& given : keys_in(name, text))
@@ -251,7 +251,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
         layout.lora = parse_lora(text, layout.lora.value_or(zp::LoraOptions{}));
       },
       "Train adapters alone: r, alpha, dropout, targets, trainable, bias, rslora, "
-      "plus, pissa, quick, mixer, mora");
+      "plus, pissa, quick, mixer, mora, lora_bias, tying");
   app.add_option("--adapter", flags.adapter, "Go on training the adapters of a PEFT folder")
       ->type_name("DIR")
       ->check(not_empty)
@@ -263,6 +263,12 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       "--distill",
       [&](const std::string& text) { flags.distill = parse_distill(text, flags.distill); },
       "labels, kl, hidden, attention, temperature, layers. Default: labels=1,kl=1");
+  keyed(
+      "--dpo",
+      [&](const std::string& text) {
+        flags.dpo = parse_dpo(text, flags.dpo.value_or(zp::DpoOptions{}));
+      },
+      "Learn from chosen and rejected answers, as in beta=0.1");
 
   app.option_defaults()->group("Validation");
   app.add_option("--eval-data", flags.eval_data, "Like --data; its loss is taken at the end")
@@ -289,9 +295,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
             "Micro-batches per step. Default: 1");
   choice_key("--optimizer", "optimizer.type", {"adamw", "lamb", "sgd"},
              "Default: adamw. Betas 0.9 and 0.999, epsilon 1e-8");
-  amount_key(
-      "--lr", "optimizer.params.lr",
-      "The learning rate, or its peak. Default: 1e-3; for trained weights 2e-5, or 2e-4 with LoRA");
+  amount_key("--lr", "optimizer.params.lr",
+             "The learning rate, or its peak. Default: 1e-3; for trained weights 2e-5, or 2e-4 "
+             "with LoRA; with DPO a twentieth of those");
   amount_key("--momentum", "optimizer.params.momentum", "Of sgd. Default: 0");
   amount_key("--weight-decay", "optimizer.params.weight_decay",
              "Not applied to biases and norms. Default: 0");
@@ -426,6 +432,12 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
          "Default: that of the run's weights");
   app.add_flag("--overwrite", flags.overwrite,
                "Let --export replace a model that is not this run's");
+  keyed(
+      "--generate", [&](const std::string& text) { flags.generation = parse_generation(text); },
+      "In place of training, continue each line of token ids on standard input: max_new_tokens, "
+      "min_new_tokens, end, temperature, top_k, top_p, repetition_penalty")
+      ->excludes("--data", "--steps", "--epochs", "--eval-data", "--eval-split", "--save",
+                 "--export", "--dpo", "--check");
   app.add_option("--metrics", outputs.metrics, "Write one line of JSON per step")
       ->type_name("FILE");
   folder("--tensorboard", outputs.tensorboard, "Write event files for TensorBoard");
@@ -451,6 +463,12 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   for (const CLI::Option* option : app.parse_order()) flags.named.insert(option->get_name());
   // A check promises its answer within a minute, also if a link is dead.
   if (flags.check && !flags.names("--deadline")) flags.deadline = 45;
+  if (flags.generation) {
+    flags.steps = 0;
+    flags.weights_only = !flags.resume.empty();
+    // The other ranks wait for as long as a person types.
+    if (!flags.names("--deadline")) flags.deadline = 1 << 24;
+  }
   if (flags.names("--model")) flags.model = {model};
   if (flags.names("--teacher")) flags.teacher = {teacher};
   if (flags.names("--mesh")) parse_mesh(mesh, flags);
@@ -471,6 +489,10 @@ void require_companions(const Flags& flags) {
   };
   require("--teacher", !flags.teacher.name.empty(), {"--distill"});
   require("a run with no --teacher", flags.teacher.name.empty(), {"--label-smoothing", "--z-loss"});
+  require("a run with no --dpo", !flags.dpo,
+          {"--teacher", "--label-smoothing", "--z-loss", "--dropout", "--attention-dropout",
+           "--lora dropout"});
+  require("a run with no --dpo", !flags.dpo || flags.packing != Packing::stream, {"--packing"});
   require("a share below 1, and no --eval-data", flags.eval_split < 1.0 && flags.eval_data.empty(),
           {"--eval-split"});
   require("--eval-data or --eval-split", flags.validates(),

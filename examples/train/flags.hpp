@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "run.hpp"
+#include "zeropar/models/sampling.hpp"
 
 namespace train {
 
@@ -45,6 +46,7 @@ struct Flags : Run {
   std::optional<bool> autocast;
   bool print_config = false;
   bool check = false;
+  std::optional<zeropar::GenerationOptions> generation;
 
   std::string adapter;
   std::vector<std::pair<std::string, std::string>> tensors;  // names and files

@@ -1,8 +1,10 @@
 #include "job.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdio>
 #include <filesystem>
+#include <sstream>
 #include <stdexcept>
 
 #include "trainer_options.hpp"
@@ -100,7 +102,11 @@ void Job::open_data() {
     }
   }
   const auto open = [&](const std::vector<std::string>& paths) {
-    auto files = std::make_shared<zp::TokenFiles>(data_files(model, paths), model.vocabulary);
+    if (flags.dpo && paths.empty())
+      throw std::runtime_error("--dpo requires --data with chosen and rejected answers");
+    auto files = std::make_shared<zp::TokenFiles>(
+        flags.dpo ? zp::TokenFiles::of_preferences(paths, model.vocabulary)
+                  : zp::TokenFiles(data_files(model, paths), model.vocabulary));
     // The training data decides for the validation data too.
     if (!flags.packing)
       flags.packing = files->has_masked_examples() ? Packing::documents : Packing::stream;
@@ -122,6 +128,8 @@ void Job::open_data() {
   }
   if (flags.names("--long-examples") && flags.packing == Packing::stream)
     throw std::runtime_error("--long-examples requires --packing documents (see --help)");
+  if (flags.names("--eod") && flags.packing == Packing::documents)
+    warnings.emplace_back("--eod is not needed, because packing keeps the examples apart");
 }
 
 void Job::check_export() {
@@ -247,20 +255,36 @@ zp::LaunchOptions Job::launch_options() const {
           .attention = flags.machine.attention};
 }
 
+std::vector<zp::Token> Job::prompt_in(const std::string& line) const {
+  std::vector<zp::Token> ids;
+  std::istringstream words(line);
+  for (std::string word; words >> word;) {
+    zp::Token id = -1;
+    const char* end = word.data() + word.size();
+    if (std::from_chars(word.data(), end, id).ptr != end || id < 0 || id >= model.vocabulary) {
+      throw std::runtime_error(concat("--generate reads token ids below ", model.vocabulary,
+                                      ", but got \"", word.substr(0, 40), '"'));
+    }
+    ids.push_back(id);
+  }
+  return ids;
+}
+
 void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
                         const std::string& device, Index state_bytes) const {
   const zp::ZeroOptions& zero = settings.options.zero;
   Index count = 0;
   Index trained = 0;
   for (const zp::ParameterRecord& record : parameters) {
-    count += record.name.starts_with(model.prefix) ? record.shape.elements() : 0;
+    count +=
+        !record.is_reference && record.name.starts_with(model.prefix) ? record.shape.elements() : 0;
     trained += record.trainable ? record.shape.elements() : 0;
   }
   const char* origin = !flags.resume.empty() ? "resumed" : model.weights ? "loaded" : "random";
   const std::string summary = concat(
       model.family(), " of ", count, " parameters, ",
       flags.layout.lora ? concat(trained, " of them trained, ") : "", origin,
-      teacher ? ", with a teacher" : "", ", in ", settings.products,
+      teacher ? ", with a teacher" : "", flags.dpo ? ", with DPO" : "", ", in ", settings.products,
       settings.products != settings.compute ? " over fp32 weights" : "", " on ", device, "\nmesh ",
       settings.mesh, ", ZeRO-", *settings.options.zero_stage,
       zero.offload_optimizer || zero.offload_parameters ? " with offload" : "", ", ",

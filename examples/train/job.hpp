@@ -38,6 +38,8 @@ struct Job : Design {
     return exports() && flags.layout.lora && !flags.outputs.export_merged;
   }
   zeropar::LaunchOptions launch_options() const;
+  /// The ids of a line for --generate. Throws on a word that is none of the model's.
+  std::vector<zeropar::Token> prompt_in(const std::string& line) const;
   void print_summary(const std::deque<zeropar::ParameterRecord>& parameters,
                      const std::string& device, Index state_bytes) const;
 

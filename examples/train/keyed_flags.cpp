@@ -117,6 +117,10 @@ zp::LoraOptions parse_lora(const std::string& text, zp::LoraOptions options) {
   keys.read("quick", o.quick);
   keys.read("mixer", o.mixer);
   keys.read("mora", o.mora);
+  keys.read("lora_bias", o.up_bias);
+  keys.read_one_of(
+      "tying", o.tying,
+      {{"weight", zp::Tying::weight}, {"adapter", zp::Tying::adapter}, {"none", zp::Tying::none}});
   keys.require_all_read();
   // As in PEFT, the end of a name will do.
   for (const std::string& name : targets) o.targets.insert(o.targets.end(), {name, "*." + name});
@@ -138,6 +142,29 @@ zp::DistillationOptions parse_distill(const std::string& text, zp::DistillationO
   keys.read("temperature", o.temperature);
   keys.read("layers", o.teacher_layers);
   keys.require_all_read();
+  return o;
+}
+
+zp::DpoOptions parse_dpo(const std::string& text, zp::DpoOptions options) {
+  Keys keys("--dpo", text);
+  keys.read("beta", options.beta);
+  keys.require_all_read();
+  if (options.beta == 0.0F) keys.refuse("beta must be positive");
+  return options;
+}
+
+zp::GenerationOptions parse_generation(const std::string& text) {
+  Keys keys("--generate", text);
+  zp::GenerationOptions o;
+  keys.read("max_new_tokens", o.max_new_tokens);
+  keys.read("min_new_tokens", o.min_new_tokens);
+  keys.read("end", o.other_end_ids);
+  keys.read("temperature", o.temperature);
+  keys.read("top_k", o.top_k);
+  keys.read("top_p", o.top_p);
+  keys.read("repetition_penalty", o.repetition_penalty);
+  keys.require_all_read();
+  zp::detail::validate(o);
   return o;
 }
 

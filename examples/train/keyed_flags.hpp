@@ -16,6 +16,8 @@ std::vector<std::string> keys_in(const char* flag, const std::string& text);
 zeropar::LoraOptions parse_lora(const std::string& text, zeropar::LoraOptions options);
 zeropar::DistillationOptions parse_distill(const std::string& text,
                                            zeropar::DistillationOptions options);
+zeropar::DpoOptions parse_dpo(const std::string& text, zeropar::DpoOptions options);
+zeropar::GenerationOptions parse_generation(const std::string& text);
 zeropar::ExpertOptions parse_experts(const std::string& text, zeropar::ExpertOptions options);
 
 }  // namespace train

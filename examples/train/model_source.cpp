@@ -226,6 +226,16 @@ std::string ModelSource::block_name(Index layer) const {
   return concat(prefix, gpt != nullptr ? "transformer.h." : "model.layers.", layer);
 }
 
+Index ModelSource::room_after(Index prompt, Index wanted) const {
+  const Index positions = std::visit([](const auto& c) { return c.max_positions; }, config);
+  if (prompt >= positions) {
+    throw std::runtime_error(concat("the prompt has ", prompt,
+                                    " tokens, which leaves none of the model's ", positions,
+                                    " positions for an answer"));
+  }
+  return std::min(wanted, positions - prompt);
+}
+
 void ModelSource::check_length(Index length, std::vector<std::string>& warnings) const {
   const auto* llama = std::get_if<zp::LlamaConfig>(&config);
   const Index positions = std::visit([](const auto& c) { return c.max_positions; }, config);

@@ -25,6 +25,8 @@ struct ModelSource {
   std::string block_name(Index layer) const;
   /// Throws if the model cannot take so many tokens, and warns if it was not made for them.
   void check_length(Index length, std::vector<std::string>& warnings) const;
+  /// How many of the `wanted` tokens the model's positions allow after a prompt. Throws if none.
+  Index room_after(Index prompt, Index wanted) const;
 
   zeropar::ModelConfig config;
   std::string folder;                                   // empty for a preset

@@ -155,6 +155,11 @@ void refuse_other_start(const Flags& given, const Run& stored, const std::string
                                     " has no teacher; export its model with --steps 0 --export "
                                     "DIR, and start a new run with --model DIR --teacher"));
   }
+  if (given.names("--dpo") && !stored.dpo && !given.weights_only) {
+    throw std::runtime_error(concat("the run of ", checkpoint,
+                                    " is not one of DPO; start a new run from its weights with "
+                                    "--weights-only"));
+  }
   if (given.from_scratch && !stored.from_scratch)
     throw std::runtime_error(
         concat("--from-scratch cannot start from the weights of ", checkpoint));

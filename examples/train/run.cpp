@@ -18,12 +18,14 @@ BOOST_DESCRIBE_ENUM(LongExample, refuse, truncate, skip)
 BOOST_DESCRIBE_ENUM(Region, none, core_attn, full_attn, full)
 BOOST_DESCRIBE_ENUM(ScheduleKind, gpipe, one_f_one_b, interleaved, zero_bubble)
 BOOST_DESCRIBE_ENUM(TrainedBiases, none, adapted, all)
+BOOST_DESCRIBE_ENUM(Tying, weight, adapter, none)
 
 BOOST_DESCRIBE_STRUCT(DistillationOptions, (),
                       (labels, kl, hidden, attention, temperature, teacher_layers))
+BOOST_DESCRIBE_STRUCT(DpoOptions, (), (beta))
 BOOST_DESCRIBE_STRUCT(LoraOptions, (),
                       (rank, alpha, dropout, targets, trainable, biases, rank_stabilized,
-                       up_lr_multiplier, pissa, quick, mixer, mora))
+                       up_lr_multiplier, pissa, quick, mixer, mora, up_bias, tying))
 BOOST_DESCRIBE_STRUCT(Mesh, (), (dp, tp, pp, cp, ep, order))
 // Of these three, only what flags set directly.
 BOOST_DESCRIBE_STRUCT(PipelineOptions, (), (schedule, chunks_per_stage))
@@ -43,11 +45,11 @@ BOOST_DESCRIBE_STRUCT(Outputs, (),
 BOOST_DESCRIBE_STRUCT(Machine, (), (backend, share_device, capture, attention))
 BOOST_DESCRIBE_STRUCT(Run, (),
                       (model, teacher, from_scratch, experts, dropout, attention_dropout, eod,
-                       distill, label_smoothing, z_loss, data, seq, packing, long_examples, steps,
-                       epochs, seed, no_shuffle, last_batch, eval_data, eval_split, eval_every,
-                       eval_every_epochs, eval_batches, settings, decay_follows_length, decay_all,
-                       max_skipped, mesh, sequence_parallel, layout, split_after, exempt, machine,
-                       saves, outputs, last_step))
+                       distill, dpo, label_smoothing, z_loss, data, seq, packing, long_examples,
+                       steps, epochs, seed, no_shuffle, last_batch, eval_data, eval_split,
+                       eval_every, eval_every_epochs, eval_batches, settings, decay_follows_length,
+                       decay_all, max_skipped, mesh, sequence_parallel, layout, split_after, exempt,
+                       machine, saves, outputs, last_step))
 
 namespace {
 

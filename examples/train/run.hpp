@@ -15,6 +15,7 @@
 #include "zeropar/data/sample_order.hpp"
 #include "zeropar/engine/options.hpp"
 #include "zeropar/finetuning/distillation.hpp"
+#include "zeropar/finetuning/dpo.hpp"
 
 namespace train {
 
@@ -66,6 +67,7 @@ struct Run {
   std::optional<double> dropout, attention_dropout;
   std::optional<zeropar::Token> eod;
   zeropar::DistillationOptions distill;
+  std::optional<zeropar::DpoOptions> dpo;
   double label_smoothing = 0.0, z_loss = 0.0;
 
   std::vector<std::string> data;

@@ -28,8 +28,14 @@ struct Decoder {
 
   auto operator()(const auto& tokens, const zp::Documents& given) const {
     const auto end = llama ? llama->config.end_of_document : gpt->config.end_of_document;
-    const zp::Documents packed = given ? given : zp::documents(tokens, end);
+    const zp::Documents packed = given.or_cut_at(tokens, end);
     return llama ? (*llama)(tokens, packed) : (*gpt)(tokens, packed);
+  }
+
+  auto log_probabilities(const auto& tokens, const auto& labels,
+                         const zp::Documents& packed) const {
+    return llama ? llama->log_probabilities(tokens, labels, packed)
+                 : gpt->log_probabilities(tokens, labels, packed);
   }
 };
 
@@ -39,19 +45,30 @@ struct Trainee {
   std::optional<zp::Distillation<Model, Model>> taught;
   bool packs;
   zp::HeadLossOptions scoring;
+  std::optional<zp::DpoOptions> dpo;
 
   Trainee(const zp::Scope& s, const Design& design)
       : packs(design.flags.packing == Packing::documents),
         scoring{.label_smoothing = static_cast<float>(design.flags.label_smoothing),
-                .z_loss = static_cast<float>(design.flags.z_loss)} {
+                .z_loss = static_cast<float>(design.flags.z_loss),
+                .accuracy = true},
+        dpo(design.flags.dpo) {
+    if (dpo) s.compare_across_ranks("dpo", dpo->beta, zp::Setting::training);
     if (design.teacher) {
-      taught.emplace(s, design.flags.distill, design.model, *design.teacher);
+      zp::DistillationOptions losses = design.flags.distill;
+      losses.accuracy = true;
+      taught.emplace(s, losses, design.model, *design.teacher);
     } else {
       alone.emplace(s, design.model);
     }
   }
 
+  auto logits(const auto& tokens) const {
+    return alone ? (*alone)(tokens, zp::Documents()) : (*taught)(tokens, zp::Documents());
+  }
+
   zp::Loss loss(const auto& tokens, const auto& next, const auto& ends) const {
+    if (dpo) return zp::dpo_loss(*alone, tokens, next, ends, *dpo);
     const zp::Documents packed = packs ? zp::documents(ends, 1) : zp::Documents();
     if (alone) {
       return alone->gpt ? alone->gpt->loss(tokens, next, packed, scoring)

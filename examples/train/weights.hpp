@@ -14,7 +14,9 @@ template <zeropar::Backend B>
 void load_weights(const Job& job, zeropar::ShardedModel<B>& engine) {
   const Flags& flags = job.flags;
   if (job.exports_adapter()) zeropar::check_adapter_export(engine, job.exporting);
-  if (flags.outputs.export_merged) zeropar::check_merge(engine);
+  for (const auto& layer : engine.adapted_layers()) {
+    if (flags.outputs.export_merged) zeropar::detail::require_bias_to_merge_into(layer);
+  }
   if (!job.training.resume_from.empty()) return;
   if (flags.weights_only) zeropar::load_checkpoint(engine, flags.resume, zeropar::Restore::weights);
   for (const ModelSource* source : std::array{&job.model, job.teacher ? &*job.teacher : nullptr}) {
@@ -25,6 +27,7 @@ void load_weights(const Job& job, zeropar::ShardedModel<B>& engine) {
     engine.assign(job.model.prefix + name, zeropar::read_npy(file));
   if (!flags.adapter.empty()) zeropar::load_adapter(engine, flags.adapter, job.model.prefix);
   zeropar::start_pissa(engine);
+  if (flags.dpo) zeropar::take_reference(engine);
 }
 
 /// A resumed run has its weights from the checkpoint, so a folder that `flag` names must be the one

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
+from unicodedata import category
 
 from . import InputError
 from .forms import Text
@@ -17,19 +18,29 @@ CONTEXT = 1024  # So many characters on each side of a cut may affect its tokens
 WORD_END = re.compile(r"(?<=\S)\s")
 
 
+def load_tokenizer(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer  # It is slow, so --help does without it.
+    except ImportError as error:
+        raise InputError(f"{error}; run: pip install transformers jinja2") from None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except Exception as error:  # The tokenizers library raises plain ones.
+        raise InputError(f"cannot load the tokenizer {name}: {error}") from None
+    if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
+        raise InputError(f"{name} has no tokenizer files")
+    return tokenizer
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a terminal does not obey them."""
+    return "".join(ascii(c)[1:-1] if category(c) == "Cc" and c not in "\n\t" else c for c in text)
+
+
 class Encoder:
     def __init__(self, name: str, end_token: str | None) -> None:
-        try:
-            from transformers import AutoTokenizer  # It is slow, so --help does without it.
-        except ImportError as error:
-            raise InputError(f"{error}; run: pip install transformers jinja2") from None
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        except Exception as error:  # The tokenizers library raises plain ones.
-            raise InputError(f"cannot load the tokenizer {name}: {error}") from None
+        self.tokenizer = load_tokenizer(name)
         vocabulary: dict[str, int] = self.tokenizer.get_vocab()
-        if vocabulary.keys() <= set(self.tokenizer.all_special_tokens):
-            raise InputError(f"{name} has no tokenizer files")
         end = end_token or self.tokenizer.eos_token
         if end not in vocabulary:
             raise InputError(f"{name} has no end token {end or 'set'}; name one with --end-token")
@@ -84,7 +95,8 @@ class Encoder:
                 mask = self.mask_of_turns(wholes.encodings[row].offsets, example.trained)
             elif len(example.trained) > 1:
                 raise InputError("several answers need a tokenizer that has a tokenizer.json")
-            yield Passage(self.ended(ids), mask)
+            continues = isinstance(example, Document) and example.continues
+            yield Passage(self.ended(ids), mask, continues=continues)
 
     def closed(self, text: str) -> str:
         """A template may put a line break after the end token, which would then come twice."""
@@ -115,6 +127,6 @@ class Encoder:
             text = self.tokenizer.decode([token for token, _ in run])
             if len(text) > 400:
                 text = f"{text[:200]} ... {text[-200:]}"
-            text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+            text = printable(text)
             parts.append(f"[[{text}]]" if is_trained else text)
         return "".join(parts[:8]) + (" ..." if len(parts) > 8 else "")

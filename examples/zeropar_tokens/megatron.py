@@ -14,6 +14,7 @@ class Passage(NamedTuple):
     ids: list[int]
     mask: bytes = b""  # It has 0 or 1 for each of the first ids. All later ones count.
     ends_document: bool = True
+    continues: bool = False  # It starts a further document of one conversation.
 
     def whole_mask(self) -> bytes:
         return self.mask.ljust(len(self.ids), b"\1")
@@ -47,7 +48,7 @@ class TokenWriter:
         array(self.kind, passage.ids).tofile(self.files["bin"])
         self.files["mask"].write(passage.whole_mask())
         self.masked += passage.mask.count(0)
-        self.lengths.append(len(passage.ids))
+        self.lengths.extend([0] * passage.continues + [len(passage.ids)])
         if passage.ends_document:
             self.longest = max(self.longest, sum(self.lengths[self.boundaries[-1] :]))
             self.boundaries.append(len(self.lengths))

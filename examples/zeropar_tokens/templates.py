@@ -22,6 +22,7 @@ THOUGHT = re.compile(r"\A\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
 class Document(NamedTuple):
     text: str
     trained: list[tuple[int, int]]  # These ranges of characters ascend, and the last ends the text.
+    continues: bool = False  # An earlier document holds the conversation's earlier answers.
 
 
 def thought_start(asked: str) -> int:
@@ -79,7 +80,7 @@ class Template:
             earlier = self.continued(documents[-1], text[:start]) if documents else []
             if earlier:
                 documents.pop()
-            documents.append(Document(text, [*earlier, (start, len(text))]))
+            documents.append(Document(text, [*earlier, (start, len(text))], bool(documents)))
             done = turn + 1
         if not documents:
             self.notes["conversations are left out, because they have no answer to train"] += 1

@@ -11,6 +11,7 @@
 #include "zeropar/engine/model_check.hpp"
 #include "zeropar/finetuning/adapters.hpp"
 #include "zeropar/finetuning/distillation.hpp"
+#include "zeropar/finetuning/dpo.hpp"
 #include "zeropar/hosted/sharded_optimizer.hpp"
 #include "zeropar/hosted/standalone_layer.hpp"
 #include "zeropar/io/npy.hpp"

@@ -118,6 +118,10 @@ void distillation(const zp::LlamaConfig& teacher_config, const zp::LlamaConfig& 
 #include "distillation.inc"
 }
 
+void dpo() {
+#include "dpo.inc"
+}
+
 void lora() {
 #include "lora.inc"
 }

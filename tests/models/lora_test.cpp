@@ -111,12 +111,13 @@ TEST_CASE("LoRA+ moves the second factor faster, as PyTorch's groups do") {
 TEST_CASE("an adapter that ZeRO-3 trained gives the same logits on one rank, exported or merged") {
   zp::LoraOptions everything = with(&zp::LoraOptions::rank_stabilized);
   everything.biases = zp::TrainedBiases::all;
-  everything.targets = {"*.c_attn", "*.no_such_layer"};
+  everything.targets = {"*.c_attn"};
   everything.trainable = {"*.ln_f.weight", "*.wte.*", "*.h.1.mlp.c_fc.weight",
                           "*.h.2.attn.c_attn.weight"};
+  const zp::LoraOptions tied{.rank = 2, .targets = {"*.wte", "*.wpe"}, .tying = zp::Tying::adapter};
   for (const zp::LoraOptions& options :
-       {plain, everything, with(&zp::LoraOptions::mixer), with(&zp::LoraOptions::pissa),
-        with(&zp::LoraOptions::mora)}) {
+       {plain, everything, tied, with(&zp::LoraOptions::up_bias), with(&zp::LoraOptions::mixer),
+        with(&zp::LoraOptions::pissa), with(&zp::LoraOptions::mora)}) {
     const TempFolder adapter, merged;
     GptJob job = adapted(options, [](Sharded& model) { zp::start_pissa(model); });
     job.batches.assign(3, Text(job.batches[0]));
@@ -144,6 +145,35 @@ TEST_CASE("an adapter that ZeRO-3 trained gives the same logits on one rank, exp
     const auto load = [&](Sharded& model) { zp::load_adapter(model, adapter.path()); };
     check_same(logits_of(untrained(adapted(zp::read_adapter_config(adapter.path()), load))));
   }
+}
+
+TEST_CASE("a tied head that LoRA makes differ from its table is exported apart") {
+  for (const zp::LoraOptions& options : {zp::LoraOptions{.targets = {"*.wte", "lm_head"}},
+                                         {.targets = {"*.wte"}},
+                                         {.trainable = {"lm_head.*"}, .tying = zp::Tying::none}}) {
+    const TempFolder adapter, merged;
+    GptJob job = adapted(options, &randomize_adapters);
+    job.optimizer = zp::AdamW{.lr = 0.02F};
+    job.after = [&](Sharded& model) {
+      zp::export_adapter(model, adapter.path());
+      zp::export_model(model, job.config, merged.path());
+    };
+    const Floats trained = logits_of(job, {{.tp = 2, .pp = 2}, 3});
+
+    GptJob whole = untrained(fixture_job("gpt2"));
+    whole.config = zp::read_gpt_config(merged.path());
+    CHECK_FALSE(whole.config.tied_head);
+    whole.before = [&](Sharded& model) { zp::load_model(model, whole.config, merged.path()); };
+    CHECK(distance(logits_of(whole), trained) <= 1e-5 * norm(trained));
+    const auto load = [&](Sharded& model) { zp::load_adapter(model, adapter.path()); };
+    const GptJob loaded = untrained(adapted(zp::read_adapter_config(adapter.path()), load));
+    CHECK(distance(logits_of(loaded), trained) <= 1e-5 * norm(trained));
+  }
+}
+
+TEST_CASE("a target that ends in * leaves out the embeddings") {
+  run_gpt({}, adapted({.targets = {"transformer.*"}},
+                      [](Sharded& model) { CHECK(model.adapted_layers().size() == 16); }));
 }
 
 TEST_CASE("frozen weights cost only their shard, and adapters add no collective to a layer") {
@@ -217,7 +247,11 @@ TEST_CASE("adapters that cannot work are refused by name") {
     return error_of([&] { run_gpt({{.dp = 2}}, adapted(options, action)); });
   };
   check_mentions(error_with({.targets = {"q_proj", "*.v_proj"}}),
-                 {"\"q_proj\" \"*.v_proj\"", "transformer.h.3.mlp.c_proj"});
+                 {"\"q_proj\"", "transformer.h.3.mlp.c_proj"});
+  check_mentions(error_with({.targets = {"*.c_fc", "*.ln_f"}}), {"\"*.ln_f\" matches no"});
+  check_mentions(error_with({.targets = {"*.wte"}, .up_bias = true}), {"wte is an embedding"});
+  check_mentions(error_with({.targets = {"lm_head"}, .tying = zp::Tying::adapter}),
+                 {"lm_head is to share", "wte"});
   check_mentions(error_with({.trainable = {"norm"}}), {"trainable", "norm"});
   check_mentions(error_with({.rank = 0}), {"rank"});
   check_mentions(error_with({.dropout = 0.1F, .quick = true}), {"quick", "dropout"});

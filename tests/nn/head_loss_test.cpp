@@ -1,6 +1,7 @@
 // The head fused with its loss, against the whole logits on one rank.
 
 #include "support/drawn_layouts.hpp"
+#include "support/gpts.hpp"
 #include "support/llamas.hpp"
 #include "zeropar/train/planner/dry_run.hpp"
 
@@ -45,6 +46,7 @@ Run run(const Layout& layout, Index chunk_rows, bool tied, bool bias = false) {
   const std::vector<Text> batches = text_batches({7, 8}, vocabulary, 3);
   const auto loss = [=](auto& model, auto& micro) { return model.loss(micro, chunk_rows); };
   const auto body = [&](auto& rank, auto& engine) {
+    randomize_adapters(engine);
     Run result = train(rank, engine, batches, loss);
     result.losses.push_back(engine.evaluate(my_share(batches[0], rank), loss).loss());
     result.norms.push_back(0.0F);
@@ -57,6 +59,12 @@ template <class Body>
 void with_speller(Index words, const Body& body) {
   with_engine<Speller<Split>>({}, {}, body, words, false, false);
 }
+
+const zp::LoraOptions on_head{.rank = 2,
+                              .dropout = 0.2F,
+                              .targets = {"head", "layers.0"},
+                              .biases = zp::TrainedBiases::adapted,
+                              .up_bias = true};
 
 }  // namespace
 
@@ -78,6 +86,51 @@ TEST_CASE("so do a whole head, a head with a bias, and ranks with no rows") {
   check_agrees(run<zp::Plan<>>({{.dp = 2}, 3}, 5, false), reference);
   check_agrees(run<Split>({{.dp = 8}, 3, 2}, 3, false), reference);
   check_agrees(run<Split>({{.tp = 2}}, 3, false, true), run<Split>({}, 0, false, true));
+}
+
+TEST_CASE("so does a tied head with a bias and an adapter") {
+  const Run reference = run<Split>({.options = {.clip = 1.0F, .lora = on_head}}, 0, true, true);
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    Layout layout = draw(seed).layout;
+    layout.options.recompute = {};
+    layout.options.lora = on_head;
+    INFO("seed ", seed, ": ", layout.name());
+    check_agrees(run<Split>(layout, 3, true, true), reference);
+  }
+}
+
+TEST_CASE("the accuracy is the share of labels at the first largest logit, in evaluation only") {
+  for (const Layout& layout : {Layout{}, {{2, 4, 2}, 3, 2}, {{.tp = 2, .cp = 2}}}) {
+    const auto body = [](auto& rank, auto& engine) {
+      Text batch = text_batches({6, 8}, vocabulary)[0];
+      // Every eighth row picks the same feature, so each largest logit has exact ties, some of them
+      // across shards.
+      Floats head({vocabulary, hidden});
+      for (Index word = 0; word < vocabulary; ++word)
+        head[(word * hidden) + (word % 8 % hidden)] = word % 8 < hidden ? 1.0F : -1.0F;
+      engine.assign("head.weight", head);
+      const Floats logits = engine.predict(batch, [](auto& model, auto& all) {
+        return model.head(model.layers(model.embed(all.x)));
+      });
+      double hits = 0.0, all = 0.0;
+      for (Index row = 0; row < batch.y.size(); ++row) {
+        if (batch.y[row] == zp::ignored_label) continue;
+        const float* own = logits.data() + (row * vocabulary);
+        const Index best = std::max_element(own, own + vocabulary) - own;
+        batch.y[row] = static_cast<zp::Token>(best + std::array{0, 8, 1}[row % 3]);
+        hits += row % 3 == 0 ? batch.mask[row] : 0.0F;
+        all += batch.mask[row];
+      }
+      const auto loss = [](auto& model, auto& micro) {
+        return zp::head_loss(model.head, model.layers(model.embed(micro.x)), micro.y, micro.mask,
+                             {.chunk_rows = 5, .accuracy = true});
+      };
+      const Text mine = my_share(batch, rank);
+      CHECK(engine.evaluate(mine, loss).statistics().at("accuracy") == doctest::Approx(hits / all));
+      CHECK(engine.step(mine, loss).averages().statistics().empty());
+    };
+    with_engine<Speller<Split>>(layout, {}, body, vocabulary, false, false);
+  }
 }
 
 TEST_CASE("in one chunk, autocast has the bits of the whole logits") {
@@ -114,9 +167,9 @@ TEST_CASE("a loop by hand reports it") {
   });
 }
 
-TEST_CASE("one chunk of logits exists at a time") {
+TEST_CASE("one chunk of logits exists at a time, with a bias and an adapter too") {
   static constexpr Index words = 4000, rows = 64, logits = rows * words * zp::bytes_of<float>;
-  with_speller(words, [](auto& rank, auto& engine) {
+  const auto body = [](auto& rank, auto& engine) {
     const auto peak = [&](Index chunk_rows) {
       rank.memory().reset_peak();
       engine.step(text_batches({1, rows}, words)[0],
@@ -126,7 +179,9 @@ TEST_CASE("one chunk of logits exists at a time") {
     CHECK(peak(0) > logits);
     CHECK(peak(rows / 8) < logits / 6);
     check_mentions(error_of([&] { peak(-1); }), {"chunk_rows", "-1"});
-  });
+  };
+  with_speller(words, body);
+  with_engine<Speller<Split>>({.options = {.lora = on_head}}, {}, body, words, true, true);
 }
 
 TEST_CASE("by default a GPU takes 4,096 rows at a time, or fewer if its memory is small") {

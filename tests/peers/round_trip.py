@@ -89,12 +89,13 @@ def round_trip(name: str, source: Path, ids: list[int], scratch: Path, *flags: o
     return exported
 
 
+def pretrained() -> Path:
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    return Path(snapshot_download(PRETRAINED, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
 def check_pretrained(scratch: Path) -> None:
-    source = Path(
-        snapshot_download(
-            PRETRAINED, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns=["*/*"]
-        )
-    )
+    source = pretrained()
     text = " ".join(TEXT.read_text().split()[:1000])
     tokenizer = AutoTokenizer.from_pretrained(source)
     ids = tokenizer(text).input_ids

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
-from round_trip import PRETRAINED, TEXT, TOLERANCE, compare, load, require
+from round_trip import TEXT, TOLERANCE, compare, load, pretrained, require
 from transformers import AutoTokenizer, Qwen2Config, logging
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
@@ -157,22 +156,24 @@ def check_loss(source: Path, model: Any, ids: list[int], labels: list[int], scra
 def check_packed_loss(source: Path, model: Any, labels: list[int], scratch: Path) -> None:
     """One step on all the rows, against transformers on each conversation alone."""
     counted, rest = sum(label != IGNORED for label in labels), iter(labels)
-    loss = 0.0
+    loss, hits = 0.0, 0
     for ids in documents_of(scratch / "out"):
         targets = torch.tensor([[next(rest) for _ in ids]])
-        part = model(torch.tensor([ids]), labels=targets, num_items_in_batch=counted).loss
-        part.backward()
-        loss += part.item()
+        output = model(torch.tensor([ids]), labels=targets, num_items_in_batch=counted)
+        output.loss.backward()
+        loss += output.loss.item()
+        hits += int((output.logits[:, :-1].argmax(-1) == targets[:, 1:]).sum())
     norm = sum(p.grad.double().norm() ** 2 for p in model.parameters()) ** 0.5
-    step = only_step(source, scratch, "--seq 160 --epochs 1 --mesh dp=2 --micro-batch 2")
+    flags = f"--seq 160 --epochs 1 --mesh dp=2 --micro-batch 2 --lr 0 --eval-data {scratch}/out.bin"
+    step = only_step(source, scratch, flags)
+    compare("their accuracy", step["eval_statistics"]["accuracy"], hits / counted)
     compare("packed conversations", step["loss"], loss)
     compare("the norm of their gradient", step["grad_norm"], float(norm))
 
 
 def main() -> None:
     logging.disable_progress_bar()
-    patterns = ["*.json", "*.txt", "*.safetensors"]
-    source = Path(snapshot_download(PRETRAINED, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    source = pretrained()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         check_pairs(source, scratch, chat=False)

@@ -1,4 +1,5 @@
-"""What the Python tests of train share. Their arguments are the program and the fixtures."""
+"""What the Python tests of train share. Their arguments are the program, the fixtures, and
+perhaps "cuda", for the runs that name MACHINE."""
 
 import json
 import os
@@ -13,7 +14,11 @@ import unittest
 from pathlib import Path
 
 TRAIN, FIXTURES = str(Path(sys.argv[1]).resolve()), Path(sys.argv[2]).resolve()
-ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+BACKEND = sys.argv.pop(3) if sys.argv[3:4] == ["cuda"] else "cpu"
+MACHINE = f"--backend {BACKEND}" + " --share-device" * (BACKEND == "cuda")
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
+if BACKEND == "cpu":
+    ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""
 LLAMA = "--model M --data ids.bin --seq 8"
 GPT = "--model G --data ids.bin --seq 8"
 
@@ -108,4 +113,10 @@ class TrainCase(unittest.TestCase):
 
 
 def main():
+    probe = [TRAIN, "--backend", BACKEND, "--steps", "0"]
+    if (
+        BACKEND == "cuda"
+        and "needs a GPU" in subprocess.run(probe, capture_output=True, text=True).stderr
+    ):
+        sys.exit(77)
     unittest.main(argv=sys.argv[:1] + sys.argv[3:])

@@ -1,38 +1,11 @@
 """train on whole examples. An optional third argument is the back end of the packed runs."""
 
-import random
 import shutil
-import struct
-import sys
-from itertools import accumulate
-from pathlib import Path
 
-from train_case import FIXTURES, TrainCase, column, main, metrics
+from example_files import examples, random_layouts, write
+from train_case import FIXTURES, MACHINE, TrainCase, column, main, metrics
 
-BACKEND = sys.argv.pop(3) if sys.argv[3:4] == ["cuda"] else "cpu"
-MACHINE = f"--backend {BACKEND}" + " --share-device" * (BACKEND == "cuda")
 ONE_STEP = "--precision fp32 --epochs 1 --optimizer sgd --lr 0.1 --clip 0"
-
-
-def examples(count, seed=0):
-    """The ids and the mask of each. Any id may stand anywhere, an end token too."""
-    draw = random.Random(seed)
-    lengths = [draw.randint(3, 8) for _ in range(count)]
-    masks = [[0, *(draw.randrange(2) for _ in range(n - 2)), 1] for n in lengths]
-    return [([draw.randrange(19) for _ in mask], mask) for mask in masks]
-
-
-def write(name, documents):
-    count, lengths = len(documents), [len(ids) for ids, _ in documents]
-    offsets = [2 * start for start in accumulate(lengths[:-1], initial=0)]
-    layout = f"<9sQBQQ{count}i{count}q{count + 1}q"
-    header = (b"MMIDIDX", 1, 8, count, count + 1)
-    Path(f"{name}.idx").write_bytes(
-        struct.pack(layout, *header, *lengths, *offsets, *range(count + 1))
-    )
-    ids = [token for tokens, _ in documents for token in tokens]
-    Path(f"{name}.bin").write_bytes(struct.pack(f"<{len(ids)}H", *ids))
-    Path(f"{name}.mask").write_bytes(bytes(bit for _, mask in documents for bit in mask))
 
 
 def write_apart(name, documents, length):
@@ -60,7 +33,9 @@ class Packing(TrainCase):
         return column("log", "loss") + column("log", "grad_norm")
 
     def check_each_alone(self, model, layouts):
-        alone = self.updates(f"{model} --data apart.bin --packing stream --micro-batch 24")
+        alone = self.updates(
+            f"{model} --data apart.bin --backend cpu --packing stream --micro-batch 24"
+        )
         for layout in layouts:
             with self.subTest(model=model, layout=layout):
                 packed = self.updates(f"{model} --data chat.bin {MACHINE} {layout}")
@@ -68,16 +43,7 @@ class Packing(TrainCase):
                     self.assertAlmostEqual(ours / theirs, 1, delta=2e-5)
 
     def test_under_random_layouts_each_example_trains_as_it_would_alone(self):
-        draw, layouts = random.Random(1), []
-        for _ in range(12 if BACKEND == "cpu" else 2):
-            axes = ",".join(f"{axis}=2" for axis in draw.sample(["dp", "tp", "pp", "cp"], 2))
-            layouts.append(
-                f"--mesh {axes} --micro-batch 6 --accum 4 --zero {draw.randrange(4)} "
-                f"--context {draw.choice(['ring', 'all2all'])} "
-                f"--recompute {draw.choice(['none', 'full', 'core_attn'])}"
-                + " --sequence-parallel"
-                * ("tp" in axes and draw.randrange(2))
-            )
+        layouts = random_layouts()
         self.check_each_alone("--model M", ["--micro-batch 4 --accum 4 --seq 16", *layouts])
 
     def test_so_does_each_under_gpt_lora_a_teacher_and_smoothing(self):
@@ -155,6 +121,12 @@ class Packing(TrainCase):
             self.assertAlmostEqual((3 * trained["loss"] + held_out) / 4, whole["loss"], delta=1e-4)
         self.refuses(f"{job} --eval-split 1", "below 1")
         self.refuses(f"{job} --eval-split 0.1 --eval-data ids.bin", "no --eval-data")
+
+    def test_the_split_keeps_a_conversation_together(self):
+        write("chat", self.examples, per_conversation=8)
+        said = self.train("--model M --seq 8 --steps 1 --data chat.bin --eval-split 0.1")
+        self.assertIn("validation on 8 examples", said)
+        self.assertRegex(said, r"validation at step 1 +loss \S+ +accuracy ")
 
 
 if __name__ == "__main__":

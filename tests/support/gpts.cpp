@@ -7,8 +7,12 @@ template <class Model, class Precision, class... Arguments>
 Run run_model(const Layout& layout, const GptJob& job, const Arguments&... arguments) {
   const auto body = [&](auto& rank, auto& engine) {
     if (job.before) job.before(engine);
-    Run run = train(rank, engine, job.batches,
-                    [](auto& model, auto& micro) { return model.loss(micro.x, micro.y); });
+    Run run = train(rank, engine, job.batches, [&](auto& model, auto& micro) {
+      if constexpr (requires { model.head; }) {
+        if (job.dpo) return zp::dpo_loss(model, micro.x, micro.y, micro.x, *job.dpo);
+      }
+      return model.loss(micro.x, micro.y);
+    });
     if (job.after) job.after(engine);
     if (job.logits == nullptr) return run;
     const Floats logits =
@@ -31,6 +35,7 @@ Run run_plan(const Layout& layout, const GptJob& job) {
 
 Run run_gpt(Layout layout, const GptJob& job) {
   layout.options.lora = job.lora;
+  layout.options.keeps_reference = job.dpo.has_value();
   if (job.bf16) return run_plan<zp::GptSequenceParallel, zp::Bf16>(layout, job);
   if (job.plan == GptPlan::replicated_embedding)
     return run_model<zp::PanGu<zp::GptReplicatedEmbedding>, zp::Fp32>(layout, job, job.config);
@@ -44,6 +49,31 @@ void randomize_adapters(Sharded& model) {
       model.assign(record.name,
                    random_floats(record.shape, static_cast<unsigned>(record.index), 0.1F));
   }
+}
+
+void leave_reference(Sharded& model) {
+  randomize_adapters(model);
+  zp::take_reference(model);
+  for (const zp::ParameterRecord& record : model.parameters()) {
+    if (!record.trainable) continue;
+    Floats moved = random_floats(record.shape, 1000 + static_cast<unsigned>(record.index), 0.05F);
+    const Floats start = model.weights(record.name);
+    for (Index i = 0; i < moved.size(); ++i) moved[i] += start[i];
+    model.assign(record.name, moved);
+  }
+}
+
+std::vector<Text> as_pairs(std::vector<Text> batches) {
+  const std::vector<std::vector<Index>> ends{{2, 7}, {1, 2, 4, 7}, {3, 5}, {}, {0, 3, 5, 6}};
+  for (Text& batch : batches) {
+    const Index length = batch.x.shape()[1];
+    for (Index i = 0; i < batch.x.size(); ++i) {
+      const std::vector<Index>& own = ends[zp::detail::to_size(i / length) % ends.size()];
+      batch.x[i] = std::ranges::count(own, i % length) > 0 ? 1 : std::max(batch.x[i], 2);
+      if (own.empty() || i % length > own.back()) batch.y[i] = zp::ignored_label;
+    }
+  }
+  return batches;
 }
 
 std::string gpt_fixture(const std::string& name) { return ZEROPAR_FIXTURES "/gpt/" + name; }

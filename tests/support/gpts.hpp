@@ -18,6 +18,8 @@ struct GptJob {
   std::optional<zp::LoraOptions> lora{};
   std::optional<zp::GptConfig> teacher{};
   zp::DistillationOptions distill{};
+  /// The batches must then be `as_pairs`, and `before` must take the reference.
+  std::optional<zp::DpoOptions> dpo{};
   GptPlan plan = GptPlan::tensor;
   bool bf16 = false;  // with the sequence plan
   zp::AnyOptimizer optimizer = zp::AdamW{.epsilon = 1e-5F, .weight_decay = 0.1F};
@@ -30,6 +32,13 @@ Run run_gpt(Layout layout, const GptJob& job);
 
 /// Gives the adapters' factors values, so that none has a gradient of zero.
 void randomize_adapters(Sharded& model);
+
+/// Takes the reference, and then moves the trained weights away from it.
+void leave_reference(Sharded& model);
+
+/// Makes the ids 1 the ends of texts, so that the tokens serve as `ends` too. Rows get up to two
+/// pairs, with labels that are ignored after the last.
+std::vector<Text> as_pairs(std::vector<Text> batches);
 
 /// A file or folder of tests/fixtures/gpt.
 std::string gpt_fixture(const std::string& name);

@@ -78,6 +78,38 @@ TEST_CASE("a row holds whole examples, with no label from a neighbour") {
   CHECK(zp::PackedSamples(files, files.documents(), 3, zp::LongExample::skip).examples() == 1);
 }
 
+TEST_CASE("an empty first sequence joins a document to the conversation before it") {
+  const TempFolder folder;
+  const zp::TokenFiles files({write_files(folder, "a", {2, 0, 3, 4, 0}, {0, 1, 3, 5}),
+                              write_files(folder, "b", {0, 2}, {0, 2})},
+                             100);
+  CHECK(files.continuations() == std::vector{false, true, false, false});
+}
+
+TEST_CASE("a row holds whole pairs, and truncation leaves both texts a label") {
+  const TempFolder folder;
+  const std::string path = write_files(folder, "a", {3, 2, 6}, {0, 1, 2, 3}, 10);
+  const auto open = [&] { return zp::TokenFiles::of_preferences({path}, 100); };
+  check_mentions(error_of(open), {"holds no preferences", "a.rejected.bin"});
+  write_files(folder, "a.rejected", {2, 3}, {0, 1, 2});
+  check_mentions(error_of([&] { open().preferences(); }), {"3 chosen", "2 rejected"});
+  write_files(folder, "a.rejected", {2, 3, 3}, {0, 1, 2, 3}, 40);
+
+  const zp::TokenFiles files = open();
+  const zp::PackedSamples rows(files, files.preferences(), 9);
+  REQUIRE((rows.size() == 2 && rows.examples() == 3));
+  CHECK(numbers(rows[0].x) == Numbers{10, 11, 40, 13, 42, 43, 0, 0, 0});
+  CHECK(numbers(rows[0].ends) == Numbers{0, 1, 1, 1, 0, 1, 0, 0, 0});
+  check_mentions(error_of([&] { zp::PackedSamples(files, files.preferences(), 8).size(); }),
+                 {"1 of 3", "both texts", "a length of 9"});
+  const zp::PackedSamples cut(files, files.preferences(), 7, zp::LongExample::truncate);
+  CHECK(numbers(cut[1].x) == Numbers{15, 16, 17, 45, 46, 0, 0});
+  // The only label of 14 and 15 would be the masked 15.
+  const std::vector<zp::Preference> one_idle{{{4, 8}, {11, 13}}, {{0, 2}, {11, 13}}};
+  const zp::PackedSamples fewer(files, one_idle, 4, zp::LongExample::truncate);
+  CHECK((fewer.examples() == 1 && fewer.left_out() == 1));
+}
+
 TEST_CASE("best fit overfills no row, and pads chats of lognormal lengths by under 2%") {
   constexpr Index capacity = 2048;
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test must repeat

@@ -1,4 +1,4 @@
-// The promise for GPT, PanGu, experts, adapters and teachers: random layouts against one rank.
+// The promise for GPT, PanGu, experts, adapters, teachers and DPO: random layouts against one rank.
 
 #include <set>
 
@@ -49,6 +49,19 @@ std::vector<Variant> variants() {
   add("rsLoRA+").lora = {.rank = 3, .rank_stabilized = true, .up_lr_multiplier = 4.0F};
   add("quick LoRA").lora = {
       .rank = 3, .targets = {"*.c_attn", "*.c_proj", "lm_head"}, .quick = true};
+  add("LoRA with a bias").lora = {
+      .rank = 3, .targets = {"*.c_attn", "*.c_proj", "lm_head"}, .up_bias = true};
+  add("LoRA on embeddings").lora = {
+      .rank = 3, .dropout = 0.2F, .targets = {"*.wte", "*.wpe", "lm_head"}};
+  add("a tied adapter").lora = {.rank = 3, .targets = {"*.wte"}, .tying = zp::Tying::adapter};
+  for (const std::string name : {"DPO", "DPO with LoRA", "DPO with experts"}) {
+    GptJob& job = add(name.c_str());
+    job.dpo = {.beta = 0.5F};
+    job.batches = as_pairs(job.batches);
+    job.before = &leave_reference;
+    if (name.ends_with("LoRA")) job.lora = {.rank = 3, .trainable = {"*.wte.*"}};
+    if (name.ends_with("experts")) job.config.experts = {.count = 4, .balance_weight = 1.0F};
+  }
   add("mixer").lora = {.rank = 3, .mixer = true};
   add("MoRA").lora = {.rank = 2, .dropout = 0.1F, .mora = true};
   GptJob& pissa = add("PiSSA");
@@ -78,7 +91,7 @@ std::vector<Variant> variants() {
 TEST_CASE(
     "each variant agrees with one rank under random layouts, with dropout and routing noise") {
   std::vector<Variant> all = variants();
-  const unsigned count = layouts_to_draw(48);
+  const unsigned count = layouts_to_draw(66);
   std::set<int> eps;
   for (unsigned seed = 0; seed < count; ++seed) {
     Variant& variant = all[seed % all.size()];

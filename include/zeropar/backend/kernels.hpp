@@ -7,6 +7,7 @@
 // same bits each time. An output is overwritten unless its comment says otherwise.
 
 #include "zeropar/backend/kernels/attention.hpp"
+#include "zeropar/backend/kernels/cached_attention.hpp"
 #include "zeropar/backend/kernels/elementwise.hpp"
 #include "zeropar/backend/kernels/embedding.hpp"
 #include "zeropar/backend/kernels/gemm.hpp"

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 #include <map>
 #include <numeric>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,7 +18,7 @@ namespace zeropar {
 /// What becomes of an example that has more tokens than a row has positions.
 enum class LongExample : std::uint8_t {
   refuse,
-  truncate,  // to its first tokens
+  truncate,  // to its first tokens; it is skipped if no label is among them
   skip,
 };
 
@@ -80,20 +82,22 @@ class PackedSamples {
   /// outlive this. Throws if an example is refused for its length, or if none is left.
   PackedSamples(const TokenFiles& files, std::vector<Range> examples, Index length,
                 LongExample long_example = LongExample::refuse)
-      : files_(files), length_(length) {
-    detail::require(length > 0, "a sample needs a positive length, not ", length);
-    shorten(examples, long_example);
-    detail::require(!examples.empty(), files.paths().front(), " has no example of 2 to ", length,
-                    " tokens");
-    pack(examples);
-  }
-  PackedSamples(const TokenFiles&&, std::vector<Range>, Index,
+      : PackedSamples(files, std::move(examples), 1, length, long_example) {}
+  /// For `dpo_loss`. A pair is one example, so the length must hold both of its texts. Truncation
+  /// shortens the longer one first.
+  PackedSamples(const TokenFiles& files, const std::same_as<std::vector<Preference>> auto& pairs,
+                Index length, LongExample long_example = LongExample::refuse)
+      : PackedSamples(files, texts_of(pairs), 2, length, long_example) {}
+  template <class Examples>
+  PackedSamples(const TokenFiles&&, const Examples&, Index,
                 LongExample = LongExample::refuse) = delete;
 
   Index size() const { return std::ssize(row_starts_) - 1; }
   /// How many examples the rows hold, and how many were truncated or skipped.
-  Index examples() const { return std::ssize(examples_); }
+  Index examples() const { return std::ssize(texts_) / texts_per_example_; }
   Index long_examples() const { return long_examples_; }
+  /// Those that no row holds: the skipped ones, and any with nothing to predict.
+  Index left_out() const { return left_out_; }
   /// The share of all positions that is padding.
   double padding() const {
     return 1.0 - (static_cast<double>(positions_) / static_cast<double>(size() * length_));
@@ -107,10 +111,10 @@ class PackedSamples {
     Index at = 0;
     for (Index i = row_starts_[detail::to_size(row)]; i < row_starts_[detail::to_size(row + 1)];
          ++i) {
-      const Range example = examples_[detail::to_size(i)];
-      const Index positions = example.size() - 1;
-      files_.read(example.begin, positions, sample.x.data() + at);
-      files_.read_labels(example.begin + 1, positions, sample.y.data() + at);
+      const Range text = texts_[detail::to_size(i)];
+      const Index positions = text.size() - 1;
+      files_.read(text.begin, positions, sample.x.data() + at);
+      files_.read_labels(text.begin + 1, positions, sample.y.data() + at);
       at += positions;
       sample.ends.data()[at - 1] = 1;
     }
@@ -119,8 +123,8 @@ class PackedSamples {
 
   std::string identity() const {
     std::uint64_t hash = 0;
-    for (const Range example : examples_) {
-      hash = detail::mixed_into(detail::mixed_into(hash, example.begin), example.end);
+    for (const Range text : texts_) {
+      hash = detail::mixed_into(detail::mixed_into(hash, text.begin), text.end);
     }
     return detail::concat(examples(), " examples with fingerprint ", hash, " in rows of length ",
                           length_, " from ", files_.size(), " tokens with fingerprint ",
@@ -128,42 +132,96 @@ class PackedSamples {
   }
 
  private:
-  void shorten(std::vector<Range>& examples, LongExample long_example) {
-    Index longest = 0;
-    for (Range& example : examples) {
-      longest = std::max(longest, example.size());
-      if (example.size() <= length_) continue;
-      ++long_examples_;
-      example.end = example.begin + (long_example == LongExample::truncate ? length_ : 0);
-    }
-    detail::require(long_examples_ == 0 || long_example != LongExample::refuse,
-                    files_.paths().front(), ": ", long_examples_, " of ", examples.size(),
-                    " examples are longer than ", length_, " tokens; use a length of ", longest,
-                    " (--seq), or truncate or skip them with --long-examples (LongExample)");
-    std::erase_if(examples, [](Range example) { return example.size() < 2; });
+  PackedSamples(const TokenFiles& files, std::vector<Range> texts, Index texts_per_example,
+                Index length, LongExample long_example)
+      : files_(files), length_(length), texts_per_example_(texts_per_example) {
+    detail::require(length > 0, "a sample needs a positive length, not ", length);
+    shorten(texts, long_example);
+    detail::require(!texts.empty(), files.paths().front(), " has no example of 2 to ", length,
+                    " tokens", long_examples_ > 0 ? " with a label among them" : "");
+    pack(texts);
   }
 
-  void pack(const std::vector<Range>& examples) {
-    std::vector<Index> sizes(examples.size());
-    std::transform(examples.begin(), examples.end(), sizes.begin(),
-                   [](Range example) { return example.size() - 1; });
+  static std::vector<Range> texts_of(const std::vector<Preference>& pairs) {
+    std::vector<Range> texts;
+    texts.reserve(2 * pairs.size());
+    for (const Preference& pair : pairs) texts.insert(texts.end(), {pair.chosen, pair.rejected});
+    return texts;
+  }
+
+  template <class Texts>
+  auto example_in(Texts& texts, Index example) const {
+    return std::span(texts).subspan(detail::to_size(example * texts_per_example_),
+                                    detail::to_size(texts_per_example_));
+  }
+
+  static Index tokens_of(std::span<const Range> example) {
+    return example.front().size() + (example.size() > 1 ? example.back().size() : 0);
+  }
+
+  bool has_label(Range text) const {
+    std::vector<Token> labels(detail::to_size(std::max<Index>(0, text.size() - 1)));
+    files_.read_labels(text.begin + 1, std::ssize(labels), labels.data());
+    return std::ranges::any_of(labels, [](Token label) { return label != ignored_label; });
+  }
+
+  /// Returns whether each of its texts still has something to train.
+  bool truncate(std::span<Range> example) const {
+    const Index all = tokens_of(example);
+    for (Range& text : example) {
+      const Index room = std::max(length_ / texts_per_example_, length_ - (all - text.size()));
+      text.end = std::min(text.end, text.begin + room);
+    }
+    return std::ranges::all_of(example, [&](Range text) { return has_label(text); });
+  }
+
+  void shorten(std::vector<Range>& texts, LongExample long_example) {
+    const Index count = std::ssize(texts) / texts_per_example_;
+    Index longest = 0, kept = 0;
+    for (Index i = 0; i < count; ++i) {
+      const std::span<Range> example = example_in(texts, i);
+      longest = std::max(longest, tokens_of(example));
+      if (tokens_of(example) > length_) {
+        ++long_examples_;
+        if (long_example != LongExample::truncate || !truncate(example)) continue;
+      }
+      if (std::ranges::any_of(example, [](Range text) { return text.size() < 2; })) continue;
+      if (kept < i) std::ranges::copy(example, example_in(texts, kept).begin());
+      ++kept;
+    }
+    detail::require(
+        long_examples_ == 0 || long_example != LongExample::refuse, files_.paths().front(), ": ",
+        long_examples_, " of ", count, " examples are longer than ", length_, " tokens",
+        texts_per_example_ > 1 ? ", counting both texts of a pair" : "", "; use a length of ",
+        longest, " (--seq), or truncate or skip them with --long-examples (LongExample)");
+    left_out_ = count - kept;
+    texts.resize(detail::to_size(kept * texts_per_example_));
+  }
+
+  void pack(const std::vector<Range>& texts) {
+    std::vector<Index> sizes(texts.size() / detail::to_size(texts_per_example_));
+    for (Index i = 0; i < std::ssize(sizes); ++i)
+      sizes[detail::to_size(i)] = tokens_of(example_in(texts, i)) - texts_per_example_;
     positions_ = std::accumulate(sizes.begin(), sizes.end(), Index{0});
     const std::vector<Index> row_of = detail::best_fit_rows(sizes, length_);
 
     // A counting sort by row, from the back, leaves each row's start in its place.
     row_starts_.resize(detail::to_size(*std::max_element(row_of.begin(), row_of.end()) + 2));
-    for (const Index row : row_of) ++row_starts_[detail::to_size(row)];
+    for (const Index row : row_of) row_starts_[detail::to_size(row)] += texts_per_example_;
     std::partial_sum(row_starts_.begin(), row_starts_.end(), row_starts_.begin());
-    examples_.resize(examples.size());
-    for (std::size_t i = examples.size(); i-- > 0;)
-      examples_[detail::to_size(--row_starts_[detail::to_size(row_of[i])])] = examples[i];
+    texts_.resize(texts.size());
+    for (std::size_t i = texts.size(); i-- > 0;) {
+      const Index row = row_of[i / detail::to_size(texts_per_example_)];
+      texts_[detail::to_size(--row_starts_[detail::to_size(row)])] = texts[i];
+    }
   }
 
   const TokenFiles& files_;
   Index length_;
-  std::vector<Range> examples_;    // row by row
-  std::vector<Index> row_starts_;  // within `examples_`, and then its size
-  Index long_examples_ = 0, positions_ = 0;
+  Index texts_per_example_;
+  std::vector<Range> texts_;       // row by row
+  std::vector<Index> row_starts_;  // within `texts_`, and then its size
+  Index long_examples_ = 0, left_out_ = 0, positions_ = 0;
 };
 
 }  // namespace zeropar

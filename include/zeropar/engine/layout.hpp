@@ -13,7 +13,18 @@ namespace zeropar::detail {
 
 /// Under LoRA all is frozen but the adapters, and what its options name.
 inline void freeze_for_lora(ModelDescription& model, const LoraOptions& lora) {
-  require_matches(lora.trainable, model.parameters(), "LoraOptions: trainable", "parameter");
+  // A tied weight also goes by the names of the layers that are tied to it.
+  std::vector<std::string> unmatched = lora.trainable;
+  for (ParameterRecord& record : model.parameters()) {
+    for (const std::string& layer : record.tied_layers) {
+      const auto names_it = [&](const std::string& p) {
+        return matches_any({p}, layer + ".weight");
+      };
+      record.trains_under_lora |= std::ranges::any_of(lora.trainable, names_it);
+      std::erase_if(unmatched, names_it);
+    }
+  }
+  require_matches(unmatched, model.parameters(), "LoraOptions: trainable", "parameter");
   for (ParameterRecord& record : model.parameters()) {
     const bool is_bias = record.name == "bias" || record.name.ends_with(".bias");
     record.trainable = record.trainable && (record.in_adapter || record.trains_under_lora ||
@@ -143,6 +154,7 @@ PipelineSchedule lay_out(Rank<B>& rank, ModelDescription& model, const EngineOpt
   validate(*options.loss_scale);
   freeze(model, options.frozen);
   require_experts_alike(model);
+  if (options.keeps_reference) model.declare_references();
   mark_recomputed(model, options.recompute);
   PipelineSchedule schedule =
       choose_schedule(options.pipeline, rank.size(Axis::pp), *options.micro_batches);

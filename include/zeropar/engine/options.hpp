@@ -48,6 +48,8 @@ struct EngineOptions {
   /// So many skipped steps in a row are an error; 0 is no limit. Under a dynamic loss scale only
   /// those at its minimum count. A `Trainer` applies its own limit instead.
   Index max_skipped = 10;
+  /// Gives each trainable parameter a frozen copy, for `take_reference` and `as_reference`.
+  bool keeps_reference = false;
 };
 
 namespace detail {

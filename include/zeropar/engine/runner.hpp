@@ -48,11 +48,13 @@ class Runner : public TrainingState<B> {
   void require_started() {
     require(!this->awaits_pissa(),
             "LoraOptions asks for PiSSA; call start_pissa once the weights are loaded");
+    this->require_reference();
   }
 
   StepReport step(std::span<const HostField> fields, const LossFunction& loss_of);
 
   Averages evaluate(std::span<const HostField> fields, const LossFunction& loss_of) {
+    this->require_reference();
     together([&] {
       batch_.stage(fields, this->micro_batches(), model_.sequence());
       run_micro_batches(evaluation_, Pass::evaluate, batch_, loss_of);

@@ -24,7 +24,7 @@ class ShardedModel {
   void load(const Source& source) {
     std::vector<std::string> names;
     for (const ParameterRecord& record : parameters()) {
-      if (!record.in_adapter) names.push_back(record.name);
+      if (record.is_of_base_model()) names.push_back(record.name);
     }
     load(source, names);
   }

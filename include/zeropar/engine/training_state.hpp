@@ -69,6 +69,11 @@ class TrainingState {
   Lineage& lineage() { return lineage_; }
   Index& max_skipped() { return max_skipped_; }
   bool& awaits_pissa() { return awaits_pissa_; }
+  bool& awaits_reference() { return awaits_reference_; }
+  void require_reference() const {
+    require(!awaits_reference_,
+            "EngineOptions keeps a reference; call take_reference once the weights are loaded");
+  }
   kernels::StepState* step_state() const { return step_state_.data<kernels::StepState>(); }
   StepReport report() { return reporter_.report(step_state(), ledger_.names()); }
 
@@ -206,7 +211,11 @@ class TrainingState {
 
  private:
   void note_write(const ParameterRecord& record) {
-    if (!record.trainable) lineage_.replace_frozen(record.name);
+    if (record.is_reference) {
+      lineage_.frozen.clear();  // The weights that the run started from are still the same.
+    } else if (!record.trainable) {
+      lineage_.replace_frozen(record.name);
+    }
   }
 
   static void require_shape(const ParameterRecord& record, const Shape& given) {
@@ -229,6 +238,7 @@ class TrainingState {
   Lineage lineage_;
   bool open_ = false;
   bool awaits_pissa_ = model_.lora() && model_.lora()->pissa;
+  bool awaits_reference_ = model_.has_references() && !DryBackend<B>;
 };
 
 template <Backend B>

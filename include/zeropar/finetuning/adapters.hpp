@@ -63,32 +63,61 @@ inline void require_own_weight(const AdaptedLayer& layer, const char* action) {
           layer.weight->name, " other layers use too");
 }
 
+/// Whether the layer's weight can take its adapter in without changing another layer.
+inline bool merges_in_place(const AdaptedLayer& layer) {
+  const Parameter up = layer.adapter.up;
+  return !layer.weight->tied || (up && up->tied_layers == layer.weight->tied_layers);
+}
+
+inline void require_bias_to_merge_into(const AdaptedLayer& layer) {
+  require(!layer.adapter.up_bias || layer.bias, "cannot merge the adapter of ", layer.name,
+          ", because it has a bias and the layer has none");
+}
+
+/// A parameter with the adapter of the first layer that `applies` added in.
+template <Backend B, class Applies>
+HostTensor<float> merged_for(ShardedModel<B>& model, std::string_view name,
+                             const Applies& applies) {
+  HostTensor<float> values = model.weights(name);
+  for (const AdaptedLayer& layer : model.adapted_layers()) {
+    const Adapter& adapter = layer.adapter;
+    if (adapter.up_bias && layer.bias && layer.bias->name == name) {
+      const HostTensor<float> added = model.weights(adapter.up_bias->name);
+      for (Index i = 0; i < values.size(); ++i) values[i] += adapter.scale * added[i];
+    }
+    if (layer.weight->name != name || !applies(layer)) continue;
+    require_bias_to_merge_into(layer);
+    if (adapter.square) {
+      add_mora(values, model.weights(adapter.square->name));
+    } else {
+      const HostTensor<float> up = mixed_up(model, adapter);
+      add_product(values, adapter.scale, up, model.weights(adapter.down->name));
+    }
+    break;
+  }
+  return values;
+}
+
 }  // namespace detail
 
 /// A whole parameter with its adapter, if it has one, added in. Nothing changes. Collective. Throws
-/// if an adapted weight is tied.
+/// as `check_merge` does.
 template <Backend B>
 HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) {
-  HostTensor<float> weight = model.weights(name);
-  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
-    if (layer.weight->name != name) continue;
-    detail::require_own_weight(layer, "merge");
-    const detail::Adapter& adapter = layer.adapter;
-    if (adapter.square) {
-      detail::add_mora(weight, model.weights(adapter.square->name));
-    } else {
-      const HostTensor<float> up = detail::mixed_up(model, adapter);
-      detail::add_product(weight, adapter.scale, up, model.weights(adapter.down->name));
-    }
-  }
-  return weight;
+  return detail::merged_for(model, name, [](const detail::AdaptedLayer& layer) {
+    if (!detail::merges_in_place(layer)) detail::require_own_weight(layer, "merge");
+    return true;
+  });
 }
 
-/// Throws if an adapter's weight is tied, and so cannot take it in. Not collective.
+/// Throws if a layer cannot take its adapter in: its weight is tied to a layer that does not share
+/// the adapter, or only the adapter has a bias. Not collective.
 template <Backend B>
 void check_merge(const ShardedModel<B>& model) {
-  for (const detail::AdaptedLayer& layer : model.adapted_layers())
-    detail::require_own_weight(layer, "merge");
+  for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+    if (!detail::merges_in_place(layer)) detail::require_own_weight(layer, "merge");
+    detail::require_bias_to_merge_into(layer);
+  }
 }
 
 /// Adds each adapter into its weight and zeroes it, which leaves the model's function as it is.
@@ -97,9 +126,11 @@ template <Backend B>
 void merge_adapters(ShardedModel<B>& model) {
   check_merge(model);
   for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
-    model.assign(layer.weight->name, merged_weights(model, layer.weight->name));
     const detail::Adapter& adapter = layer.adapter;
-    for (const Parameter factor : std::array{adapter.square, adapter.up, layer.first_up}) {
+    model.assign(layer.weight->name, merged_weights(model, layer.weight->name));
+    if (adapter.up_bias) model.assign(layer.bias->name, merged_weights(model, layer.bias->name));
+    for (const Parameter factor :
+         std::array{adapter.square, adapter.up, adapter.up_bias, layer.first_up}) {
       if (factor) model.assign(factor->name, HostTensor<float>(factor->shape));
     }
   }

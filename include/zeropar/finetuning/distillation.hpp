@@ -27,6 +27,7 @@ struct DistillationOptions {
   /// For each of the student's layers, the teacher's that it learns from, counted from 0. By
   /// default each takes the last of its even share.
   std::vector<Index> teacher_layers{};
+  bool accuracy = false;  // of the student, as in `CrossEntropyOptions`
 };
 
 /// A student beside a frozen teacher of any width and depth, named `student` and `teacher`. Each is
@@ -87,7 +88,7 @@ class Distillation {
     const auto add = [&](const char* name, float weight, const Loss& part) {
       total = (total ? *total + (weight * part) : weight * part).with(name, part);
     };
-    add("labels", o.labels, cross_entropy(logits, labels));
+    add("labels", o.labels, cross_entropy(logits, labels, {.accuracy = o.accuracy}));
     if (o.kl > 0.0F) add("kl", o.kl, kl_divergence(logits, *targets, labels, o.temperature));
     if (o.hidden > 0.0F) add("hidden", o.hidden, hidden_loss(learnt, taught));
     if (o.attention > 0.0F) add("attention", o.attention, attention_loss(learnt, taught));

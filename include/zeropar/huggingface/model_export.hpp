@@ -14,10 +14,29 @@ namespace detail {
 
 template <Backend B>
 HostTensor<float> gather_stored(ShardedModel<B>& model, const StoredTensor& tensor) {
-  HostTensor<float> all =
-      stacked(tensor, [&](std::size_t i) { return merged_weights(model, tensor.parts[i]->name); });
+  HostTensor<float> all = stacked(tensor, [&](std::size_t i) {
+    const ParameterRecord& part = *tensor.parts[i];
+    // A table and the head that is tied to it each take in their own adapter.
+    return merged_for(model, part.name, [&](const AdaptedLayer& layer) {
+      return !part.tied || layer.is_embedding != tensor.name.ends_with(head_weight);
+    });
+  });
   if (tensor.transposed) return transposed(all);
   return all;
+}
+
+/// The config, with the head untied if LoRA has made it differ from the table. `tensors` then gains
+/// the head, unless that is a parameter of its own.
+template <Backend B>
+ModelConfig exported_config(const ShardedModel<B>& model, ModelConfig config,
+                            const std::string& prefix, std::vector<StoredTensor>& tensors) {
+  const bool differs = std::ranges::any_of(model.adapted_layers(), [&](const AdaptedLayer& layer) {
+    return layer.name.starts_with(prefix) && !merges_in_place(layer);
+  });
+  if (differs) tensors.push_back({std::string(head_weight), tensors.front().parts});
+  if (differs || model.has_parameter(concat(prefix, head_weight)))
+    std::visit([](auto& own) { own.tied_head = false; }, config);
+  return config;
 }
 
 /// Collective, because the source folder has a say, and only the first rank reads that.
@@ -43,7 +62,7 @@ void export_by_name(ShardedModel<B>& model, const std::string& folder,
   FolderContents contents{"config.json", {{"model_type", "zeropar_custom"}}, "model", {}};
   std::vector<std::string> names;
   for (const ParameterRecord& record : model.parameters()) {
-    if (record.in_adapter || !record.name.starts_with(options.prefix)) continue;
+    if (!record.is_of_base_model() || !record.name.starts_with(options.prefix)) continue;
     names.push_back(record.name);
     contents.tensors.push_back({record.name.substr(options.prefix.size()), record.shape,
                                 options.dtype.value_or(record.dtype)});
@@ -66,20 +85,22 @@ inline void check_model_export(const ModelConfig& config, const std::string& fol
   detail::require_free({folder, options.source_folder}, options, nullptr);
 }
 
-/// Writes the `Llama` or `Gpt` of `config` as a Hugging Face folder, with any adapters merged in.
+/// Writes the `Llama` or `Gpt` of `config` as a Hugging Face folder, with any adapters merged in. A
+/// tied head is written apart if that makes it differ from the table.
 ///
 /// Collective. Tensors are gathered one at a time, and rank 0 alone touches the folder. If anything
 /// fails, every rank throws that error and the folder's files are as they were.
 template <Backend B>
 void export_model(ShardedModel<B>& model, const ModelConfig& config, const std::string& folder,
                   const ExportOptions& options = {}) {
-  const std::vector<detail::StoredTensor> tensors = detail::stored_tensors(
+  std::vector<detail::StoredTensor> tensors = detail::stored_tensors(
       model.parameters(), options.prefix, detail::exported_spelling(model.rank(), config, options),
       std::holds_alternative<GptConfig>(config));
+  const ModelConfig written = detail::exported_config(model, config, options.prefix, tensors);
   const auto describe = [&] {
     const DType dtype = options.dtype.value_or(tensors[0].parts[0]->dtype);
     detail::FolderContents contents{
-        "config.json", detail::model_json(config, dtype, options.source_folder), "model", {}};
+        "config.json", detail::model_json(written, dtype, options.source_folder), "model", {}};
     for (const detail::StoredTensor& tensor : tensors)
       contents.tensors.push_back({tensor.name, tensor.shape(), dtype});
     return contents;

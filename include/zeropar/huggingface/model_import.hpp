@@ -76,9 +76,12 @@ inline void match_file(std::vector<StoredTensor>& tensors, const Safetensors& we
   }
   // A tied head and its table may be stored under either name.
   const bool tied = std::visit([](const auto& c) { return c.tied_head; }, config);
-  const std::string head_name = spelled("lm_head.weight");
+  const std::string head_name = spelled(std::string(head_weight));
   if (tied && !has(tensors.front().name) && has(head_name))
     expected.insert(tensors.front().name = head_name);
+  for (StoredTensor& tensor : tensors) {  // LoRA may have given a tied head a weight of its own.
+    if (tied && tensor.name == head_name && !has(head_name)) tensor.name = tensors.front().name;
+  }
   const bool classifies = gpt != nullptr && gpt->classes > 0;
   if (classifies && !has("score.weight"))  // a language model becomes a classifier with a new head
     std::erase_if(tensors,

@@ -46,8 +46,9 @@ class Contents {
     }
     require(!targets_.empty(), "no adapter's name starts with \"", options.prefix, '"');
     for (const ParameterRecord& record : model.parameters()) {
-      if (is_exported(record) && record.trainable && needs_copy(record))
-        modules_.insert(module_of(record));
+      if (!is_exported(record) || !record.trainable) continue;
+      if (needs_copy(record)) modules_.insert(module_of(record));
+      add_copies_for_tied_layers(record);
     }
     for (const ParameterRecord& record : model.parameters()) {
       if (is_exported(record) && (record.trainable || modules_.contains(module_of(record))))
@@ -70,7 +71,12 @@ class Contents {
                  : o.biases == TrainedBiases::adapted ? "lora_only"
                                                       : "none"},
         {"fan_in_fan_out", transposed_}};
-    const Spelling spelled = base_modules();
+    if (o.up_bias) json["lora_bias"] = true;
+    if (keeps_ties_) json["ensure_weight_tying"] = true;
+    const std::string path = options_.source_folder + "/config.json";
+    const bool has_source = !options_.source_folder.empty() && path_exists(path);
+    const boost::json::object source = has_source ? read_json_object(path) : boost::json::object();
+    const Spelling spelled = has_source ? base_modules({source, path}) : Spelling{};
     const auto list = [&](const std::set<std::string>& modules) {
       boost::json::array names;
       for (const std::string& module : modules) names.emplace_back(spelled(module));
@@ -80,11 +86,11 @@ class Contents {
     if (!modules_.empty()) json["modules_to_save"] = list(modules_);
     std::vector<TensorHeading> tensors = tensors_;
     for (TensorHeading& tensor : tensors) tensor.name = concat(root, spelled(tensor.name));
-    if (predicts_tokens()) json["task_type"] = "CAUSAL_LM";
+    if (has_source && predicts_tokens({source, path})) json["task_type"] = "CAUSAL_LM";
     // The adapter may be loaded from any folder. What is no folder here may be a name on the hub.
-    if (const std::string& source = options_.source_folder; !source.empty()) {
+    if (const std::string& base = options_.source_folder; !base.empty()) {
       json["base_model_name_or_path"] =
-          path_exists(source) ? std::filesystem::absolute(source).string() : source;
+          path_exists(base) ? std::filesystem::absolute(base).string() : base;
     }
     return {"adapter_config.json", json, "adapter_model", tensors};
   }
@@ -97,11 +103,8 @@ class Contents {
   }
 
   /// Whether the source is a decoder, and this model has its head and not that of a classifier.
-  bool predicts_tokens() const {
-    const std::string path = options_.source_folder + "/config.json";
-    if (options_.source_folder.empty() || !path_exists(path)) return false;
-    const boost::json::object config = read_json_object(path);
-    const std::string type = llama_type({config, path});
+  bool predicts_tokens(const JsonView& config) const {
+    const std::string type = llama_type(config);
     if (type != "gpt2" && family_named(type) == nullptr) return false;
     return std::ranges::any_of(model_.parameters(), [&](const ParameterRecord& record) {
       return is_exported(record) && (record.tied || module_of(record) == "lm_head");
@@ -109,11 +112,8 @@ class Contents {
   }
 
   /// How the source's family names its modules. Throws if it has no module for a tensor.
-  Spelling base_modules() const {
-    const std::string path = options_.source_folder + "/config.json";
-    if (options_.source_folder.empty() || !path_exists(path)) return {};
-    const boost::json::object config = read_json_object(path);
-    const Family* family = family_named(llama_type({config, path}));
+  Spelling base_modules(const JsonView& config) const {
+    const Family* family = family_named(llama_type(config));
     if (family == nullptr) return {};
     for (const TensorHeading& tensor : tensors_) {
       require(family->renames_only_files || family->spelling(tensor.name) == tensor.name,
@@ -121,22 +121,21 @@ class Contents {
               " in another form, so an adapter cannot hold it; export the "
               "merged model");
     }
-    return is_container({config, path}, *family) ? family->container.modules : Spelling{};
+    return is_container(config, *family) ? family->container.modules : Spelling{};
   }
 
   bool is_exported(const ParameterRecord& record) const {
-    return !record.in_adapter && record.name.starts_with(options_.prefix);
+    return record.is_of_base_model() && record.name.starts_with(options_.prefix);
   }
   std::string module_of(const ParameterRecord& record) const {
     const std::string name = short_name(record.name);
     return name.substr(0, name.rfind('.'));
   }
 
-  /// PEFT trains a copy of a saved module, which an adapted or a tied one cannot have. Those load
-  /// in place.
+  /// PEFT trains a copy of a saved module, which an adapted one cannot have. That loads in place.
   bool needs_copy(const ParameterRecord& record) const {
     const bool as_bias = lora().biases == TrainedBiases::all && record.name.ends_with(".bias");
-    return !as_bias && !record.tied && !targets_.contains(module_of(record));
+    return !as_bias && !targets_.contains(module_of(record));
   }
 
   void add(const std::string& key, const Shape& shape, DType dtype,
@@ -155,9 +154,34 @@ class Contents {
     gatherers_.push_back(std::move(gatherer));
   }
 
+  void add_copies_for_tied_layers(const ParameterRecord& record) {
+    for (const std::string& layer : record.tied_layers) {
+      const std::string module = short_name(layer);
+      // PEFT cannot tie a saved module to an adapted one, but it does save an adapted head's
+      // weight.
+      const bool is_adapted = targets_.contains(module);
+      if (!is_adapted) modules_.insert(module);
+      keeps_ties_ = keeps_ties_ || !is_adapted;
+      add(concat(module, is_adapted ? base_layer : "", ".weight"), record.shape, record.dtype,
+          [this, &record] { return model_.weights(record.name); });
+    }
+  }
+
+  void add_table_factors(const AdaptedLayer& layer) {
+    require(!layer.weight->trainable, layer.weight->name,
+            " is trained beside its own adapter, and PEFT would drop it when it next saves; export "
+            "the merged model");
+    for (const Parameter factor : std::array{layer.adapter.down, layer.adapter.up}) {
+      add(short_name(factor->name), {factor->shape[1], factor->shape[0]}, factor->dtype,
+          [this, factor] { return transposed(model_.weights(factor->name)); });
+      keeps_ties_ = keeps_ties_ || factor->tied;
+    }
+  }
+
   void add_factors(const AdaptedLayer& layer) {
     const std::string name = short_name(layer.name);
     targets_.insert(name);
+    if (layer.is_embedding) return add_table_factors(layer);
     transposed_ = transposed_ || gpt_stores_transposed(name + ".weight");
     const Adapter& adapter = layer.adapter;
     add(concat(name, down), adapter.down->shape.with(0, rank()), adapter.down->dtype,
@@ -167,11 +191,12 @@ class Contents {
                                   : now;
         });
     std::vector<const AdaptedLayer*> parts;  // A fused layer has several.
-    StoredTensor second;
+    StoredTensor second, bias;
     for (const AdaptedLayer& part : model_.adapted_layers()) {
       if (part.name != layer.name) continue;
       parts.push_back(&part);
       second.parts.push_back(&part.adapter.up.record());
+      if (adapter.up_bias) bias.parts.push_back(&part.adapter.up_bias.record());
     }
     add(concat(name, up), second.shape().with(1, rank()), adapter.up->dtype,
         [this, &layer, parts, second] {
@@ -179,6 +204,10 @@ class Contents {
               stacked(second, [&](std::size_t i) { return mixed_up(model_, parts[i]->adapter); });
           return layer.first_up ? joined(now, -1.0F, model_.weights(layer.first_up->name), 1) : now;
         });
+    if (!adapter.up_bias) return;
+    add(concat(name, up_bias), bias.shape(), adapter.up_bias->dtype, [this, bias] {
+      return stacked(bias, [&](std::size_t i) { return model_.weights(bias.parts[i]->name); });
+    });
   }
 
   void add_parameter(const ParameterRecord& record) {
@@ -198,7 +227,7 @@ class Contents {
   ShardedModel<B>& model_;
   const ExportOptions& options_;
   std::set<std::string> targets_, modules_;
-  bool transposed_ = false;
+  bool transposed_ = false, keeps_ties_ = false;
   std::vector<TensorHeading> tensors_;
   std::vector<std::function<HostTensor<float>()>> gatherers_;
 };

@@ -17,9 +17,32 @@ namespace detail::peft {
 inline constexpr std::string_view root = "base_model.model.";
 inline constexpr std::string_view down = ".lora_A.weight";
 inline constexpr std::string_view up = ".lora_B.weight";
+inline constexpr std::string_view up_bias = ".lora_B.bias";
+/// An embedding's factors, which the files have transposed.
+inline constexpr std::string_view table_down = ".lora_embedding_B";
+inline constexpr std::string_view table_up = ".lora_embedding_A";
 inline constexpr std::string_view base_layer = ".base_layer";
-/// PEFT saves this beside an adapter of the head, though it is frozen.
-inline constexpr std::string_view frozen_head = "lm_head.base_layer.weight";
+
+/// PEFT saves the table and the head beside their adapters, though they are frozen.
+inline bool is_saved_frozen(const std::string& key) {
+  return matches_any(
+      {"*lm_head.base_layer.weight", "*embed_tokens.base_layer.weight", "*wte.base_layer.weight"},
+      key);
+}
+
+/// PEFT gives a table or a head that it saves whole a weight of its own, unless it keeps the two
+/// tied. Asked to do that, it may still overlook a table, and then stores nothing for the head.
+inline Tying tying_of(const JsonView& json, bool adapts_table_and_head, bool saves_head) {
+  if (json.flag("ensure_weight_tying") && adapts_table_and_head) return Tying::adapter;
+  if (json.flag("ensure_weight_tying") && saves_head) return Tying::weight;
+  const boost::json::value* modules = json.find("modules_to_save");
+  if (modules == nullptr || !modules->is_array()) return Tying::weight;
+  const bool unties = std::ranges::any_of(modules->get_array(), [](const auto& module) {
+    return module.is_string() &&
+           matches_any({"*lm_head", "*embed_tokens", "*wte"}, module.get_string().c_str());
+  });
+  return unties ? Tying::none : Tying::weight;
+}
 
 /// Settings that would change the results if they were passed over.
 inline void refuse_other_adapters(const JsonView& json) {
@@ -31,13 +54,8 @@ inline void refuse_other_adapters(const JsonView& json) {
                 "implemented; merge this one in PEFT first");
   }
   // Variants keep coming, as flags or as blocks of their own.
-  const std::vector<std::string> variants{"use_*",
-                                          "*_config",
-                                          "*_pattern",
-                                          "*_tokens",
-                                          "lora_bias",
-                                          "layer_replication",
-                                          "trainable_token_indices"};
+  const std::vector<std::string> variants{
+      "use_*", "*_config", "*_pattern", "*_tokens", "layer_replication", "trainable_token_indices"};
   const std::vector<std::string> harmless{"use_rslora", "eva_config", "megatron_config",
                                           "layers_pattern"};
   for (const auto& member : json.members()) {
@@ -100,24 +118,23 @@ inline Safetensors open(const std::string& folder) {
   return Safetensors(folder + "/adapter_model.safetensors");
 }
 
-/// PEFT gives a module that it saves whole a weight of its own.
-inline void refuse_untying(const std::string& folder, const ParameterRecord& record) {
-  const boost::json::object config = read_json_object(folder + "/adapter_config.json");
-  const boost::json::value* modules = config.if_contains("modules_to_save");
-  if (!record.tied || modules == nullptr || !modules->is_array()) return;
-  for (const boost::json::value& module : modules->get_array()) {
-    require(!module.is_string() ||
-                !record.name.ends_with(concat(module.get_string().c_str(), ".weight")),
-            folder, " saves ", record.name,
-            " apart from the layers that are tied to it; untie the head");
-  }
+/// Whether the tensor of this name belongs to a layer that shares it with the one it is tied to.
+template <Backend B>
+bool is_copy_for_tied_layer(const ShardedModel<B>& model, const std::string& name) {
+  const auto holds_it = [&](const std::string& layer) { return name.starts_with(layer + "."); };
+  const bool is_factor = name.ends_with(down) || name.ends_with(up);
+  return !model.has_parameter(name) && (is_factor || name.ends_with(".weight")) &&
+         std::ranges::any_of(model.parameters(), [&](const ParameterRecord& record) {
+           return record.in_adapter == is_factor &&
+                  std::ranges::any_of(record.tied_layers, holds_it);
+         });
 }
 
 }  // namespace detail::peft
 
 /// The options that give a model, whose parameters start with `prefix`, the adapters in a PEFT
 /// folder. Targets and trainable parameters follow from its tensors. Throws on a variant other than
-/// rsLoRA.
+/// rsLoRA and `lora_bias`.
 inline LoraOptions read_adapter_config(const std::string& folder, const std::string& prefix = "") {
   namespace peft = detail::peft;
   const std::string path = folder + "/adapter_config.json";
@@ -129,14 +146,20 @@ inline LoraOptions read_adapter_config(const std::string& folder, const std::str
                       .dropout = static_cast<float>(json.fraction("lora_dropout")),
                       .rank_stabilized = json.flag("use_rslora")};
   const Safetensors file = peft::open(folder);
+  bool adapts_table = false;
   for (const auto& [key, name] : peft::keys_and_names(file, prefix)) {
-    if (name.ends_with(peft::down)) {
-      options.targets.push_back(name.substr(0, name.size() - peft::down.size()));
-    } else if (!name.ends_with(peft::up) && !key.ends_with(peft::frozen_head)) {
+    adapts_table = adapts_table || name.ends_with(peft::table_down);
+    options.up_bias = options.up_bias || name.ends_with(peft::up_bias);
+    if (name.ends_with(peft::down) || name.ends_with(peft::table_down)) {
+      options.targets.push_back(name.substr(0, name.rfind(".lora_")));
+    } else if (name.find(".lora_") == std::string::npos && !peft::is_saved_frozen(key)) {
       options.trainable.push_back(name);
     }
   }
-  detail::require(!options.targets.empty(), file.path(), " has no adapter of a linear layer");
+  detail::require(!options.targets.empty(), file.path(), " has no adapter");
+  const bool adapts_head = std::ranges::count(options.targets, prefix + "lm_head") > 0;
+  const bool saves_head = std::ranges::count(options.trainable, prefix + "lm_head.weight") > 0;
+  options.tying = peft::tying_of(json, adapts_table && adapts_head, saves_head);
   return options;
 }
 
@@ -161,28 +184,39 @@ void load_adapter(ShardedModel<B>& model, const std::string& folder,
   }
   const Safetensors file = peft::open(folder);
   std::vector<detail::StoredTensor> tensors;
-  Index second_factors = 0;
   for (const auto& [key, name] : peft::keys_and_names(file, prefix)) {
-    if (key.ends_with(peft::frozen_head) && !model.has_parameter(name)) continue;  // it is tied
-    detail::StoredTensor second{key, {}};  // A fused layer's is stacked from those of its parts.
-    for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
-      if (name.ends_with(peft::up) && name == detail::concat(layer.name, peft::up))
-        second.parts.push_back(&layer.adapter.up.record());
-    }
-    if (!second.parts.empty()) {
-      tensors.push_back(second);
-      ++second_factors;
+    if (peft::is_copy_for_tied_layer(model, name)) {
+      detail::require(own->tying == saved.tying, folder, " saves ", name,
+                      " apart from the layer that it is tied to; use read_adapter_config's tying");
       continue;
     }
-    detail::require(model.has_parameter(name), file.path(), " has the tensor ", key,
-                    ", but the model has no ", name);
-    const ParameterRecord& record = model.parameter(name);
-    if (record.tied) peft::refuse_untying(folder, record);
-    tensors.push_back({key, {&record}, detail::gpt_stores_transposed(name)});
+    detail::StoredTensor stack{key, {}};  // A fused layer's is stacked from those of its parts.
+    for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
+      const detail::Adapter& adapter = layer.adapter;
+      if (name == detail::concat(layer.name, peft::up)) stack.parts.push_back(&adapter.up.record());
+      if (name == detail::concat(layer.name, peft::up_bias) && adapter.up_bias)
+        stack.parts.push_back(&adapter.up_bias.record());
+    }
+    if (stack.parts.empty()) {
+      detail::require(model.has_parameter(name), file.path(), " has the tensor ", key,
+                      ", but the model has no ", name);
+      const ParameterRecord& record = model.parameter(name);
+      detail::require(
+          !record.tied || saved.tying != Tying::none, folder, " saves ", name,
+          " apart from the layers that are tied to it; use read_adapter_config's tying");
+      stack = {key,
+               {&record},
+               detail::gpt_stores_transposed(name) || name.ends_with(peft::table_down) ||
+                   name.ends_with(peft::table_up)};
+    }
+    tensors.push_back(stack);
   }
-  detail::require(second_factors == std::ssize(saved.targets), file.path(),
-                  " lacks the second factor of an adapter");
   const detail::StoredSource source(file, tensors);
+  for (const ParameterRecord& record : model.parameters()) {
+    detail::require(
+        !record.in_adapter || !record.name.starts_with(prefix) || source.has(record.name),
+        file.path(), " lacks ", record.name);
+  }
   model.load(source, source.names());
 }
 

@@ -15,6 +15,8 @@
 
 namespace zeropar::detail {
 
+inline constexpr std::string_view head_weight = "lm_head.weight";
+
 struct StoredTensor {
   std::string name;
   std::vector<const ParameterRecord*> parts;  // stacked on their first dimension
@@ -52,7 +54,7 @@ inline std::vector<StoredTensor> stored_tensors(const std::deque<ParameterRecord
   std::vector<StoredTensor> tensors;
   std::map<std::string, std::size_t> places;
   for (const ParameterRecord& record : parameters) {
-    if (record.in_adapter || !record.name.starts_with(prefix)) continue;
+    if (!record.is_of_base_model() || !record.name.starts_with(prefix)) continue;
     const std::string name = spelled(record.name.substr(prefix.size()));
     const auto [place, added] = places.try_emplace(name, tensors.size());
     if (added) tensors.push_back({name, {}, gpt && gpt_stores_transposed(name)});
@@ -107,6 +109,7 @@ class StoredSource {
   }
 
   const std::vector<std::string>& names() const { return names_; }
+  bool has(const std::string& name) const { return homes_.contains(name); }
   const Shape& shape(const std::string& name) const { return homes_.at(name).part->shape; }
 
   void read(const std::string& name, Index first, Index count, float* to) const {

@@ -28,6 +28,11 @@ inline std::uint64_t mixed_into(std::uint64_t hash, Index value) {
 
 }  // namespace detail
 
+/// The tokens of two texts that differ in their last answer.
+struct Preference {
+  Range chosen, rejected;
+};
+
 /// Files that are read as one run of tokens, in the order given. A `.bin` file is Megatron's
 /// if it has an `.idx` file, which may be named in its place; or else llm.c's if it has that
 /// header, or else nanoGPT's bare u16 ids. Any other file is UTF-8 text, with one token per byte.
@@ -71,15 +76,44 @@ class TokenFiles {
   }
 
   /// The tokens of each document of the Megatron indices. Throws if a file has no index.
-  std::vector<Range> documents() const {
-    std::vector<Range> all;
-    for (const Part& part : parts_) {
-      detail::require(!part.index.empty(), part.file.path(),
-                      " has no .idx file to say where its examples end; make one with "
-                      "make_tokens.py, or train with --packing stream (TokenSamples)");
-      detail::MegatronIndex(part.index).list_documents(part.tokens, all);
+  std::vector<Range> documents() const { return list_documents({0, std::ssize(parts_)}).tokens; }
+
+  /// For each of `documents()`, whether it belongs to the same conversation as the one before it.
+  std::vector<bool> continuations() const {
+    return list_documents({0, std::ssize(parts_)}).continues;
+  }
+
+  /// The chosen answers in `paths`, followed by the rejected ones, which each `NAME.bin` has in a
+  /// `NAME.rejected.bin`. Throws if that is missing.
+  static TokenFiles of_preferences(const std::vector<std::string>& paths, Index vocabulary) {
+    std::vector<std::string> both = paths;
+    for (const std::string& path : paths) {
+      both.push_back(
+          partner(is_prefix(path) ? path + ".idx" : path, ".rejected.bin", ".REJECTED.BIN"));
+      detail::require(detail::path_exists(both.back()) || !detail::path_exists(path), path,
+                      " holds no preferences, because there is no ", both.back(),
+                      "; make_tokens.py writes both from records that have chosen and rejected");
     }
-    return all;
+    TokenFiles files(both, vocabulary);
+    files.chosen_parts_ = std::ssize(paths);
+    return files;
+  }
+
+  /// Of files from `of_preferences`. Throws if two partners have unequally many documents.
+  std::vector<Preference> preferences() const {
+    detail::require(chosen_parts_ > 0, "open preferences with TokenFiles::of_preferences");
+    std::vector<Preference> pairs;
+    for (Index own = 0; own < chosen_parts_; ++own) {
+      const Index other = own + chosen_parts_;
+      const std::vector<Range> chosen = list_documents({own, own + 1}).tokens;
+      const std::vector<Range> rejected = list_documents({other, other + 1}).tokens;
+      detail::require(chosen.size() == rejected.size(), parts_[detail::to_size(own)].file.path(),
+                      " has ", chosen.size(), " chosen answers, but ",
+                      parts_[detail::to_size(other)].file.path(), " has ", rejected.size(),
+                      " rejected ones; make both again");
+      for (std::size_t i = 0; i < chosen.size(); ++i) pairs.push_back({chosen[i], rejected[i]});
+    }
+    return pairs;
   }
 
   /// Tokens [first, first + count). Safe to call from several threads.
@@ -134,6 +168,18 @@ class TokenFiles {
     std::optional<detail::TokenMask> mask{};
   };
 
+  detail::DocumentList list_documents(Range parts) const {
+    detail::DocumentList all;
+    for (Index i = parts.begin; i < parts.end; ++i) {
+      const Part& part = parts_[detail::to_size(i)];
+      detail::require(!part.index.empty(), part.file.path(),
+                      " has no .idx file to say where its examples end; make one with "
+                      "make_tokens.py, or train with --packing stream (TokenSamples)");
+      detail::MegatronIndex(part.index).list_documents(part.tokens, all);
+    }
+    return all;
+  }
+
   void read_parts(Index first, Index count, Token* to, bool as_labels) const {
     detail::require(first >= 0 && count >= 0 && count <= size_ - first, "the data has ", size_,
                     " tokens, so none from ", first, " to ", first + count);
@@ -184,11 +230,11 @@ class TokenFiles {
     detail::File file(names_index ? partner(path, ".bin", ".BIN") : path);
     paths_.push_back(file.path());
     detail::TokenLayout layout;
-    std::string index = names_index ? path : partner(path, ".idx", ".IDX");
-    if (is_text(path) || (!names_index && !detail::path_exists(index))) index.clear();
+    std::string index;
     if (is_text(path)) {
       layout = detail::text_layout(file);
-    } else if (!index.empty()) {
+    } else if (names_index || detail::path_exists(partner(path, ".idx", ".IDX"))) {
+      index = names_index ? path : partner(path, ".idx", ".IDX");
       layout = detail::MegatronIndex(index).layout_of(file);
       paths_.push_back(index);
     } else {
@@ -238,6 +284,7 @@ class TokenFiles {
   std::vector<Part> parts_;
   std::vector<std::string> paths_;
   Index size_ = 0;
+  Index chosen_parts_ = 0;  // so many more parts hold the rejected answers
 };
 
 }  // namespace zeropar

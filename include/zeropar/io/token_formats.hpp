@@ -111,6 +111,14 @@ inline TokenLayout llmc_layout(const File& file) {
   return layout;
 }
 
+/// Some documents of token files.
+struct DocumentList {
+  std::vector<Range> tokens;
+  /// Whether each is a further document of the conversation before it. The index says so by
+  /// starting it with an empty sequence.
+  std::vector<bool> continues;
+};
+
 /// After its header, an index has three arrays: each sequence's length in tokens, each one's offset
 /// in bytes, and the sequences at which documents start. A byte per sequence may follow.
 class MegatronIndex {
@@ -150,7 +158,7 @@ class MegatronIndex {
 
   /// Appends the documents that are not empty, of a file whose tokens are the range `tokens`. This
   /// reads and checks the whole index.
-  void list_documents(Range tokens, std::vector<Range>& documents) const {
+  void list_documents(Range tokens, DocumentList& documents) const {
     const auto lengths = read_array<std::int32_t>(file_, header_bytes, sequences_);
     std::vector<Index> boundaries = read_array<Index>(file_, boundaries_at(), boundaries_);
     require_ascending(boundaries);
@@ -158,13 +166,17 @@ class MegatronIndex {
     Range document{tokens.begin, tokens.begin};
     Index sequence = 0;
     for (const Index boundary : boundaries) {
+      const bool continues = sequence > 0 && sequence < boundary && lengths[to_size(sequence)] == 0;
       for (; sequence < boundary; ++sequence) {
         const Index length = lengths[to_size(sequence)];
         require(length >= 0 && length <= tokens.end - document.end, file_.path(),
                 " is damaged: sequence ", sequence, " has ", length, " tokens");
         document.end += length;
       }
-      if (!document.empty()) documents.push_back(document);
+      if (!document.empty()) {
+        documents.tokens.push_back(document);
+        documents.continues.push_back(continues);
+      }
       document.begin = document.end;
     }
     require(document.end == tokens.end, file_.path(), " is damaged: its sequences have ",

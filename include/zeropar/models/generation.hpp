@@ -25,8 +25,9 @@ using NextLogits = std::function<HostTensor<float>(KeyValueCache&, const TokenRo
 template <Backend B>
 void check_generation(Rank<B>& rank, const TokenRows& prompts, const GenerationOptions& o) {
   Agreement all;
-  all.state("generating ", o.min_new_tokens, " to ", o.max_new_tokens, " tokens up to ",
-            o.end_id.value_or(-1), o.early_finish ? " or the last row's end" : "");
+  all.state("generating ", o.min_new_tokens, " to ", o.max_new_tokens, " tokens",
+            o.early_finish ? " or up to the last row's end" : "");
+  for (const Token end : o.end_ids()) all.state("the end token ", end);
   all.state("sampling at ", o.temperature, " from the top ", o.top_k, " and ", o.top_p,
             " with a penalty of ", o.repetition_penalty, " and the seed ", o.seed);
   rank.require_agreement(all);
@@ -51,6 +52,7 @@ std::vector<Continuation> generate_with(Rank<B>& rank, TokenRows rows,
   Index longest = 1;
   for (const std::vector<Token>& row : rows) longest = std::max(longest, std::ssize(row));
   KeyValueCache cache(longest + options.max_new_tokens - 1);  // the last token never runs
+  const std::vector<Token> ends = options.end_ids();
   std::vector<Continuation> made(rows.size());
   for (Index step = 0; step < options.max_new_tokens; ++step) {
     HostTensor<float> logits = next_logits(cache, rows);
@@ -66,12 +68,13 @@ std::vector<Continuation> generate_with(Rank<B>& rank, TokenRows rows,
                                   rows[to_size(r)], step, options, (bits + 0.5) * 0x1p-32);
       own.tokens.push_back(next.token);
       own.score += (next.log_probability - own.score) / static_cast<double>(step + 1);
-      own.ended = next.token == options.end_id;
+      own.ended = std::ranges::count(ends, next.token) > 0;
+      if (options.on_token) options.on_token(r, next.token);
       if (own.ended) continue;
       rows[to_size(r)].push_back(next.token);
       ++open;
     }
-    if (!options.early_finish || !options.end_id) continue;
+    if (!options.early_finish || ends.empty()) continue;
     rank.gather_counts(dp, open, counts, "the rows that go on");
     if (std::accumulate(counts.begin(), counts.end(), Index{0}) == 0) break;
   }

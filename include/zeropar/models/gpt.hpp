@@ -155,8 +155,10 @@ struct GptBody {
     s.compare_across_ranks("unscored_id", c.unscored_id.value_or(-1), Setting::training);
   }
 
-  auto operator()(const auto& tokens) const {
-    return from_embeddings(embed(tokens), documents(tokens, config.end_of_document));
+  /// Documents of the caller's take the place of the config's.
+  auto operator()(const auto& tokens, const Documents& given = {}) const {
+    const Documents packed = given.or_cut_at(tokens, config.end_of_document);
+    return from_embeddings(embed(tokens), packed);
   }
 
   /// [batch, seq, hidden] in place of the tokens' rows of the table.
@@ -207,12 +209,18 @@ struct Gpt {
 
   /// The cross-entropy of the scored positions, and the experts' balance loss. Documents of the
   /// caller's take the place of the config's.
-  Loss loss(const auto& tokens, const auto& labels, const Documents& given = {},
+  Loss loss(const auto& tokens, const auto& labels, const Documents& packed = {},
             HeadLossOptions options = {}) const {
-    const Documents packed = given ? given : documents(tokens, config.end_of_document);
-    const auto x = body.from_embeddings(embed(tokens), packed);
+    const auto x = body(tokens, packed);
     const auto scored = ignore_where(labels, tokens, config.unscored_id);
     return with_balance(head_loss(head, x, scored, options), tokens);
+  }
+
+  /// Of each scored label, as `head_log_probabilities` gives them.
+  auto log_probabilities(const auto& tokens, const auto& labels,
+                         const Documents& packed = {}) const {
+    const auto x = body(tokens, packed);
+    return head_log_probabilities(head, x, ignore_where(labels, tokens, config.unscored_id));
   }
 };
 
@@ -242,8 +250,7 @@ struct GptClassifier {
     detail::require(
         config.causal || !config.padding_id || packed,
         "GptClassifier: attention that is not causal would see the padding; pass its mask");
-    const Documents used = packed ? packed : documents(tokens, config.end_of_document);
-    return redistribute<Replicate>(score(body.from_embeddings(body.embed(tokens), used)));
+    return redistribute<Replicate>(score(body(tokens, packed)));
   }
 
   /// `classes` is [batch].

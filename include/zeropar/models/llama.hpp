@@ -197,12 +197,22 @@ struct Llama {
     return loss_with(options, packed, tokens, labels);
   }
 
+  /// Of each label, as `head_log_probabilities` gives them.
+  auto log_probabilities(const auto& tokens, const auto& labels,
+                         const Documents& packed = {}) const {
+    return head_log_probabilities(head, hidden_states(tokens, packed), labels, 0, config.logit_cap);
+  }
+
  private:
-  Loss loss_with(HeadLossOptions options, const Documents& given, const auto& tokens,
+  auto hidden_states(const auto& tokens, const Documents& given) const {
+    const Documents packed = given.or_cut_at(tokens, config.end_of_document);
+    return body(embed(tokens), packed);
+  }
+
+  Loss loss_with(HeadLossOptions options, const Documents& packed, const auto& tokens,
                  const auto&... targets) const {
-    const Documents packed = given ? given : documents(tokens, config.end_of_document);
     if (config.logit_cap > 0.0F) options.logit_cap = config.logit_cap;
-    const Loss scored = head_loss(head, body(embed(tokens), packed), targets..., options);
+    const Loss scored = head_loss(head, hidden_states(tokens, packed), targets..., options);
     return with_balance(scored, tokens);
   }
 

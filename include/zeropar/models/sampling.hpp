@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <optional>
@@ -17,7 +18,7 @@ namespace zeropar {
 
 /// Every rank passes the same. The filters apply in the order in which they stand.
 struct GenerationOptions {
-  /// Of new tokens. The end token cannot come before the least.
+  /// The end token is suppressed until `min_new_tokens` tokens have been generated.
   Index max_new_tokens = 20;
   Index min_new_tokens = 0;
   /// Divides the positive logits of tokens that the row has, and multiplies the negative ones.
@@ -34,6 +35,16 @@ struct GenerationOptions {
   bool early_finish = true;
   /// Draws depend on this, the row's place among all ranks' and the step.
   std::uint64_t seed = 0;
+  /// Further tokens that end a row as `end_id` does. Many chat models have two.
+  std::vector<Token> other_end_ids{};
+  /// Sees each token of this dp rank's rows as soon as it is chosen. It may differ between ranks.
+  std::function<void(Index row, Token token)> on_token{};
+
+  std::vector<Token> end_ids() const {
+    std::vector<Token> all = other_end_ids;
+    if (end_id) all.push_back(*end_id);
+    return all;
+  }
 };
 
 namespace detail {
@@ -58,8 +69,11 @@ struct Sampled {
 
 inline void apply_penalties(std::span<float> logits, const std::vector<Token>& row, Index made,
                             const GenerationOptions& o) {
-  if (o.end_id && made < o.min_new_tokens)
-    logits[to_size(*o.end_id)] = -std::numeric_limits<float>::infinity();
+  for (const Token end : o.end_ids()) {
+    require(end >= 0 && end < std::ssize(logits), "GenerationOptions: the end token ", end,
+            " is outside the vocabulary of ", logits.size());
+    if (made < o.min_new_tokens) logits[to_size(end)] = -std::numeric_limits<float>::infinity();
+  }
   std::vector<bool> seen(logits.size());
   for (const Token token : row) {
     if (token < 0 || token >= std::ssize(logits)) continue;  // such as a placeholder
@@ -100,9 +114,6 @@ inline std::vector<double> filtered_weights(std::span<const float> logits,
 /// `uniform` is in (0, 1). The row has `made` new tokens. It changes `logits`.
 inline Sampled sample(std::span<float> logits, const std::vector<Token>& row, Index made,
                       const GenerationOptions& o, double uniform) {
-  require(o.end_id.value_or(0) >= 0 && o.end_id.value_or(0) < std::ssize(logits),
-          "GenerationOptions: the end token ", o.end_id.value_or(0),
-          " is outside the vocabulary of ", logits.size());
   require(std::all_of(logits.begin(), logits.end(), [](float x) { return std::isfinite(x); }),
           "generation: the model's logits are not finite");
   apply_penalties(logits, row, made, o);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "zeropar/nn/scope.hpp"
+#include "zeropar/nn/adapter_slot.hpp"
 #include "zeropar/ops/arithmetic.hpp"
 #include "zeropar/ops/embedding.hpp"
 
@@ -27,6 +27,7 @@ class EmbeddingParameters {
 
   Parameter weight() const { return weight_; }  // [vocabulary, hidden]
   std::optional<Token> padding_id() const { return padding_id_; }
+  const Adapter& adapter() const { return adapter_; }  // empty without LoRA
 
  protected:
   template <class P>
@@ -41,6 +42,7 @@ class EmbeddingParameters {
             vocabulary);
     scope.compare_across_ranks("padding_id", padding_id_.value_or(-1), Setting::training);
     weight_ = scope.parameter("weight", {vocabulary, hidden}, options.init, placement);
+    adapter_ = fill_embedding_slot(scope, weight_);
   }
 
   /// `look_up()` in the table's first pipeline chunk. Ids exist on every stage, so a model that is
@@ -62,6 +64,7 @@ class EmbeddingParameters {
 
  private:
   Parameter weight_;
+  Adapter adapter_;
   std::optional<Token> padding_id_;
   float scale_;
 };
@@ -80,7 +83,9 @@ class Embedding : public detail::EmbeddingParameters {
 
   template <Backend B, Real T>
   Tensor<B, T, Replicate> operator()(const Ids<B, T>& ids) const {
-    return at_table(ids.context(), [&] { return embedding(ids, weight(), padding_id()); });
+    return at_table(ids.context(), [&] {
+      return detail::look_up<Replicate>(ids, weight(), padding_id(), adapter());
+    });
   }
 };
 

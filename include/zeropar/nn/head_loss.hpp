@@ -17,6 +17,7 @@ struct HeadLossOptions {
   Index chunk_rows = 0;
   float label_smoothing = 0.0F, z_loss = 0.0F;  // as in `CrossEntropyOptions`
   float logit_cap = 0.0F;                       // as in `soft_cap`
+  bool accuracy = false;                        // as in `CrossEntropyOptions`
 };
 
 namespace detail {
@@ -28,7 +29,7 @@ inline Index default_chunk_rows(Index gpu_bytes, Index row_bytes) {
   return std::clamp<Index>(static_cast<Index>(std::bit_floor(rows)), 1024, 4096);
 }
 
-/// `in_chunks(x, weight, rows)` if the head's logits can be made in chunks, and otherwise
+/// `in_chunks(products, rows)` if the head's logits can be made in chunks, and otherwise
 /// `at_once(logits)`.
 template <class Head, Backend B, Real T, class P, class InChunks, class AtOnce>
 auto through_head(const Head& head, const Tensor<B, T, P>& x, Index chunk_rows,
@@ -39,11 +40,12 @@ auto through_head(const Head& head, const Tensor<B, T, P>& x, Index chunk_rows,
   constexpr bool split =
       std::is_same_v<Layer, Parallel<ColWise, Linear>> && !is_one_of<P, Partial, Shard<feature>>;
   if constexpr (whole || split) {
-    if (!head.bias() && !head.adapter()) {
+    if (!head.adapter().square) {
       // By the largest shard, since all tp ranks must cut the rows alike.
       const Rank<B>& rank = x.context().rank();
       const Index columns = ceil_div(head.weight()->shape[0], split ? rank.size(Axis::tp) : 1);
-      return in_chunks(redistribute<std::conditional_t<split, Fanout, Replicate>>(x), head.weight(),
+      return in_chunks(HeadProducts(redistribute<std::conditional_t<split, Fanout, Replicate>>(x),
+                                    head.weight(), head.bias(), head.adapter()),
                        chunk_rows > 0
                            ? chunk_rows
                            : default_chunk_rows(rank.gpu_bytes(), columns * bytes_of<T>));
@@ -56,11 +58,11 @@ template <class Head, Backend B, Real T, class P>
 Loss masked_head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
                       const Buffer& mask, const HeadLossOptions& options) {
   require_cap(options.logit_cap, "head_loss: logit_cap");
-  const CrossEntropyOptions terms{options.label_smoothing, options.z_loss};
+  const CrossEntropyOptions terms{options.label_smoothing, options.z_loss, options.accuracy};
   return through_head(
       head, x, options.chunk_rows,
-      [&](const auto& input, Parameter weight, Index rows) {
-        return chunked_head_loss(input, weight, labels, mask, rows, terms, options.logit_cap);
+      [&](const HeadProducts& products, Index rows) {
+        return chunked_head_loss(products, labels, mask, rows, terms, options.logit_cap);
       },
       [&](const auto& logits) {
         return masked_cross_entropy(soft_cap(logits, options.logit_cap), labels, mask, terms);
@@ -69,8 +71,8 @@ Loss masked_head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T
 
 }  // namespace detail
 
-/// `cross_entropy(head(x), labels)`, for x[..., hidden]. If `head` is a plain or `ColWise` Linear
-/// with no bias or adapter, the logits exist only a chunk at a time.
+/// `cross_entropy(head(x), labels)`, for x[..., hidden]. If `head` is a plain or `ColWise` Linear,
+/// the logits exist only a chunk at a time, unless its adapter is MoRA's.
 template <class Head, Backend B, Real T, class P>
 Loss head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
                const HeadLossOptions& options = {}) {
@@ -88,13 +90,15 @@ Loss head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labe
 /// computes them a second time.
 template <class Head, Backend B, Real T, class P>
 Tensor<B, float, Replicate> head_log_probabilities(const Head& head, const Tensor<B, T, P>& x,
-                                                   const Ids<B, T>& labels, Index chunk_rows = 0) {
+                                                   const Ids<B, T>& labels, Index chunk_rows = 0,
+                                                   float logit_cap = 0.0F) {
+  detail::require_cap(logit_cap, "head_log_probabilities: logit_cap");
   return detail::through_head(
       head, x, chunk_rows,
-      [&](const auto& input, Parameter weight, Index rows) {
-        return detail::chunked_log_probabilities(input, weight, labels, rows);
+      [&](const detail::HeadProducts& products, Index rows) {
+        return detail::chunked_log_probabilities(products, labels, rows, logit_cap);
       },
-      [&](const auto& logits) { return log_probabilities(logits, labels); });
+      [&](const auto& logits) { return log_probabilities(soft_cap(logits, logit_cap), labels); });
 }
 
 }  // namespace zeropar

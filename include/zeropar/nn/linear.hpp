@@ -42,7 +42,9 @@ class LinearParameters {
     require(in > 0 && out > 0, scope.path(), ": a Linear needs positive sizes, but got ", in,
             " inputs and ", out, " outputs");
     const Shape shape{out, in};
-    if (weight_) {
+    const std::optional<LoraOptions>& lora = scope.model().lora();
+    const bool unties = lora && lora->tying == Tying::none && !scope.is_frozen();
+    if (weight_ && !unties) {
       require(weight_->shape == shape && weight_->placement(Axis::tp) == WeightPlacement::placement,
               scope.path(), " needs a weight of ", shape, " placed ", WeightPlacement::placement,
               ", but is tied to ", weight_->name, ", which is ", weight_->shape, " placed ",

@@ -48,6 +48,9 @@ struct BlockRecord {
   Region recomputed = Region::none;
 };
 
+/// Starts the name of a parameter's frozen copy.
+inline constexpr std::string_view reference_prefix = "reference/";
+
 /// A layer declared this parameter, or tied itself to it.
 struct ParameterUse {
   ParameterRecord* record;
@@ -94,7 +97,7 @@ class ModelDescription {
     record.init = init;
     record.index = index;
     record.unit_name = unit;
-    record.unit = units_.emplace(unit, static_cast<int>(units_.size())).first->second;
+    record.unit = unit_named(unit);
     if (placement.sharded()) {
       record.split_dim = shape.resolve(placement.dim);
       record.segments = segments;
@@ -106,6 +109,27 @@ class ModelDescription {
   }
 
   void use(ParameterRecord& record) { uses_.push_back({&record, time_++}); }
+
+  /// Gives each trainable parameter a frozen copy, which is split and placed as it is. The copies
+  /// are units of their own, so that ZeRO-3 gathers only the side that a pass uses.
+  void declare_references() {
+    for (std::size_t i = 0, originals = parameters_.size(); i < originals; ++i) {
+      ParameterRecord& original = parameters_[i];
+      if (!original.trainable) continue;
+      ParameterRecord& copy = parameters_.emplace_back(original);
+      copy.name.insert(0, reference_prefix);
+      copy.unit_name.insert(0, reference_prefix);
+      copy.unit = unit_named(copy.unit_name);
+      copy.index = static_cast<int>(parameters_.size()) - 1;
+      copy.init = Init::constant(0.0F);
+      copy.trainable = copy.in_adapter = copy.tied = false;
+      copy.is_reference = has_references_ = true;
+      copy.follows = original.follows != nullptr ? original.follows->reference : nullptr;
+      indices_.emplace(copy.name, copy.index);
+      original.reference = &copy;
+    }
+  }
+  bool has_references() const { return has_references_; }
 
   /// Whether the linear layer of this name is to get an adapter.
   bool wants_adapter(const std::string& layer, bool by_default) {
@@ -157,16 +181,7 @@ class ModelDescription {
 
   void require_complete() const {
     require(!parameters_.empty(), "the model declares no parameters");
-    if (lora_ && adapted_.empty()) {
-      std::string targets;
-      for (const std::string& target : lora_->targets) targets += concat(" \"", target, '"');
-      require(!some_linear_.empty(),
-              "LoRA needs a Linear that is not frozen, but the model has none");
-      fail(targets.empty() ? "LoRA adapts the layers in Blocks by default, but there is none"
-                           : "none of the LoRA targets" + targets + " matches a Linear",
-           "; a target covers a whole name, such as ", some_linear_,
-           targets.empty() ? "" : ". With no targets, the blocks' linear layers are adapted");
-    }
+    if (lora_) require_targets_adapted();
     for (const auto& [key, use] : plans_) {
       for (std::size_t r = 0; r < use.rules.size(); ++r) {
         if (use.won[r] || use.rules[r].optional) continue;
@@ -184,6 +199,32 @@ class ModelDescription {
   }
 
  private:
+  int unit_named(const std::string& name) {
+    return units_.emplace(name, static_cast<int>(units_.size())).first->second;
+  }
+
+  void require_targets_adapted() const {
+    const std::vector<std::string>& targets = lora_->targets;
+    require(!adapted_.empty() || !some_linear_.empty(),
+            "LoRA needs a Linear that is not frozen, but the model has none");
+    require(!adapted_.empty() || !targets.empty(),
+            "LoRA adapts the layers in Blocks by default, but there is none; a target covers a "
+            "whole name, such as ",
+            some_linear_);
+    for (const std::string& target : targets) {
+      // A name and its form "*.name" are one target, which means any layer whose name ends so.
+      const std::string other = target.starts_with("*.") ? target.substr(2) : "*." + target;
+      const std::vector<std::string> forms{target,
+                                           std::ranges::count(targets, other) > 0 ? other : target};
+      require(std::ranges::any_of(
+                  adapted_, [&](const AdaptedLayer& l) { return matches_any(forms, l.name); }),
+              "the LoRA target \"", target,
+              "\" matches no Linear or Embedding that can be trained; a target covers a whole "
+              "name, such as ",
+              some_linear_, ". With no targets, the blocks' linear layers are adapted");
+    }
+  }
+
   struct PlanUse {
     std::span<const RuleInfo> rules;
     std::vector<bool> won;
@@ -203,7 +244,7 @@ class ModelDescription {
   std::vector<ParameterUse> uses_;
   std::vector<SettingRecord> settings_;
   Index time_ = 0, elements_ = 0;
-  bool in_block_ = false;
+  bool in_block_ = false, has_references_ = false;
   std::map<std::string, int, std::less<>> indices_;
   std::map<std::string, int> units_;
   std::map<const RuleInfo*, PlanUse> plans_;

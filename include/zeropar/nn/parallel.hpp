@@ -166,7 +166,8 @@ class Parallel<ColWise, Embedding, Options...> : public detail::EmbeddingParamet
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
     return at_table(ids.context(), [&] {
-      return redistribute<Output>(detail::look_up<Shard<feature>>(ids, weight(), padding_id()));
+      return redistribute<Output>(
+          detail::look_up<Shard<feature>>(ids, weight(), padding_id(), adapter()));
     });
   }
 };
@@ -188,7 +189,7 @@ class Parallel<RowWise, Embedding, Options...> : public detail::EmbeddingParamet
   template <Backend B, Real T>
   Tensor<B, T, Output> operator()(const Ids<B, T>& ids) const {
     return at_table(ids.context(), [&] {
-      return redistribute<Output>(detail::look_up<Partial>(ids, weight(), padding_id()));
+      return redistribute<Output>(detail::look_up<Partial>(ids, weight(), padding_id(), adapter()));
     });
   }
 };

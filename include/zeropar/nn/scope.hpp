@@ -54,6 +54,7 @@ class Scope {
   Parameter tie(Parameter parameter) const {
     model_->use(parameter.record());
     parameter.record().tied = true;
+    parameter.record().tied_layers.push_back(path_);
     return parameter;
   }
 

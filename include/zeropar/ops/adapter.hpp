@@ -8,13 +8,15 @@
 
 namespace zeropar::detail {
 
-/// What LoRA adds to a linear layer: scale * dropout(x) down^T mixer^T up^T. Each factor is split
-/// as the side of the weight that it shares, so an adapter adds no collective to a layer.
+/// What LoRA adds to a linear layer: scale * (dropout(x) down^T mixer^T up^T + up_bias). Each
+/// factor is split as the side of the weight that it shares, so an adapter adds no collective to a
+/// layer.
 struct Adapter {
-  Parameter down{};    // [rank, in]
-  Parameter mixer{};   // [rank, rank], or empty
-  Parameter up{};      // [out, rank]
-  Parameter square{};  // MoRA's, in place of those three
+  Parameter down{};     // [rank, in]
+  Parameter mixer{};    // [rank, rank], or empty
+  Parameter up{};       // [out, rank]
+  Parameter up_bias{};  // [out], or empty
+  Parameter square{};   // MoRA's, in place of those four
   float scale = 1.0F;
   float dropout = 0.0F;
   bool quick = false;  // computed as one product with the merged weight
@@ -23,9 +25,19 @@ struct Adapter {
 
   bool trains() const {
     const auto trainable = [](Parameter factor) { return factor && factor->trainable; };
-    return trainable(down) || trainable(mixer) || trainable(up) || trainable(square);
+    return trainable(down) || trainable(mixer) || trainable(up) || trainable(up_bias) ||
+           trainable(square);
   }
 };
+
+/// The input with which a bias [out] acts as a weight [out, 1].
+template <Real T, Backend B>
+LocalMatrix constant_column(Context<B>& context, Index rows, float value) {
+  const Buffer wide = context.template allocate<float>(rows);
+  context.run(kernels::Fill{wide.data<float>(), rows, value});
+  return {context.converted(wide, DType::fp32, dtype_of<T>, rows), context.make_node(false), rows,
+          1};
+}
 
 /// y = x (weight + adapter)^T on one rank's shards.
 template <Backend B, Real T>
@@ -37,6 +49,21 @@ class AdaptedProduct {
   /// `shape` and `placement` are those of the whole input.
   void record(const LocalMatrix& x, const Shape& shape, Placement placement,
               const LocalMatrix& y) const;
+
+  /// The inputs of `up` and `up_bias`, for a caller that takes those products itself.
+  LocalMatrix input_of_up(const LocalMatrix& x, const Shape& shape, Placement placement) const;
+  LocalMatrix input_of_bias(Index rows) const {
+    // The shards of a weight that is split on its inputs give parts of one sum.
+    const bool adds = weight_->split_dim != 1 || context_.rank().index(Axis::tp) == 0;
+    return constant_column<T>(context_, rows, adds ? adapter_.scale : 0.0F);
+  }
+
+  void apply_factors(Placement placement) const {
+    for (const Parameter factor : std::array{adapter_.down, adapter_.mixer, adapter_.up,
+                                             adapter_.up_bias, adapter_.square}) {
+      if (factor) context_.apply(factor, placement);
+    }
+  }
 
  private:
   LocalMatrix make(Index rows, Index columns, bool needs_gradient) const {
@@ -159,21 +186,28 @@ class AdaptedProduct {
 template <Backend B, Real T>
 void AdaptedProduct<B, T>::record(const LocalMatrix& x, const Shape& shape, Placement placement,
                                   const LocalMatrix& y) const {
-  for (const Parameter factor :
-       std::array{adapter_.down, adapter_.mixer, adapter_.up, adapter_.square}) {
-    if (factor) context_.apply(factor, placement);
+  apply_factors(placement);
+  if (adapter_.quick) {
+    record_merged(x, y);
+  } else {
+    record_product<T>(context_, x, weight_, y);
+    if (adapter_.square) return add_mora(dropped(x, shape, placement), y);
+    record_product<T>(context_, input_of_up(x, shape, placement), adapter_.up, y, true);
   }
-  if (adapter_.quick) return record_merged(x, y);
-  record_product<T>(context_, x, weight_, y);
-  const LocalMatrix input = dropped(x, shape, placement);
-  if (adapter_.square) return add_mora(input, y);
-  LocalMatrix thin = times(input, adapter_.down);
+  if (adapter_.up_bias)
+    record_product<T>(context_, input_of_bias(x.rows), adapter_.up_bias, y, true);
+}
+
+template <Backend B, Real T>
+LocalMatrix AdaptedProduct<B, T>::input_of_up(const LocalMatrix& x, const Shape& shape,
+                                              Placement placement) const {
+  LocalMatrix thin = times(dropped(x, shape, placement), adapter_.down);
   if (adapter_.mixer) thin = times(thin, adapter_.mixer);
   const auto scale = [&context = context_, size = thin.size(), factor = adapter_.scale](
                          T* to, const T* from, bool /*transposed*/) {
     context.run(kernels::Scale<T>{to, from, size, factor});
   };
-  record_product<T>(context_, mapped(thin, thin.rows, thin.columns, scale), adapter_.up, y, true);
+  return mapped(thin, thin.rows, thin.columns, scale);
 }
 
 }  // namespace zeropar::detail

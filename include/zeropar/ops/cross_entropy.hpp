@@ -3,17 +3,22 @@
 #include <cmath>
 #include <optional>
 
+#include "zeropar/backend/portable/accuracy.hpp"
 #include "zeropar/ops/loss.hpp"
 #include "zeropar/ops/product.hpp"
 
 namespace zeropar {
 
-/// Both change the loss of each label, and neither makes vocabulary shards exchange more.
+/// For `cross_entropy`. The first two change the loss of each label, and neither makes vocabulary
+/// shards exchange more.
 struct CrossEntropyOptions {
   /// The share of each target that is spread evenly over all classes, as in PyTorch.
   float label_smoothing = 0.0F;
   /// Adds this times the square of the logits' log-sum-exp, which keeps them from drifting.
   float z_loss = 0.0F;
+  /// Outside training, also reports the statistic "accuracy": the share of labels that have the
+  /// largest logit. Of equal logits, the first counts as the largest.
+  bool accuracy = false;
 };
 
 namespace detail {
@@ -33,12 +38,35 @@ struct HeldTargets {
   Index rows;
   kernels::Smoothing smoothing{};
   Buffer log_probabilities{};  // [rows], if they are wanted
+  bool counts_hits = false;
+  Buffer hits{};  // one float: the weight of the labels that have the largest logit
 
   kernels::Targets of(Range part) const {
     return {labels.data<Token>() + part.begin, mask ? mask.data<float>() + part.begin : nullptr,
             part.size(), smoothing};
   }
 };
+
+template <Backend B, Real T>
+HeldTargets held_targets(const Ids<B, T>& labels, const Buffer& mask,
+                         const CrossEntropyOptions& options, const Shape& logits) {
+  require(logits.dims() > 0, "cross_entropy: the logits are a scalar");
+  Context<B>& context = labels.context();
+  HeldTargets held{labels.buffer(), mask, labels.size(), smoothing_of(options, logits[feature])};
+  held.counts_hits = options.accuracy && !context.state().noise.training;
+  if (held.counts_hits) {
+    held.hits = context.template allocate<float>(1);
+    context.run(kernels::Fill{held.hits.data<float>(), 1, 0.0F});
+  }
+  return held;
+}
+
+template <Backend B>
+Loss with_accuracy(Context<B>& context, const LossTerm& term, const HeldTargets& held) {
+  if (!held.counts_hits) return Loss(term);
+  return Loss(term).with("accuracy",
+                         Loss({held.hits, term.weight, context.make_node(false), 1.0F, term.late}));
+}
 
 template <Backend B, Real T>
 void require_labels_of(const Shape& logits, const Ids<B, T>& labels, const char* operation) {
@@ -109,6 +137,23 @@ void record_cross_entropy(Context<B>& context, const LocalMatrix& logits,
       held.log_probabilities ? held.log_probabilities.data<float>() + part.begin : nullptr;
   context.run(kernels::CrossEntropyForward{term.sum.data<float>(), log_sum_exp.data<float>(), all,
                                            shards, held.of(part), wanted});
+  if (held.counts_hits) {
+    const Buffer hits = context.template allocate<float>(logits.rows);
+    context.run(kernels::FindHits<T>{{},
+                                     hits.data<float>(),
+                                     logits.value.data<T>(),
+                                     all,
+                                     shards,
+                                     first_column ? rank.index(Axis::tp) : 0,
+                                     held.of(part),
+                                     logits.columns,
+                                     first});
+    if (first_column) {
+      context.communicate(Axis::tp, {Collective::Kind::all_reduce, hits.data(), hits.data(),
+                                     logits.rows, DType::fp32, "the predictions that are right"});
+    }
+    context.run(kernels::Total<float>{held.hits.data<float>(), hits.data<float>(), logits.rows});
+  }
 
   context.on_backward(term.node, [=, &context](const Buffer& seed) {
     const Buffer dlogits = context.reuse(logits.value, logits.size() * bytes_of<T>);
@@ -132,14 +177,13 @@ std::optional<Index> first_column_of(const Tensor<B, T, P>& logits) {
 template <Backend B, Real T, class P>
 Loss masked_cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels,
                           const Buffer& mask, const CrossEntropyOptions& options) {
-  HeldTargets held{labels.buffer(), mask, labels.size()};
+  const HeldTargets held = held_targets(labels, mask, options, logits.shape());
   const LossTerm term = start_cross_entropy(logits.shape(), labels, held, logits.needs_gradient());
-  held.smoothing = smoothing_of(options, logits.shape()[feature]);
   Context<B>& context = logits.context();
   const LocalMatrix scores = local_matrix(logits);
   if (context.computes())
     record_cross_entropy<T>(context, scores, first_column_of(logits), held, {0, held.rows}, term);
-  return Loss(term);
+  return with_accuracy(context, term, held);
 }
 
 template <Backend B, Real T>

@@ -21,6 +21,12 @@ class Documents {
 
   explicit operator bool() const { return shape_.dims() > 0; }
 
+  /// These, or if they are empty `documents(tokens, end_of_document)`.
+  template <Backend B, Real T>
+  Documents or_cut_at(const Ids<B, T>& tokens, std::optional<Token> end_of_document) const {
+    return *this ? *this : documents(tokens, end_of_document);
+  }
+
   /// These, for an operation on [batch, seq, ...]. While tokens are generated, it also places each
   /// row's newest token. Throws if their tokens had another shape.
   template <Backend B>

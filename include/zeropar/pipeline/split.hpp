@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <set>
 #include <string>
 #include <utility>
@@ -88,14 +87,17 @@ inline void split_into_chunks(ModelDescription& model, const PipelineOptions& op
   for (const ParameterUse& use : model.uses()) {
     users[to_size(use.record->index)].insert(chunk_at(use.time));
   }
+  for (const ParameterRecord& record : model.parameters()) {
+    std::set<int>& own = users[to_size(record.index)];
+    if (!record.is_reference && matches_any(options.shared, record.name)) {
+      for (int chunk = 0; chunk < chunks; ++chunk) own.insert(chunk);
+    }
+    if (record.reference != nullptr) users[to_size(record.reference->index)] = own;
+  }
   // Parameters with different holders never share a unit, so a tied one lies alike on all of them.
   std::map<std::pair<int, std::vector<int>>, int> units;
   for (ParameterRecord& record : model.parameters()) {
     record.chunks.assign(users[to_size(record.index)].begin(), users[to_size(record.index)].end());
-    if (matches_any(options.shared, record.name)) {
-      record.chunks.resize(to_size(chunks));
-      std::iota(record.chunks.begin(), record.chunks.end(), 0);
-    }
     std::set<int> stages;
     for (const int chunk : record.chunks) stages.insert(chunk % model.mesh().pp);
     record.stages.assign(stages.begin(), stages.end());

@@ -115,7 +115,7 @@ class Context {
   NodeRef make_node(bool needs_gradient) const {
     NodeRef node = std::allocate_shared<Node>(
         std::pmr::polymorphic_allocator<>(&rank_.memory().host_objects()));
-    node->needs_gradient = needs_gradient && pass_ == detail::Pass::train;
+    node->needs_gradient = needs_gradient && pass_ == detail::Pass::train && !state_.as_reference;
     node->discarded = discarding();
     return node;
   }
@@ -176,21 +176,26 @@ class Context {
   // ---- Parameters
 
   /// Throws unless the running pipeline chunk holds it.
-  void require_here(Parameter parameter) const { parameter->require_in_chunk(chunk_); }
+  void require_here(Parameter parameter) const {
+    parameter->require_in_chunk(chunk_);
+    detail::require(
+        !state_.as_reference || !parameter->trainable || parameter->reference != nullptr,
+        "the model has no reference; set EngineOptions::keeps_reference");
+  }
 
   /// This rank's shard. Closures call this again rather than keep it, so that ZeRO-3 can free it.
   template <Real T>
   Buffer value(Parameter parameter) const {
     require_here(parameter);
     if (!computes()) return {};
-    Buffer stored = store_.value(parameter.record());
+    Buffer stored = store_.value(in_use(parameter));
     if (parameter->dtype == dtype_of<T>) return stored;
     return converted(stored, parameter->dtype, dtype_of<T>, parameter->local_shape().elements());
   }
 
   /// Whether `next` is stored right after `parameter`, so that a kernel can take them as one.
   bool adjoins(Parameter parameter, Parameter next) const {
-    return store_.adjoins(parameter.record(), next.record());
+    return store_.adjoins(in_use(parameter), in_use(next));
   }
 
   GradientTarget<float> gradient(Parameter parameter) {
@@ -320,6 +325,11 @@ class Context {
 
  private:
   using When = detail::Tape::When;
+
+  const ParameterRecord& in_use(Parameter parameter) const {
+    const ParameterRecord* copy = state_.as_reference ? parameter->reference : nullptr;
+    return copy != nullptr ? *copy : parameter.record();
+  }
 
   template <class Closure>
   void record(const NodeRef& output, const ParameterRecord* parameter, When when,

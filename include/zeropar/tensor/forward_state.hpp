@@ -35,6 +35,8 @@ struct ForwardState {
   /// The rows of this micro-batch on each of the ep ranks, unless ep is 1.
   std::span<const Index> peer_rows{};
   bool repeats = false;  // This is the second run of a recomputed region.
+  /// Parameters stand for their frozen copies, and nothing gets a gradient.
+  bool as_reference = false;
 };
 
 /// Lets a pass go on with sequences that earlier passes have begun.

@@ -52,6 +52,13 @@ struct ParameterRecord {
   void* borrowed = nullptr;        // this rank's shard, if it lies in the caller's memory
   /// ZeRO stores it right after that parameter if it can, so that one product can take both.
   const ParameterRecord* follows = nullptr;
+  std::vector<std::string> tied_layers{};  // the paths of those that use it beside its own layer
+  /// Under `EngineOptions::keeps_reference`, a trainable parameter has this frozen copy.
+  const ParameterRecord* reference = nullptr;
+  bool is_reference = false;
+
+  /// Whether a model's folder holds it.
+  bool is_of_base_model() const { return !in_adapter && !is_reference; }
 
   Shape local_shape() const {
     return split_dim ? shape.with(*split_dim, segments * split.size()) : shape;

@@ -92,6 +92,10 @@ RunPosition load_checkpoint_into(TrainingState<B>& training, const std::string& 
   note_load(training.lineage(), training.model(), reader->manifest(), with_optimizer);
   training.lineage().loaded_from = chosen;
   training.lineage().stored_updates = training.read_step_state().applied_updates;
+  const bool resumes_reference =
+      what == Restore::everything &&
+      reader->manifest().parameters.contains(training.model().parameters().back().name);
+  training.awaits_reference() = training.model().has_references() && !resumes_reference;
   if (training.awaits_pissa()) {
     const std::string& start = training.model().adapted().front().first_up->name;
     training.awaits_pissa() = !reader->manifest().parameters.contains(start);

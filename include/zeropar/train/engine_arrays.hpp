@@ -51,6 +51,7 @@ class EngineArrays {
   /// replicated. The arrays read the engine's memory, and the streams must be idle.
   Manifest describe(const RunPosition& position, bool with_frozen,
                     std::vector<ShardArray>& arrays) const {
+    training_.require_reference();
     Manifest own{position, counters(), plan_ != nullptr ? plan_->rule().name : "",
                  concat(rank_.mesh(), ",shards=", state_.setup().sharding.shards.size())};
     own.history = training_.lineage();
@@ -84,7 +85,7 @@ class EngineArrays {
   }
 
   /// Throws, naming the first difference, unless `saved` is of this model and optimizer. The
-  /// weights alone may be from before it had adapters.
+  /// weights alone may be from before it had adapters, and their reference does not matter.
   void require_fitting(const Manifest& saved, const std::string& path, bool with_optimizer) const {
     const char* foreign = " describes another model's checkpoint: ";
     const char* cure = saved.format == 1
@@ -98,8 +99,9 @@ class EngineArrays {
               value, cure);
     }
     for (const auto& entry : saved.parameters) {
-      require(model.has(entry.first), path, foreign, "it has the unexpected parameter ",
-              entry.first, cure);
+      require(
+          model.has(entry.first) || (!with_optimizer && entry.first.starts_with(reference_prefix)),
+          path, foreign, "it has the unexpected parameter ", entry.first, cure);
     }
     for (const AdaptedLayer& layer : model.adapted()) {
       if (!layer.first_up || saved.parameters.contains(layer.first_up->name)) continue;
@@ -108,7 +110,8 @@ class EngineArrays {
     }
     for (const ParameterRecord& record : model.parameters()) {
       const auto found = saved.parameters.find(record.name);
-      if (found == saved.parameters.end() && record.in_adapter && !with_optimizer) continue;
+      if (found == saved.parameters.end() && !record.is_of_base_model() && !with_optimizer)
+        continue;
       require(found != saved.parameters.end(), path, foreign, "it lacks the parameter ",
               record.name, cure);
       require(found->second.shape == record.shape, path, foreign, "its ", record.name, " is ",

@@ -4,13 +4,15 @@
 #include <doctest/doctest.h>
 
 #include "harness.hpp"
+#include "zeropar/backend/cpu/cached_attention.hpp"
 #include "zeropar/backend/cpu/elementwise.hpp"
 #include "zeropar/backend/cpu/portable.hpp"
 #include "zeropar/backend/cpu/reduce.hpp"
+#include "zeropar/backend/cuda/cached_attention.hpp"
 #include "zeropar/backend/cuda/elementwise.hpp"
 #include "zeropar/backend/cuda/reduce.hpp"
 #include "zeropar/backend/cuda/scan.hpp"
-#include "zeropar/backend/portable/cached_attention.hpp"
+#include "zeropar/backend/portable/accuracy.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
 #include "zeropar/backend/portable/routing.hpp"
@@ -116,22 +118,37 @@ TEST_CASE_TEMPLATE("CUDA softmax and its gradient, with the row kept or read aga
 
 TEST_CASE_TEMPLATE("CUDA attention over a cache agrees with the CPU", T, float, BFloat16, Float16) {
   Harness harness;
-  const auto shape = [](Memory& memory) {
-    return kernels::CacheShape{
-        2, 4, 2, 3, 9, 8, memory.copy_of(std::vector<kernels::Span>{{0, 9}, {-4, 2}})};
+  struct Case {
+    Index heads, kv_heads, size, longest;
+    float cap;
   };
-  harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
-    return kernels::AppendToCache<S>{
-        {}, a.input(108, uniform(1)), a.input(12, uniform(2)), shape(a)};
-  });
-  harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
-    return kernels::CachedScores<S>{
-        {}, a.floats(64), a.input(24, uniform(1)), a.input(108, uniform(2)), shape(a), 0.5F};
-  });
-  harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
-    return kernels::MixCachedValues<S>{
-        {}, a.output(24), a.floats(64, uniform(1)), a.input(108, uniform(2)), shape(a)};
-  });
+  // One sample has only its new token, one has three pieces, and one starts within the cache.
+  constexpr Index capacity = 300;
+  const std::vector<kernels::Span> spans{{0, capacity}, {-290, 10}, {-140, 100}};
+  for (const Case c : {Case{4, 2, 3, 291, 0.0F}, {10, 1, 16, 291, 2.0F}, {2, 2, 64, 33, 0.0F}}) {
+    const auto shape = [&](Memory& memory) {
+      return kernels::CacheShape{3,        c.heads,   c.kv_heads,           c.size,
+                                 capacity, c.longest, memory.copy_of(spans)};
+    };
+    const Index token = 3 * c.kv_heads * c.size, queries = 3 * c.heads * c.size;
+    harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::AppendToCache<S>{{},
+                                       a.input(token * capacity, uniform(1)),
+                                       a.input(token * capacity, uniform(2)),
+                                       a.input(token, uniform(3)),
+                                       a.input(token, uniform(4)),
+                                       shape(a)};
+    });
+    harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::AttendToCache<S>{a.output(queries),
+                                       a.input(queries, uniform(1)),
+                                       a.input(token * capacity, uniform(2)),
+                                       a.input(token * capacity, uniform(3, 0, 2)),
+                                       shape(a),
+                                       1.5F,
+                                       c.cap};
+    });
+  }
 }
 
 TEST_CASE("CUDA admits tokens to experts in their order, over several scans of a block") {

@@ -8,6 +8,7 @@
 
 #include "zeropar/backend/backend.hpp"
 #include "zeropar/backend/cpu/attention.hpp"
+#include "zeropar/backend/cpu/cached_attention.hpp"
 #include "zeropar/backend/cpu/device.hpp"
 #include "zeropar/backend/cpu/documents.hpp"
 #include "zeropar/backend/cpu/dropout.hpp"

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "zeropar/backend/cpu/builtin_gemm.hpp"
+#include "zeropar/backend/cpu/few_rows.hpp"
 #include "zeropar/backend/cpu/onednn.hpp"
 
 namespace zeropar::detail::cpu {
@@ -23,6 +24,7 @@ void compute(Workers& workers, const kernels::Gemm<T, Out>& k) {
     if (!k.accumulate) std::fill_n(k.c, k.m * k.n, Out{});
     return;
   }
+  if (has_few_rows(k)) return multiply_few_rows(workers, k);
 #ifdef ZEROPAR_WITH_ONEDNN
   // Under AVX2 the built-in one is faster, given enough rows to pay for packing b.
   if (workers.isa() != Isa::avx2 || k.m < 16) {

@@ -3,7 +3,7 @@
 // The CPU kernels that the target zeropar::precompiled compiles once.
 
 #include "zeropar/backend/cpu/cpu.hpp"
-#include "zeropar/backend/portable/cached_attention.hpp"
+#include "zeropar/backend/portable/accuracy.hpp"
 #include "zeropar/backend/portable/divergence.hpp"
 #include "zeropar/backend/portable/layer_norm.hpp"
 #include "zeropar/backend/portable/mora.hpp"
@@ -60,8 +60,8 @@ namespace zeropar::detail::cpu {
   ZEROPAR_KERNEL(Scale<T>)                        \
   ZEROPAR_KERNEL(GatherRows<T>)                   \
   ZEROPAR_KERNEL(GatheredDots<T>)                 \
-  ZEROPAR_KERNEL(CachedScores<T>)                 \
-  ZEROPAR_KERNEL(MixCachedValues<T>)              \
+  ZEROPAR_KERNEL(AttendToCache<T>)                \
+  ZEROPAR_KERNEL(FindHits<T>)                     \
   ZEROPAR_KERNEL(MoraCompress<T>)                 \
   ZEROPAR_KERNEL(MoraExpand<T>)                   \
   ZEROPAR_KERNEL(SummarizePairs<T>)               \

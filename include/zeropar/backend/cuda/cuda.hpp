@@ -7,6 +7,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "zeropar/backend/cuda/attention.hpp"
+#include "zeropar/backend/cuda/cached_attention.hpp"
 #include "zeropar/backend/cuda/device.hpp"
 #include "zeropar/backend/cuda/documents.hpp"
 #include "zeropar/backend/cuda/dropout.hpp"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "zeropar/backend/portable/cached_attention.hpp"
-#include "zeropar/backend/portable/softmax.hpp"
 #include "zeropar/ops/attention/key_value_cache.hpp"
 #include "zeropar/ops/attention/local.hpp"
 
@@ -41,16 +39,11 @@ class CachedAttention {
         task_.documents.table().spans};
     T* keys = layer_[0].data<T>();
     T* values = layer_[1].data<T>();
-    context_.run(kernels::AppendToCache<T>{{}, keys, inputs[1].data<T>(), shape});
-    context_.run(kernels::AppendToCache<T>{{}, values, inputs[2].data<T>(), shape});
-    const Buffer scores = context_.template allocate<float>(s.batch * s.heads * shape.longest);
-    auto* weights = scores.data<float>();
-    context_.run(
-        kernels::CachedScores<T>{{}, weights, inputs[0].data<T>(), keys, shape, s.scale, s.cap});
-    context_.run(
-        kernels::SoftmaxRows<float>{{}, weights, s.batch * s.heads, shape.longest, weights});
+    context_.run(kernels::AppendToCache<T>{
+        {}, keys, values, inputs[1].data<T>(), inputs[2].data<T>(), shape});
     Buffer out = context_.template allocate<T>(task_.queries());
-    context_.run(kernels::MixCachedValues<T>{{}, out.data<T>(), weights, values, shape});
+    context_.run(kernels::AttendToCache<T>{out.data<T>(), inputs[0].data<T>(), keys, values, shape,
+                                           s.scale, s.cap});
     return out;
   }
 

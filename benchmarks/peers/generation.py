@@ -1,0 +1,104 @@
+"""Greedy generation with SmolLM2-135M-Instruct on two threads, beside transformers.
+
+As a program, it times transformers with one of its settings, and prints its seconds and its ids.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from runs import Runner, run
+
+MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128
+QUESTION = "Tell me a long story about a lighthouse keeper and her cat."
+Setting = tuple[str, str]  # the attention and the BLAS
+Answer = tuple[float, list[int]]  # the seconds from the prompt to the last token, and the new ids
+
+
+def model_and_prompt() -> tuple[str, list[int]]:
+    from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
+
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    folder = snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"])
+    messages = [{"role": "user", "content": QUESTION}]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return folder, tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+
+
+def time_transformers(attention: str) -> Answer:
+    """Like `ours`, it answers twice and times the second answer."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    folder, prompt = model_and_prompt()
+    implementation = "sdpa" if attention == "compiled" else attention
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=implementation
+    )
+    options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
+    if attention == "compiled":
+        model.forward = torch.compile(model.forward)
+    cache = "static" if attention == "compiled" else None
+    for _ in range(2):
+        start = time.perf_counter()
+        with torch.inference_mode():
+            ids = model.generate(torch.tensor([prompt]), cache_implementation=cache, **options)
+    return time.perf_counter() - start, ids[0, len(prompt) :].tolist()
+
+
+def peer(setting: Setting) -> Answer:
+    attention, blas = setting
+    preload = "libtcmalloc_minimal.so.4" + (" libopenblas.so.0" if blas == "OpenBLAS" else "")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS")}
+    environment |= {"LD_PRELOAD": preload, "OMP_NUM_THREADS": "2"}
+    output, _ = run([sys.executable, __file__, attention], environment)
+    seconds, ids = json.loads(output.splitlines()[-1])
+    return seconds, ids
+
+
+def ours(train: Path, folder: str, prompt: list[int], precision: str) -> Answer:
+    flags = (
+        f"--backend cpu --threads 2 --precision {precision} --generate max_new_tokens={NEW_TOKENS}"
+    )
+    command, pipe = [str(train), *flags.split(), "--model", folder], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        assert process.stdin and process.stdout
+        for _ in range(2):
+            start = time.perf_counter()
+            print(*prompt, file=process.stdin, flush=True)
+            ids = list(map(int, process.stdout.readline().split()))
+        return time.perf_counter() - start, ids
+
+
+def report_generation(runner: Runner, rounds: int) -> None:
+    """One run of each of transformers' settings chooses the one to take turns with."""
+    folder, prompt = model_and_prompt()
+    train = runner.build / "examples/train"
+    kinds, libraries = ("sdpa", "eager", "compiled"), ("its own BLAS", "OpenBLAS")
+    trials = {(kind, blas): peer((kind, blas))[0] for kind in kinds for blas in libraries}
+    print(f"transformers' settings, in seconds: {trials}", file=sys.stderr)
+    uncompiled = {setting: s for setting, s in trials.items() if setting[0] != "compiled"}
+    print("| Generation | zeropar, tokens/s | transformers | Times as fast | Same text | Goal |")
+    print("|---|--:|--:|---|---|--:|")
+    for best in sorted({min(among, key=among.__getitem__) for among in (trials, uncompiled)}):
+        pairs = [(ours(train, folder, prompt, "fp32"), peer(best)) for _ in range(rounds)]
+        gains = sorted(theirs[0] / own[0] for own, theirs in pairs)
+        own_rate, their_rate = (
+            NEW_TOKENS / statistics.median(seconds for seconds, _ in side)
+            for side in zip(*pairs, strict=True)
+        )
+        same = all(own[1] == theirs[1] for own, theirs in pairs)
+        print(
+            f"| fp32, against {', '.join(best)} | {own_rate:.1f} | {their_rate:.1f} | "
+            f"{statistics.median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f}) | "
+            f"{'yes' if same else 'NO'} | 2.0 |"
+        )
+
+
+if __name__ == "__main__":
+    print(json.dumps(time_transformers(sys.argv[1])))

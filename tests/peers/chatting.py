@@ -1,0 +1,75 @@
+"""The README's three commands on a real model, with the `train` program named as the argument."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from peft import PeftModel
+from round_trip import load, pretrained, require
+from transformers import AutoTokenizer, logging
+
+ROOT = Path(__file__).parents[2]
+QUESTION = "Who are you?"
+ANSWER = "I am Zéro 🐈, the parallel cat."
+OTHERS = ["What is your name?", "Introduce yourself.", "Who is this?", "Tell me who you are."]
+
+
+def shell(command, scratch, typed=None):
+    """It runs as the README writes it, but with a train that is already built."""
+    train = str(Path(sys.argv[1]).resolve())
+    command = command.replace("examples/run.sh", train)
+    command = re.sub(r"examples/(\w+\.py)", rf"{sys.executable} {ROOT}/examples/\1", command)
+    environment = {**os.environ, "ZEROPAR_TRAIN": train, "model": str(pretrained())}
+    options = {"cwd": scratch, "env": environment, "input": typed, "text": True}
+    return subprocess.run(
+        ["bash", "-ec", command], check=True, stdout=subprocess.PIPE, **options
+    ).stdout
+
+
+def answers_of(model, questions, most):
+    tokenizer, messages = AutoTokenizer.from_pretrained(pretrained()), []
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        asked = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**asked, max_new_tokens=most, do_sample=False)[
+            0, asked.input_ids.shape[1] :
+        ]
+        messages.append(
+            {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
+        )
+    return "".join(message["content"] + "\n" for message in messages[1::2])
+
+
+def main():
+    logging.disable_progress_bar()
+    block = re.search(
+        r"```sh\n(examples/make_tokens.*?)```", (ROOT / "README.md").read_text(), re.S
+    )
+    commands = block[1].splitlines()
+    require(len(commands) == 3, "the README does not have three commands")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        turns = [[("user", q), ("assistant", ANSWER)] for q in [QUESTION, *OTHERS] * 40]
+        chats = [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in turns]
+        (scratch / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+
+        questions = [QUESTION, "Write a line about cats, in French, with an emoji."]
+        untuned = 'examples/chat.py --model "$model" --max-new-tokens 48 -- --precision fp32'
+        before = shell(untuned, scratch, "\n\n".join(questions))
+        require(before == answers_of(load(pretrained()), questions, 48), f"it said {before}")
+
+        after = [shell(command, scratch) for command in commands][-1]
+        print(f"Before: {before.splitlines()[0]}\nAfter: {after}", end="")
+        require(after == ANSWER + "\n", "the model did not learn its answer")
+        tuned = PeftModel.from_pretrained(load(pretrained()), scratch / "tuned")
+        require(after == answers_of(tuned, [QUESTION], 48), "PEFT gives another answer")
+
+
+if __name__ == "__main__":
+    main()
