@@ -15,7 +15,6 @@ from runs import Runner, run
 
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128
 QUESTION = "Tell me a long story about a lighthouse keeper and her cat."
-Setting = tuple[str, str]  # the attention and the BLAS
 Answer = tuple[float, list[int]]  # the seconds from the prompt to the last token, and the new ids
 
 
@@ -44,18 +43,18 @@ def time_transformers(attention: str) -> Answer:
     if attention == "compiled":
         model.forward = torch.compile(model.forward)
     cache = "static" if attention == "compiled" else None
+    tokens = torch.tensor([prompt])
+    options["attention_mask"] = torch.ones_like(tokens)  # The prompt holds the id of padding.
     for _ in range(2):
         start = time.perf_counter()
         with torch.inference_mode():
-            ids = model.generate(torch.tensor([prompt]), cache_implementation=cache, **options)
+            ids = model.generate(tokens, cache_implementation=cache, **options)
     return time.perf_counter() - start, ids[0, len(prompt) :].tolist()
 
 
-def peer(setting: Setting) -> Answer:
-    attention, blas = setting
-    preload = "libtcmalloc_minimal.so.4" + (" libopenblas.so.0" if blas == "OpenBLAS" else "")
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS")}
-    environment |= {"LD_PRELOAD": preload, "OMP_NUM_THREADS": "2"}
+def peer(attention: str) -> Answer:
+    """PyTorch keeps its own BLAS, because OpenBLAS is several times slower on single rows."""
+    environment = {**os.environ, "LD_PRELOAD": "libtcmalloc_minimal.so.4", "OMP_NUM_THREADS": "2"}
     output, _ = run([sys.executable, __file__, attention], environment)
     seconds, ids = json.loads(output.splitlines()[-1])
     return seconds, ids
@@ -76,16 +75,14 @@ def ours(train: Path, folder: str, prompt: list[int], precision: str) -> Answer:
 
 
 def report_generation(runner: Runner, rounds: int) -> None:
-    """One run of each of transformers' settings chooses the one to take turns with."""
+    """It takes turns with the faster of transformers' attentions, and with torch.compile."""
     folder, prompt = model_and_prompt()
     train = runner.build / "examples/train"
-    kinds, libraries = ("sdpa", "eager", "compiled"), ("its own BLAS", "OpenBLAS")
-    trials = {(kind, blas): peer((kind, blas))[0] for kind in kinds for blas in libraries}
+    trials = {kind: peer(kind)[0] for kind in ("sdpa", "eager")}
     print(f"transformers' settings, in seconds: {trials}", file=sys.stderr)
-    uncompiled = {setting: s for setting, s in trials.items() if setting[0] != "compiled"}
     print("| Generation | zeropar, tokens/s | transformers | Times as fast | Same text | Goal |")
     print("|---|--:|--:|---|---|--:|")
-    for best in sorted({min(among, key=among.__getitem__) for among in (trials, uncompiled)}):
+    for best in (min(trials, key=trials.__getitem__), "compiled"):
         pairs = [(ours(train, folder, prompt, "fp32"), peer(best)) for _ in range(rounds)]
         gains = sorted(theirs[0] / own[0] for own, theirs in pairs)
         own_rate, their_rate = (
@@ -94,7 +91,7 @@ def report_generation(runner: Runner, rounds: int) -> None:
         )
         same = all(own[1] == theirs[1] for own, theirs in pairs)
         print(
-            f"| fp32, against {', '.join(best)} | {own_rate:.1f} | {their_rate:.1f} | "
+            f"| fp32, against {best} | {own_rate:.1f} | {their_rate:.1f} | "
             f"{statistics.median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f}) | "
             f"{'yes' if same else 'NO'} | 2.0 |"
         )

@@ -48,7 +48,6 @@ template <int Width, class T>
 ZEROPAR_DEVICE void stage_tile(const PieceMemory& shared, const T* rows, Index stride, int count) {
   const int packs = shared.size / Width;
   __syncthreads();
-#pragma unroll 4
   for (int i = static_cast<int>(threadIdx.x); i < count * packs; i += CachePieces::threads) {
     const int position = i / packs, column = i % packs * Width;
     const Vec<Width> values = Lanes<Width>{(position * stride) + column}.load(rows);
@@ -71,7 +70,6 @@ ZEROPAR_DEVICE void weigh_tile(const kernels::AttendToCache<T>& k, const PieceMe
     if (lane < count) {
       const float* query = shared.queries() + (head * shared.size);
       float dot = 0.0F;
-#pragma unroll 8
       for (int d = 0; d < shared.size; ++d) dot += query[d] * shared.tile(lane)[d];
       score = k.score(dot);
     }
@@ -123,7 +121,6 @@ __global__ void __launch_bounds__(CachePieces::threads)
     for (int i = thread; i < shared.heads * size; i += threads) {
       const int head = i / size, column = i % size;
       float sum = shared.mixed()[i] * shared.rescales()[head];
-#pragma unroll 8
       for (int p = 0; p < count; ++p)
         sum += shared.weights()[(head * tile) + p] * shared.tile(p)[column];
       shared.mixed()[i] = sum;
