@@ -13,6 +13,8 @@ zeropar_program(pipeline_schedules pipeline.cpp LIBRARIES zeropar::precompiled)
 
 zeropar_program(update_bandwidth update_bandwidth.cpp LIBRARIES zeropar::precompiled)
 
+zeropar_program(disk_update disk_update.cpp LIBRARIES zeropar::precompiled)
+
 zeropar_program(algebra_bandwidth algebra_bandwidth.cpp LIBRARIES zeropar::precompiled)
 
 zeropar_program(window_cost window_cost.cpp LIBRARIES zeropar::precompiled)

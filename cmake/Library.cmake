@@ -139,8 +139,8 @@ function(zeropar_add_cuda)
   if(chosen STREQUAL "shared")
     set(runtime CUDA::cudart)
   endif()
-  zeropar_interface(cuda zeropar::headers ${runtime} CUDA::cublas ${ZEROPAR_NCCL_LIBRARY}
-                    ${CMAKE_DL_LIBS})
+  zeropar_interface(cuda zeropar::headers ${runtime} CUDA::cublas CUDA::cublasLt
+                    ${ZEROPAR_NCCL_LIBRARY} ${CMAKE_DL_LIBS})
   target_include_directories(zeropar::cuda INTERFACE ${ZEROPAR_NCCL_HEADERS})
   if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know that nvcc has C++20
     target_compile_options(zeropar::cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)

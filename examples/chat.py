@@ -70,6 +70,8 @@ class Conversation:
         """A model with no template only continues the text."""
         from jinja2 import TemplateError  # It comes with the templates.
 
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise InputError("the prompt has bytes that are not valid in this terminal's encoding")
         self.messages.append({"role": "user", "content": text})
         if not self.tokenizer.chat_template:
             return list(self.tokenizer.encode(text))

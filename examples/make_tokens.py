@@ -135,7 +135,7 @@ class Job:
         if self.has_preferences:
             longest = max(map(add, self.output.lengths, self.rejected.lengths))
             print(f"train --dpo packs whole pairs, and needs a --seq of {longest} or more")
-        if self.output.masked:
+        elif self.output.masked:
             print(f"train packs whole examples, and needs a --seq of {self.output.longest} or more")
         elif encoder.ends_early:
             print(

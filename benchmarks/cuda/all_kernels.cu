@@ -9,6 +9,7 @@
 #include "zeropar/backend/portable/routing.hpp"
 #include "zeropar/backend/portable/score_gap.hpp"
 #include "zeropar/backend/portable/softmax.hpp"
+#include "zeropar/backend/portable/stochastic_rounding.hpp"
 #include "zeropar/ops/activations.hpp"
 #include "zeropar/ops/binary_cross_entropy.hpp"
 #include "zeropar/ops/convolution.hpp"
@@ -48,7 +49,9 @@ void instantiate(Cuda::Stream& s) {
   run_each<ColumnSum<T>, Total<T>, TotalBackward<T>, SquaredDistance<float>, SquaredDistance<T>,
            SquaredDistanceBackward<T>, NormPart<T>>(s);
   run_each<Update<rules::Adam, T>, Update<rules::Sgd<1>, T>, Update<rules::Lamb<true>, T>,
-           Update<rules::Lamb<false>, T>>(s);
+           Update<rules::Lamb<false>, T>, Update<rules::MuonMomentum, T>,
+           Update<rules::Descend, T>>(s);
+  run_each<Normalize<T>, Blend<T>, RoundStochastically, QuantizeFp8>(s);
   run_each<SeedLoss, WeighPass, AddToTally, FinishLoss, LocateSamples, LargestParts,
            ChooseNormUnits, PlanUpdate>(s);
   run_each<ChooseExperts, AdmitTokens, PlaceLoads, PlaceTokens, BalanceTerms, MeasureLoads,

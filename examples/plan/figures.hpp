@@ -81,13 +81,13 @@ using Table = std::vector<std::vector<std::string>>;
 inline Table memory_table(const zp::DryRun& run) {
   Table table{{"rank"}};
   table[0].insert(table[0].end(), use_names.begin(), use_names.end());
-  table[0].insert(table[0].end(), {"peak", "on host", "TFLOP"});
+  table[0].insert(table[0].end(), {"peak", "on host", "on disk", "TFLOP"});
   for (const zp::RankRun& rank : run.ranks) {
     if (rank.operations.empty() && &rank != &run.fullest()) continue;
     std::vector<std::string>& row = table.emplace_back(1, std::to_string(rank.rank));
     for (const Index count : rank.peak.bytes) row.push_back(bytes(count));
-    row.insert(row.end(),
-               {bytes(rank.peak.total), bytes(rank.on_host.total), fixed(rank.flops / 1e12, 3)});
+    row.insert(row.end(), {bytes(rank.peak.total), bytes(rank.on_host.total),
+                           bytes(rank.on_disk.total), fixed(rank.flops / 1e12, 3)});
   }
   return table;
 }
@@ -114,6 +114,7 @@ inline Table traffic_table(const zp::RankRun& rank) {
 
 inline std::string headline(const Question& question, const Answer& answer) {
   return zp::detail::concat(question.model_name(), " in ", question.settings.products,
+                            question.settings.options.fp8 ? " with FP8 products" : "",
                             " with sequences of ", question.flags.seq, ": ",
                             question.flags_of(answer.choice));
 }

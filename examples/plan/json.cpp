@@ -35,7 +35,8 @@ std::string as_json(const Question& question, const Answer& answer) {
   json::object all{
       {"flags", question.flags_of(answer.choice)}, {"policy", question.policy_of(answer.choice)},
       {"bytes", of_memory(fullest.peak)},          {"host_bytes", of_memory(fullest.on_host)},
-      {"upper_bound", fullest.upper_bound},        {"flops", fullest.flops}};
+      {"upper_bound", fullest.upper_bound},        {"flops", fullest.flops},
+      {"disk_bytes", of_memory(fullest.on_disk)}};
   if (question.memory()) all["fits"] = answer.shortfall.empty();
   if (const auto& estimate = answer.estimate) {
     all["estimate"] = json::object{{"hardware", question.hardware->name},
@@ -49,6 +50,7 @@ std::string as_json(const Question& question, const Answer& answer) {
     json::object own{{"rank", rank.rank},
                      {"bytes", of_memory(rank.peak)},
                      {"host_bytes", of_memory(rank.on_host)},
+                     {"disk_bytes", of_memory(rank.on_disk)},
                      {"flops", rank.flops}};
     if (!rank.operations.empty()) own["collectives"] = collectives_of(rank);
     ranks.push_back(std::move(own));

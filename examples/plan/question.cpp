@@ -72,24 +72,24 @@ bool Question::splits_sequence(const zp::LayoutChoice& choice) const {
 
 std::string Question::flags_of(const zp::LayoutChoice& choice) const {
   const zp::ZeroOptions& zero = settings.options.zero;
-  const char* offloaded = !zero.offload_parameters ? "optimizer"
-                          : zero.offload_optimizer ? "optimizer,param"
-                                                   : "param";
+  std::string offloaded;
+  const std::array moves{zero.offload_optimizer, zero.offload_parameters, zero.offload_gradients};
+  for (std::size_t i = 0; i < moves.size(); ++i)
+    offloaded +=
+        moves[i] ? concat(offloaded.empty() ? " --offload " : ",", train::offloadable[i]) : "";
   const std::optional<int> chunks = settings.options.pipeline.chunks_per_stage;
   return concat(
       "--mesh ", choice.mesh, " --zero ", choice.zero_stage, " --micro-batch ", choice.micro_batch,
       " --accum ", choice.micro_batches, splits_sequence(choice) ? " --sequence-parallel" : "",
       choice.recompute != zp::Region::none ? concat(" --recompute ", choice.recompute) : "",
       choice.mesh.pp > 1 ? concat(" --schedule ", choice.schedule) : "",
-      choice.mesh.pp > 1 && chunks ? concat(" --chunks ", *chunks) : "",
-      zero.offload_optimizer || zero.offload_parameters ? concat(" --offload ", offloaded) : "");
+      choice.mesh.pp > 1 && chunks ? concat(" --chunks ", *chunks) : "", offloaded,
+      flags.offload_path.empty() ? "" : " --offload-path " + flags.offload_path);
 }
 
 std::string Question::policy_of(const zp::LayoutChoice& choice) const {
   const auto precision = [](zp::DType dtype) {
-    return dtype == zp::DType::fp32   ? "zp::Fp32"
-           : dtype == zp::DType::bf16 ? "zp::Bf16"
-                                      : "zp::Fp16";
+    return concat("zp::", zp::detail::traits_of(dtype).policy);
   };
   const std::array<std::string, 4> schedules{
       "GPipe", "OneFOneB",
@@ -100,14 +100,17 @@ std::string Question::policy_of(const zp::LayoutChoice& choice) const {
       "zp::Policy<zp::Zero<", choice.zero_stage, ">, ",
       settings.products != settings.compute
           ? concat("zp::Autocast<", precision(settings.products), ">")
-          : precision(settings.compute),
+      : settings.options.fp8 ? "zp::Fp8"
+                             : precision(settings.compute),
       ", zp::Accumulate<", choice.micro_batches, ">",
       choice.mesh.pp > 1 ? ", zp::" + schedules[static_cast<std::size_t>(choice.schedule)] : "",
       choice.recompute != zp::Region::none
           ? concat(", zp::Recompute<zp::Region::", choice.recompute, ">")
           : "",
       zero.offload_optimizer ? ", zp::OffloadOptimizer" : "",
-      zero.offload_parameters ? ", zp::OffloadParameters" : "", ">");
+      zero.offload_parameters ? ", zp::OffloadParameters" : "",
+      zero.offload_gradients ? ", zp::OffloadGradients" : "",
+      zero.state_dtype == zp::DType::bf16 ? ", zp::Bf16Moments" : "", ">");
 }
 
 }  // namespace plan

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <poll.h>
+
 #include <cerrno>
 #include <cstdio>
 #include <exception>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -22,11 +25,15 @@ inline void print(const std::string& text) {
     throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
 }
 
-/// The next line of standard input that is not blank, or nothing at its end.
-inline std::string read_line() {
+/// The next line of standard input, or nothing if none begins within so many `milliseconds`. It
+/// ends in a line break, so only the end of the input is empty.
+inline std::optional<std::string> read_line(int milliseconds) {
+  // A line that lay in the stream's buffer would be hidden from poll.
+  [[maybe_unused]] static const int unbuffered = std::setvbuf(stdin, nullptr, _IONBF, 0);
+  pollfd input{.fd = fileno(stdin), .events = POLLIN, .revents = 0};
+  if (poll(&input, 1, milliseconds) <= 0) return std::nullopt;
   std::string line;
-  std::getline(std::cin >> std::ws, line);
-  return line;
+  return std::getline(std::cin, line) ? line + "\n" : "";
 }
 
 /// Prints it as one line, and returns the status to exit with.

@@ -98,7 +98,7 @@ void parse_mesh(const std::string& text, Flags& flags) {
 
 void parse_offload(const std::vector<std::string>& parts, Flags& flags) {
   if (parts.empty()) return;
-  for (const char* part : {"optimizer", "param"}) {
+  for (const char* part : offloadable) {
     flags.keys.push_back({"--offload", concat("zero_optimization.offload_", part, ".device"),
                           std::ranges::count(parts, part) > 0 ? "cpu" : "none"});
   }
@@ -112,6 +112,19 @@ struct Unwrapped<std::optional<T>> : std::type_identity<T> {};
 /// `T` without `std::optional`.
 template <class T>
 using Plain = typename Unwrapped<T>::type;
+
+/// They would have no effect on --generate.
+void refuse_flags_of_training(const CLI::App& app) {
+  for (const CLI::Option* option : app.parse_order()) {
+    const std::string name = option->get_name();
+    const bool applies =
+        zp::detail::matches_any({"Layout", "CUDA", "DeepSpeed config"}, option->get_group()) ||
+        zp::detail::matches_any({"--generate", "--model", "--from-scratch", "--tensor", "--seed",
+                                 "--experts", "--lora", "--adapter", "--resume", "--weights-only"},
+                                name);
+    if (!applies) throw std::runtime_error(concat("--generate excludes ", name, " (see --help)"));
+  }
+}
 
 }  // namespace
 
@@ -293,20 +306,24 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
             "Samples per rank and micro-batch. Default: 1");
   count_key("--accum", "gradient_accumulation_steps", 1, 1 << 16,
             "Micro-batches per step. Default: 1");
-  choice_key("--optimizer", "optimizer.type", {"adamw", "lamb", "sgd"},
+  choice_key("--optimizer", "optimizer.type", {"adamw", "lamb", "sgd", "muon"},
              "Default: adamw. Betas 0.9 and 0.999, epsilon 1e-8");
   amount_key("--lr", "optimizer.params.lr",
              "The learning rate, or its peak. Default: 1e-3; for trained weights 2e-5, or 2e-4 "
              "with LoRA; with DPO a twentieth of those");
-  amount_key("--momentum", "optimizer.params.momentum", "Of sgd. Default: 0");
+  amount_key("--momentum", "optimizer.params.momentum", "Of sgd or muon. Default: 0, or 0.95");
+  choice_key("--state-dtype", "data_types.state_dtype", {"fp32", "bf16"},
+             "Of the optimizer's moments. Default: fp32");
   amount_key("--weight-decay", "optimizer.params.weight_decay",
              "Not applied to biases and norms. Default: 0");
   app.add_flag("--weight-decay-all", flags.decay_all, "Apply it to biases and norms too");
   amount_key("--clip", "gradient_clipping", "The limit on the gradient norm; 0 is off. Default: 1");
   count_key("--warmup", "scheduler.params.warmup_num_steps", 0, Index{1} << 31,
             "Updates in which the rate rises from 0");
-  choice_key("--decay", "scheduler.params.decay", {"linear", "cosine"},
+  choice_key("--decay", "scheduler.params.decay", {"linear", "cosine", "wsd"},
              "How the rate falls, from the warm-up to the end of the run");
+  count_key("--decay-steps", "scheduler.params.decay_steps", 0, Index{1} << 31,
+            "The last steps, in which wsd falls. Default: a tenth of those after the warm-up");
   amount_key("--end-lr", "scheduler.params.end_lr", "Where --decay ends. Default: 0");
   count("--max-skipped", flags.max_skipped, 1, Index{1} << 31,
         "So many steps in a row that are not finite end the run")
@@ -319,17 +336,25 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
 
   app.option_defaults()->group("Layout");
   count_key("--zero", "zero_optimization.stage", 0, 3, "The ZeRO stage, 0 to 3. Default: 0");
-  one_of("--precision", flags.precision,
-         {{"fp32", zp::DType::fp32}, {"bf16", zp::DType::bf16}, {"fp16", zp::DType::fp16}},
-         "Default: bf16 if the hardware has it");
+  std::optional<std::pair<zp::DType, bool>> precision;
+  one_of("--precision", precision,
+         {{"fp32", {zp::DType::fp32, false}},
+          {"bf16", {zp::DType::bf16, false}},
+          {"fp16", {zp::DType::fp16, false}},
+          {"fp8", {zp::DType::bf16, true}}},
+         "fp8 is bf16 with 8-bit products in the blocks. Default: bf16 if the hardware has it");
   one_of("--amp", flags.autocast, {{"O1", true}, {"O2", false}},
          "16-bit products of fp32 weights, or 16-bit weights (the default)");
   app.add_option("--offload", offload, "What moves to the host's memory, or none")
-      ->type_name("optimizer[,param]")
+      ->type_name("optimizer,param,gradient")
       ->delimiter(',')
       ->take_all()
-      ->check(
-          CLI::IsMember(std::vector<std::string>{"optimizer", "param", "none"}).description(""));
+      ->check(CLI::IsMember(std::vector<std::string>{"optimizer", "param", "gradient", "none"})
+                  .description(""));
+  app.add_option("--offload-path", flags.offload_path,
+                 "Keep what is offloaded in this folder, on the CPU too")
+      ->type_name("DIR")
+      ->check(not_empty);
   app.add_option("--mesh", mesh, "Ranks along each axis; missing axes are 1, and ep divides dp")
       ->type_name("dp=N,tp=N,pp=N,cp=N,ep=N");
   app.add_option("--axis-order", axis_order,
@@ -433,11 +458,13 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   app.add_flag("--overwrite", flags.overwrite,
                "Let --export replace a model that is not this run's");
   keyed(
-      "--generate", [&](const std::string& text) { flags.generation = parse_generation(text); },
+      "--generate",
+      [&](const std::string& text) {
+        flags.generation =
+            parse_generation(text, flags.generation.value_or(zp::GenerationOptions{}));
+      },
       "In place of training, continue each line of token ids on standard input: max_new_tokens, "
-      "min_new_tokens, end, temperature, top_k, top_p, repetition_penalty")
-      ->excludes("--data", "--steps", "--epochs", "--eval-data", "--eval-split", "--save",
-                 "--export", "--dpo", "--check");
+      "min_new_tokens, end, temperature, top_k, top_p, repetition_penalty");
   app.add_option("--metrics", outputs.metrics, "Write one line of JSON per step")
       ->type_name("FILE");
   folder("--tensorboard", outputs.tensorboard, "Write event files for TensorBoard");
@@ -466,9 +493,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   if (flags.generation) {
     flags.steps = 0;
     flags.weights_only = !flags.resume.empty();
-    // The other ranks wait for as long as a person types.
-    if (!flags.names("--deadline")) flags.deadline = 1 << 24;
+    refuse_flags_of_training(app);
   }
+  if (precision) std::tie(flags.precision, flags.fp8) = *precision;
   if (flags.names("--model")) flags.model = {model};
   if (flags.names("--teacher")) flags.teacher = {teacher};
   if (flags.names("--mesh")) parse_mesh(mesh, flags);
@@ -490,8 +517,10 @@ void require_companions(const Flags& flags) {
   require("--teacher", !flags.teacher.name.empty(), {"--distill"});
   require("a run with no --teacher", flags.teacher.name.empty(), {"--label-smoothing", "--z-loss"});
   require("a run with no --dpo", !flags.dpo,
-          {"--teacher", "--label-smoothing", "--z-loss", "--dropout", "--attention-dropout",
-           "--lora dropout"});
+          {"--teacher", "--label-smoothing", "--z-loss", "--dropout", "--attention-dropout"});
+  require("a run with no --dpo",
+          !flags.dpo || !flags.layout.lora || flags.layout.lora->dropout == 0.0F,
+          {"--lora dropout"});
   require("a run with no --dpo", !flags.dpo || flags.packing != Packing::stream, {"--packing"});
   require("a share below 1, and no --eval-data", flags.eval_split < 1.0 && flags.eval_data.empty(),
           {"--eval-split"});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -14,6 +15,9 @@
 #include "zeropar/models/sampling.hpp"
 
 namespace train {
+
+/// As --offload and DeepSpeed's blocks name them.
+inline constexpr std::array offloadable{"optimizer", "param", "gradient"};
 
 /// A flag that stands for a key of a DeepSpeed config.
 struct KeyFlag {
@@ -43,7 +47,9 @@ struct Flags : Run {
   std::vector<KeyFlag> keys;  // The tp of a --mesh is among them, and not in `mesh`.
   std::vector<std::string> overrides;
   std::optional<zeropar::DType> precision;
+  bool fp8 = false;  // The precision is then bf16.
   std::optional<bool> autocast;
+  std::string offload_path;
   bool print_config = false;
   bool check = false;
   std::optional<zeropar::GenerationOptions> generation;

@@ -12,14 +12,19 @@
 
 namespace train {
 
-/// The first rank's next line, on every rank. It is empty once the input has ended.
+/// The first rank's next line that is not blank, on every rank. It is empty once the input has
+/// ended. The ranks meet often while a person types, so that waiting passes no deadline.
 template <zp::Backend B>
 std::vector<zp::Token> next_prompt(const Job& job, zp::Rank<B>& rank) {
-  std::string line;
-  rank.all_or_none("reading a prompt", [&] {
-    if (rank.index() == 0) line = read_line();
-  });
-  return job.prompt_in(rank.first_text(line, "a prompt"));
+  while (true) {
+    std::string line;
+    rank.all_or_none("reading a prompt", [&] {
+      if (rank.index() == 0) line = read_line(100).value_or("\n");
+    });
+    line = rank.first_text(line, "a prompt");
+    std::vector<zp::Token> prompt = job.prompt_in(line);
+    if (line.empty() || !prompt.empty()) return prompt;
+  }
 }
 
 template <class Policy, class Model, zp::Backend B>

@@ -227,6 +227,12 @@ Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.fl
   if (!flags.names("--tensorboard") && !settings.tensorboard.empty())
     training.tensorboard = settings.tensorboard;
 
+  if (flags.generation && !model.weights && flags.resume.empty() &&
+      !flags.names("--from-scratch")) {
+    throw std::runtime_error(
+        "--generate would answer from random weights; name a --model that has "
+        "weights or a checkpoint to --resume, or add --from-scratch");
+  }
   refuse_to_overwrite_inputs(*this);
   check_export();
   describe(requested.earlier);
@@ -285,11 +291,14 @@ void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
       model.family(), " of ", count, " parameters, ",
       flags.layout.lora ? concat(trained, " of them trained, ") : "", origin,
       teacher ? ", with a teacher" : "", flags.dpo ? ", with DPO" : "", ", in ", settings.products,
-      settings.products != settings.compute ? " over fp32 weights" : "", " on ", device, "\nmesh ",
-      settings.mesh, ", ZeRO-", *settings.options.zero_stage,
-      zero.offload_optimizer || zero.offload_parameters ? " with offload" : "", ", ",
-      state_bytes >> 20, " MiB of state per rank; ", data.corpus ? data.corpus->files().size() : 0,
-      " tokens of data, ", settings.global_batch, " x ", flags.seq, " per step\n");
+      settings.products != settings.compute ? " over fp32 weights" : "",
+      settings.options.fp8 ? " with FP8 products" : "", " on ", device, "\nmesh ", settings.mesh,
+      ", ZeRO-", *settings.options.zero_stage,
+      zero.offload_optimizer || zero.offload_parameters || zero.offload_gradients ? " with offload"
+                                                                                  : "",
+      ", ", state_bytes >> 20, " MiB of state per rank; ",
+      data.corpus ? data.corpus->files().size() : 0, " tokens of data, ", settings.global_batch,
+      " x ", flags.seq, " per step\n");
   std::fputs(summary.c_str(), stdout);
   for (const auto& [use, corpus] :
        {std::pair{"training", &data.corpus}, {"validation", &held_out}}) {

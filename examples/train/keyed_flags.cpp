@@ -153,9 +153,9 @@ zp::DpoOptions parse_dpo(const std::string& text, zp::DpoOptions options) {
   return options;
 }
 
-zp::GenerationOptions parse_generation(const std::string& text) {
+zp::GenerationOptions parse_generation(const std::string& text, zp::GenerationOptions options) {
   Keys keys("--generate", text);
-  zp::GenerationOptions o;
+  zp::GenerationOptions& o = options;
   keys.read("max_new_tokens", o.max_new_tokens);
   keys.read("min_new_tokens", o.min_new_tokens);
   keys.read("end", o.other_end_ids);

@@ -17,7 +17,8 @@ zeropar::LoraOptions parse_lora(const std::string& text, zeropar::LoraOptions op
 zeropar::DistillationOptions parse_distill(const std::string& text,
                                            zeropar::DistillationOptions options);
 zeropar::DpoOptions parse_dpo(const std::string& text, zeropar::DpoOptions options);
-zeropar::GenerationOptions parse_generation(const std::string& text);
+zeropar::GenerationOptions parse_generation(const std::string& text,
+                                            zeropar::GenerationOptions options);
 zeropar::ExpertOptions parse_experts(const std::string& text, zeropar::ExpertOptions options);
 
 }  // namespace train

@@ -1,6 +1,7 @@
 #include "settings.hpp"
 
 #include <algorithm>
+#include <filesystem>
 #include <numeric>
 #include <optional>
 #include <stdexcept>
@@ -67,11 +68,38 @@ void make_way(ds::Config& config, const Flags& flags) {
   }
   if ((flags.has_key("--decay") || flags.has_key("--warmup")) && !config.has("scheduler.type"))
     config.set("scheduler.type", "LinearWarmup");
+  const auto names_muon = [](const KeyFlag& key) {
+    return key.flag == "--optimizer" && key.value == "muon";
+  };
+  if (std::ranges::any_of(flags.keys, names_muon) && !config.has("optimizer.params.adjust_lr_fn"))
+    config.set("optimizer.params.adjust_lr_fn", "match_rms_adamw", "--optimizer");
+}
+
+/// All that is offloaded then goes to the disk.
+void apply_offload_path(ds::Config& config, const Flags& flags) {
+  if (flags.offload_path.empty()) return;
+  const boost::json::value folder(std::filesystem::absolute(flags.offload_path).string());
+  bool is_used = false;
+  for (const char* part : offloadable) {
+    const std::string block = concat("zero_optimization.offload_", part);
+    const auto device = config.entries().find(block + ".device");
+    if (!config.has(block + ".device") ||
+        zeropar::detail::ds::as_word(device->second.value) == "none")
+      continue;
+    config.set(block + ".device", "nvme", std::string(device->second.origin));
+    config.set(block + ".nvme_path", boost::json::serialize(folder), "--offload-path");
+    is_used = true;
+  }
+  if (!is_used) throw std::runtime_error("--offload-path requires --offload (see --help)");
 }
 
 void apply_precision_flags(ds::Config& config, const Flags& flags) {
   if (flags.autocast && flags.precision == DType::fp32)
     throw std::runtime_error("--amp needs --precision bf16 or fp16, not fp32");
+  if (flags.autocast == true && flags.fp8)
+    throw std::runtime_error("--amp O1 needs --precision bf16 or fp16, not fp8");
+  if (flags.precision || flags.autocast == true) config.erase("fp8");
+  if (flags.fp8) config.set("fp8.enabled", "true", "--precision");
   if (!flags.autocast && !flags.precision) return;
   ds::Config overridden = config;
   for (const std::string& assignment : flags.overrides) overridden.assign(assignment);
@@ -79,7 +107,8 @@ void apply_precision_flags(ds::Config& config, const Flags& flags) {
       flags.precision.value_or(asks_for_fp16(overridden) ? DType::fp16 : DType::bf16);
   constexpr const char* autocast = "torch_autocast.enabled";
   const bool ran_with_autocast = is_inherited(config, autocast) && is_on(config, autocast);
-  set_precision(config, dtype, flags.autocast.value_or(ran_with_autocast && dtype != DType::fp32));
+  set_precision(config, dtype,
+                flags.autocast.value_or(ran_with_autocast && dtype != DType::fp32 && !flags.fp8));
 }
 
 /// A resumed run keeps its global batch under any mesh and micro-batch that can, by changing the
@@ -136,6 +165,7 @@ ds::Config layered(const Flags& flags) {
   make_way(config, flags);
   for (const KeyFlag& key : flags.keys) config.set(key.path, key.value, key.flag);
   apply_precision_flags(config, flags);
+  apply_offload_path(config, flags);
   for (const std::string& assignment : flags.overrides) config.assign(assignment);
   if (!flags.settings.empty()) let_named_win(config, flags);
   // DeepSpeed's own default knows nothing of the weights.

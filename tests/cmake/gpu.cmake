@@ -33,11 +33,13 @@ function(zeropar_cuda_train_tests label program result)
   zeropar_train_test(${label}.train_attention ${program} train_attention ${label})
   set(packing -k would_alone -k so_does_each)
   set(tuning -k one_rank -k a_resume -k generation)
-  foreach(script packing tuning)
+  set(memory -k resumes -k killed)
+  foreach(script packing tuning memory)
     zeropar_test(${label}.train_${script} python3 -B ${programs}/train_${script}_test.py
                  $<TARGET_FILE:${program}> ${fixtures} cuda ${${script}})
   endforeach()
-  list(APPEND ${result} ${label}.train_attention ${label}.train_packing ${label}.train_tuning)
+  list(APPEND ${result} ${label}.train_attention ${label}.train_packing ${label}.train_tuning
+       ${label}.train_memory)
   return(PROPAGATE ${result})
 endfunction()
 

@@ -54,7 +54,7 @@ void compose([[maybe_unused]] Given& g) {
   // result; redistribute<Replicate> it first
   zp::gelu(g.partial);
 #elif MISTAKE == 3
-  // this Policy has two precisions; keep one of Fp32, Bf16, Fp16 and Autocast
+  // this Policy has two precisions; keep one of Fp32, Bf16, Fp16, Fp8 and Autocast
   zp::Policy<zp::Bf16, zp::Zero<1>, zp::Fp32>{};
 #elif MISTAKE == 4
   // a ColWise Linear needs whole features, but its input is split on them; make this layer RowWise,

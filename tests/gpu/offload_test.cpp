@@ -1,6 +1,7 @@
 // Offloading, the other optimizers and the other precisions on the CUDA back end.
 
 #include "gpu/scenario.hpp"
+#include "support/temp_folder.hpp"
 
 namespace test::offload_test {
 
@@ -24,7 +25,8 @@ void check_like_resident(Scenario scenario, double tolerance = 1e-5) {
   INFO(scenario.layout.name());
   const Run run = llama_on_gpu(scenario);
   zp::ZeroOptions& zero = scenario.layout.options.zero;
-  zero.offload_optimizer = zero.offload_parameters = false;
+  zero.offload_optimizer = zero.offload_parameters = zero.offload_gradients = false;
+  zero.offload_paths = {};
   const Run reference = llama_on_gpu(scenario);
   CHECK(same_bits(run.initial, reference.initial));
   check_gradients(run.gradients, reference.gradients);
@@ -55,10 +57,25 @@ TEST_CASE("one GPU offloads its optimizer, its weights or both, to pinned or pag
                  {"cannot be captured", "offloading"});
 }
 
+TEST_CASE("one GPU keeps gradients on the host, any state on a disk, and moments in bf16") {
+  const TempFolder disk;
+  check_like_resident(short_run({{}, 2, 2, {.zero = {.offload_gradients = true}}}));
+  zp::ZeroOptions three_on_host = all_on_host;
+  three_on_host.offload_gradients = true;
+  check_like_resident(short_run({{}, 3, 2, {.zero = three_on_host}}));
+  for (const unsigned kinds : {1U, 6U, 7U})
+    check_like_resident(short_run(on_disk({{}, 3, 2}, disk.path(), kinds)));
+  Scenario narrow = short_run({{}, 1, 1, {.zero = {.state_dtype = zp::DType::bf16}}});
+  const Run reference = llama_on_cpu(narrow);
+  check_updates(llama_on_gpu(narrow), reference);
+  narrow.layout = on_disk(narrow.layout, disk.path());
+  check_updates(llama_on_gpu(narrow), reference);
+}
+
 TEST_CASE("every optimizer agrees with the CPU, on the device and offloaded") {
-  for (const zp::AnyOptimizer& optimizer :
-       std::initializer_list<zp::AnyOptimizer>{zp::Lamb{.weight_decay = 0.1F}, zp::Sgd{.lr = 0.1F},
-                                               zp::Sgd{.lr = 0.1F, .momentum = 0.9F}}) {
+  for (const zp::AnyOptimizer& optimizer : std::initializer_list<zp::AnyOptimizer>{
+           zp::Lamb{.weight_decay = 0.1F}, zp::Sgd{.lr = 0.1F},
+           zp::Sgd{.lr = 0.1F, .momentum = 0.9F}, zp::Muon{.epsilon = 1e-4F}}) {
     Scenario scenario = short_run({{}, 1, 1, {.clip_order = 3.0F}});
     scenario.config.attention_bias =
         false;  // LAMB would blow up the noise in k's, whose gradient is 0
@@ -118,6 +135,9 @@ TEST_CASE("with four micro-batches, offloading changes no step at any stage") {
   lamb.config.attention_bias = false;
   lamb.optimizer = zp::Lamb{};
   check_like_resident(lamb);
+  Scenario muon = lamb;
+  muon.optimizer = zp::Muon{.epsilon = 1e-4F};
+  check_like_resident(muon);
 }
 
 TEST_CASE("the maximum norm and 16-bit reductions through NCCL") {

@@ -18,6 +18,24 @@ std::string error_on(const gpusim::Settings& machine, const Scenario& scenario =
 
 }  // namespace
 
+TEST_CASE("FP8 trains as on the CPU, in a graph and on a mesh too, and an older GPU refuses it") {
+  Scenario scenario{
+      .layout = {.options = {.fp8 = true}},
+      .config = {.vocabulary = 37, .hidden = 32, .intermediate = 32, .layers = 1, .heads = 2},
+      .batches = text_batches({3, 7}, 37, 3),
+      .precision = Precision::bf16};
+  check_mentions(error_on({}, scenario), {"FP8", "sm_89", "sm_80"});
+  const gpusim::ScopedSettings hopper({.compute_capability = 90});
+  const Run reference = llama_on_cpu(scenario), run = llama_on_gpu(scenario);
+  check_curves(run, reference, 0.02);
+  check_gradients(run.gradients, reference.gradients, 0.1, 0.002);
+  scenario.captures = 1;
+  CHECK(same_bits(llama_on_gpu(scenario).final, run.final));
+  scenario.captures = 0;
+  scenario.layout = {{.dp = 2, .tp = 2}, 3, 2, {.fp8 = true}};
+  check_curves(llama_on_gpu(scenario), reference, 0.02);
+}
+
 TEST_CASE("a machine that cannot run the job says what was needed and what was found") {
   check_mentions(error_on({.has_driver = false}), {"needs a GPU", "no NVIDIA driver"});
   check_mentions(error_on({.devices = 0}), {"needs a GPU", "found none"});

@@ -18,6 +18,7 @@ find_package(Threads REQUIRED)
 add_library(zeropar_gpusim STATIC
   cublas/entry_points.cpp
   cublas/gemm.cpp
+  cublas/light.cpp
   cudnn/attention.cpp
   cudnn/library.cpp
   memory/access.cpp

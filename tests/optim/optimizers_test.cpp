@@ -41,20 +41,6 @@ struct FramedTower {
   auto operator()(const auto& x) const { return zp::scale(layers(zp::scale(x, gain)), gain); }
 };
 
-std::vector<Regression> reference_batches() {
-  const Floats x = reference("x"), y = reference("y");  // [steps, rows, size]
-  const auto of_step = [](const Floats& all, Index step) {
-    Floats one({all.shape()[1], all.shape()[2]});
-    std::copy_n(all.data() + (step * one.size()), one.size(), one.data());
-    return one;
-  };
-  std::vector<Regression> batches;
-  batches.reserve(zp::detail::to_size(x.shape()[0]));
-  for (Index step = 0; step < x.shape()[0]; ++step)
-    batches.push_back({of_step(x, step), of_step(y, step)});
-  return batches;
-}
-
 using EveryOptimizer =
     std::variant<zp::AdamW, zp::Adam, zp::Lamb, zp::Sgd, zp::CustomOptimizer<Lion>>;
 
@@ -77,7 +63,7 @@ std::vector<Layout> layouts() {
 /// does there, to 1e-4 of how far it moved. Any two references are at least 1e-2 apart.
 void check_against(const std::string& name, const EveryOptimizer& optimizer, float clip = 0.0F,
                    float order = 2.0F) {
-  const std::vector<Regression> batches = reference_batches();
+  const std::vector<Regression> batches = recorded_batches();
   const Floats norms = reference(name + "/norms");
   const auto body = [&](auto& rank, auto& engine) {
     engine.load(references());

@@ -20,6 +20,14 @@ void check_rates(const std::string& name, const zp::LrSchedule& schedule) {
 
 }  // namespace
 
+TEST_CASE("warm-up, stable, decay has the rates of transformers' get_wsd_schedule") {
+  const zp::WarmupStableDecay schedule{
+      .lr = 1.0, .warmup_steps = 4, .decay_steps = 3, .total_steps = 9, .end_lr = 0.0};
+  const std::array rates{0.0, 0.25, 0.5, 0.75, 1.0, 1.0, 1.0, 2.0 / 3, 1.0 / 3, 0.0, 0.0};
+  for (Index updates = 0; updates < std::ssize(rates); ++updates)
+    CHECK(schedule(updates) == doctest::Approx(rates[zp::detail::to_size(updates)]));
+}
+
 TEST_CASE("decays and the linear warm-up have PyTorch's rates") {
   check_rates("polynomial", zp::PolynomialDecay{.lr = 0.5, .steps = 20, .power = 2.5});
   check_rates("linear_decay", zp::PolynomialDecay{.lr = 0.5, .steps = 20, .end_lr = 0.05});

@@ -78,7 +78,7 @@ test_messages() {
   run warned "${job[@]}" --config plain.json -o stgae=2 2>error
   [[ $(<error) == "train: warning: "*stgae*zero_optimization.stage ]] || fail "it warned: $(<error)"
   refuses "nearest valid key, zero_optimization.stage" "${job[@]}" -o zero_optimization.stgae=2
-  refuses "NVMe" "${job[@]}" --config auto.json -o zero_optimization.offload_param.device=nvme
+  refuses "nvme_path" "${job[@]}" --config auto.json -o zero_optimization.offload_param.device=nvme
   refuses "(--offload) has no effect: it needs ZeRO stage 3" "${job[@]}" --zero 2 --offload optimizer,param
   refuses "(--momentum) has no effect" "${job[@]}" --momentum 0.9
   refuses "(--end-lr) has no effect" "${job[@]}" --end-lr 1e-4

@@ -16,6 +16,7 @@ SCHEDULERS = [
     "--warmup 3",
     "--warmup 2 --decay cosine --end-lr 1e-4",
     "--decay linear",
+    "--warmup 1 --decay wsd --decay-steps 2",
     "--config ds.json",
 ]
 CHOICES = [
@@ -39,6 +40,8 @@ CHOICES = [
         "",
         "--optimizer sgd --momentum 0.8",
         "--optimizer lamb",
+        "--optimizer muon",
+        "--state-dtype bf16",
         "-o optimizer.params.betas=[0.8,0.9]",
     ],
     ["", "--weight-decay 0.3", "--weight-decay 0.3 --weight-decay-all", "--clip 0.01"],
@@ -50,7 +53,7 @@ CHOICES = [
         "--amp O1",
         "--precision fp16 -o fp16.initial_scale_power=6",
     ],
-    ["", "--zero 1", "--zero 2", "--zero 3"],
+    ["", "--zero 1", "--zero 2", "--zero 3", "--zero 3 --offload optimizer,param,gradient --offload-path disk"],
     ["", "--micro-batch 2", "--accum 2"],
     [
         "",

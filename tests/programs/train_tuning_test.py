@@ -65,10 +65,11 @@ class Tuning(TrainCase):
 
     def test_an_export_holds_no_reference(self):
         self.train(f"--model M {DPO} --steps 1 --export whole")
-        self.train(f"--model M {DPO} --steps 1 --lora r=2 --export adapter")
+        self.train(f"--model M {DPO} --steps 1 --lora r=2,dropout=0 --lr 0.1 --export adapter")
         for path in ("whole/model.safetensors", "adapter/adapter_model.safetensors"):
             self.assertNotIn(b"reference", Path(path).read_bytes())
-        self.train(f"--model whole --adapter adapter {DPO} --steps 1 --metrics log")
+        # A loaded adapter is part of the next run's reference.
+        self.train(f"--model M --adapter adapter {DPO} --steps 1 --metrics log")
         self.assertAlmostEqual(metrics("log")[0]["loss"], math.log(2), delta=1e-6)
 
     def test_what_dpo_cannot_use_is_refused(self):
@@ -90,12 +91,35 @@ class Tuning(TrainCase):
         )
 
     def test_generation_gives_the_tokens_of_transformers(self):
-        expected = "7 7 7 7 7 7 7 3 \n"
+        expected = "5 21 13 11 26 15 33 33 33 3 \n26 26 26 26 26 26 11 15 26 26 \n"
+        keys = "--generate end=3+18 --generate max_new_tokens=10"
         for layout in ("", "--mesh dp=2,tp=2 --zero 3", "--mesh pp=2,cp=2"):
-            said = self.generated(f"--model G {MACHINE} {layout} --generate end=3+18", "9 4\n\n9 4")
-            self.assertEqual(said.stdout, 2 * expected, said.stderr)
+            said = self.generated(f"--model M {MACHINE} {layout} {keys}", "9 4\n\n5 11 2 8")
+            self.assertEqual(said.stdout, expected, said.stderr)
         self.assertIn('"x"', self.generated("--model G --generate end=3", "1 x").stderr)
         self.assertIn("positions", self.generated("--model G --generate end=3", "1 " * 99).stderr)
+
+    def test_generation_refuses_what_it_would_ignore(self):
+        for flag in ("--metrics log", "--lr 3", "--data ids.bin", "--trace trace"):
+            said = self.generated(f"--model M --generate end=3 {flag}", "9 4")
+            self.assertIn(f"--generate excludes {flag.split()[0]}", said.stderr)
+        self.assertIn("random weights", self.generated("--generate end=3", "9 4").stderr)
+
+    def test_waiting_for_a_prompt_passes_no_deadline(self):
+        flags = "--model M --backend cpu --mesh tp=2 --deadline 1 --generate max_new_tokens=1"
+        pipe = subprocess.PIPE
+        command = [TRAIN, "--precision", "fp32", *flags.split()]
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=ENVIRONMENT, text=True) as run:
+            with self.assertRaises(subprocess.TimeoutExpired):
+                run.wait(2.5)
+            self.assertEqual(run.communicate("9 4\n")[0], "5 \n")
+
+    def test_what_a_tied_head_shares_stays_as_it_was_trained(self):
+        job = "--model G --data ids.bin --seq 8 --steps 1 --lora r=2"
+        untied = "targets=lm_head,trainable=lm_head,tying=none"
+        self.refuses_before_training(f"{job},{untied} --export adapter", "cannot untie")
+        self.train(f"{job},targets=wte,tying=adapter --save saved")
+        self.refuses_before_training("--resume saved --steps 2 --lora tying=weight", "tying")
 
     def test_a_checkpoint_and_its_adapter_answer_alike(self):
         self.train(f"--model G {DPO} --lora r=2 --lr 0.1 --steps 3 --save saved --export adapter")

@@ -35,7 +35,8 @@ void State::add(TrainingState& training) {
     };
     place(weights, record.name, training.state().master(piece.flat));
     const auto* plan = training.update_plan();
-    for (int s = 0; plan != nullptr && record.trainable && s < plan->rule().states; ++s) {
+    for (int s = 0; plan != nullptr && record.trainable && s < plan->rule().rule_for(record).states;
+         ++s) {
       place(moments, concat(record.name, " ", s),
             plan->shard_of(piece.flat).states[zp::detail::to_size(s)]);
     }

@@ -26,6 +26,7 @@ struct Drawn {
     if (mesh.pp > 1) all.push_back(to_string(*options.pipeline.schedule));
     if (mesh.cp > 1) all.push_back(to_string(options.context));
     if (mesh.tp > 1) all.emplace_back(sequence_parallel ? "sequence parallel" : "tensor parallel");
+    if (!options.zero.offload_paths.optimizer.empty()) all.emplace_back("on disk");
     if (options.zero.shard_size) all.emplace_back("hybrid");
     if (options.zero.secondary_size > 1) all.emplace_back("secondary");
     if (documents)

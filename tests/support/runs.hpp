@@ -30,6 +30,17 @@ struct Layout {
   std::string name() const { return concat(mesh, " ZeRO-", stage, " x", micro_batches); }
 };
 
+/// The bits of `kinds` choose among the optimizer, the gradients and the parameters.
+inline Layout on_disk(Layout layout, const std::string& folder, unsigned kinds = 7) {
+  zp::ZeroOptions& zero = layout.options.zero;
+  zero.offload_optimizer = (kinds & 1U) != 0 && layout.stage >= 1;
+  zero.offload_gradients = (kinds & 2U) != 0 && layout.stage >= 2;
+  zero.offload_parameters = (kinds & 4U) != 0 && layout.stage == 3;
+  zero.offload_paths = {zero.offload_optimizer ? folder : "", zero.offload_parameters ? folder : "",
+                        zero.offload_gradients ? folder : ""};
+  return layout;
+}
+
 inline constexpr std::array all_schedules{zp::ScheduleKind::gpipe, zp::ScheduleKind::one_f_one_b,
                                           zp::ScheduleKind::interleaved,
                                           zp::ScheduleKind::zero_bubble};

@@ -140,12 +140,12 @@ TEST_CASE("wrong types and contradictions are errors with paths and values") {
 
 TEST_CASE("what cannot be honoured is refused by name, but only where it would act") {
   check_mentions(refusal("zero_optimization: {stage: 3, offload_param: {device: 'nvme'}}"),
-                 {"zero_optimization.offload_param.device", "NVMe"});
+                 {"zero_optimization.offload_param.device", "offload_param.nvme_path"});
   check_mentions(
       refusal("zero_optimization: {stage: 3, offload_optimizer: {device: 'cpu', ratio: 0}}"),
       {"offload_optimizer.ratio = 0"});
-  check_mentions(refusal("bf16: {enabled: true, bf16_optimizer_states: true}"),
-                 {"bf16_optimizer_states"});
+  check_mentions(refusal("bf16: {enabled: true, bf16_master_weights_and_grads: true}"),
+                 {"bf16_master_weights_and_grads"});
   check_mentions(refusal("optimizer: {type: 'OneBitAdam'}"),
                  {"optimizer.type", "OneBitAdam", "Lamb"});
   check_mentions(refusal("scheduler: {type: 'OneCycle'}"), {"scheduler.type", "WarmupCosineLR"});
@@ -174,7 +174,7 @@ TEST_CASE("a key on which DeepSpeed fails is an error, and one error lists all w
        "learning_rate; remove it, or use the nearest valid key, optimizer.params.lr",
        "momentum = 0.9 (ds.json) needs the optimizer SGD", "belongs in gradient_clipping",
        "key, fp16.loss_scale", "param_dtype = \"fp32\"", "gradient_allreduce_op = \"sum\"",
-       "gradient_clipping must be", "key, zero_optimization.overlap_comm", "NVMe"});
+       "gradient_clipping must be", "key, zero_optimization.overlap_comm", "nvme_path"});
   clean("gradient_allreduce_op: 'mean', bf16: {enabled: true}, data_types: {param_dtype: 'bf16'}");
   clean("bf16: {loss_scale: 8}, fp16: {unknown: 'auto'}", {}, {"bf16.loss_scale=null"});
   const char* with_momentum = "optimizer: {type: 'SGD', params: {momentum: 0.9}}";
@@ -483,6 +483,21 @@ TEST_CASE("the manual's table has every key once, with its status") {
   for (const keys::OldName& old : keys::old_names)
     CHECK_MESSAGE(table.find(concat('`', keys::name_of(old.path), '`')) != std::string::npos,
                   concat(old.path));
+}
+
+TEST_CASE("nvme, Muon and 16-bit optimizer states reach the engine's options") {
+  const auto settings = resolved(
+      "bf16: {enabled: true, bf16_optimizer_states: true}, "
+      "optimizer: {type: 'Muon', params: {momentum: 0.5, ns_steps: 3}}, "
+      "zero_optimization: {stage: 3, offload_optimizer: {device: 'nvme', nvme_path: '/a'}, "
+      "offload_param: {device: 'cpu', nvme_path: '/b'}}");
+  const zp::ZeroOptions& zero = settings.options.zero;
+  CHECK((zero.offload_optimizer && zero.offload_parameters && !zero.offload_gradients));
+  CHECK(zero.offload_paths.optimizer == "/a");
+  CHECK(zero.offload_paths.parameters.empty());
+  CHECK(zero.state_dtype == zp::DType::bf16);
+  CHECK(std::get<zp::Muon>(settings.optimizer).momentum == 0.5F);
+  CHECK(std::get<zp::Muon>(settings.optimizer).steps == 3);
 }
 
 TEST_CASE("settings that depend on their surroundings resolve as in DeepSpeed") {

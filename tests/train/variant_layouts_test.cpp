@@ -1,9 +1,11 @@
-// The promise for GPT, PanGu, experts, adapters, teachers and DPO: random layouts against one rank.
+// The promise for GPT, PanGu, experts, adapters, teachers, DPO and Muon: random layouts against one
+// rank.
 
 #include <set>
 
 #include "support/drawn_layouts.hpp"
 #include "support/gpts.hpp"
+#include "support/temp_folder.hpp"
 
 namespace test::variant_layouts_test {
 
@@ -14,6 +16,7 @@ namespace {
 struct Variant {
   std::string name;
   GptJob job;
+  zp::DType moments = zp::DType::fp32;
   std::optional<Run> reference{};
 };
 
@@ -62,6 +65,12 @@ std::vector<Variant> variants() {
     if (name.ends_with("LoRA")) job.lora = {.rank = 3, .trainable = {"*.wte.*"}};
     if (name.ends_with("experts")) job.config.experts = {.count = 4, .balance_weight = 1.0F};
   }
+  const zp::Muon muon{.lr = 0.01F, .epsilon = 1e-4F, .weight_decay = 0.1F};
+  add("Muon").optimizer = muon;
+  add("Muon with experts").optimizer = muon;
+  all.back().job.config.experts = {.count = 4, .balance_weight = 1.0F};
+  add("bf16 moments");
+  all.back().moments = zp::DType::bf16;
   add("mixer").lora = {.rank = 3, .mixer = true};
   add("MoRA").lora = {.rank = 2, .dropout = 0.1F, .mora = true};
   GptJob& pissa = add("PiSSA");
@@ -91,13 +100,19 @@ std::vector<Variant> variants() {
 TEST_CASE(
     "each variant agrees with one rank under random layouts, with dropout and routing noise") {
   std::vector<Variant> all = variants();
-  const unsigned count = layouts_to_draw(66);
+  const unsigned count = layouts_to_draw(75);
+  const TempFolder disk;
   std::set<int> eps;
   for (unsigned seed = 0; seed < count; ++seed) {
     Variant& variant = all[seed % all.size()];
-    if (!variant.reference) variant.reference = run_gpt({.options = {.clip = 1.0F}}, variant.job);
+    if (!variant.reference) {
+      variant.reference = run_gpt(
+          {.options = {.clip = 1.0F, .zero = {.state_dtype = variant.moments}}}, variant.job);
+    }
     Drawn drawn = draw(1000 + seed);
     Layout& layout = drawn.layout;
+    layout.options.zero.state_dtype = variant.moments;
+    if (seed % 4 == 0) layout = on_disk(layout, disk.path());
     if (!layout.options.recompute.exempt.empty()) layout.options.recompute.exempt = {"*.h.1"};
     if (const Index experts = variant.job.config.experts.count) {
       layout.mesh.ep = std::gcd(seed % 3 == 0 ? 2 : layout.mesh.dp,
@@ -108,9 +123,43 @@ TEST_CASE(
     for (const std::string& feature : drawn.features()) name += ", " + feature;
     INFO(name);
     variant.job.plan = drawn.sequence_parallel ? GptPlan::sequence : GptPlan::tensor;
-    check_agrees(run_gpt(layout, variant.job), *variant.reference);
+    const Run run = run_gpt(layout, variant.job);
+    check_agrees(run, *variant.reference);
+    if (variant.name.starts_with("Muon")) check_updates(run, *variant.reference);
   }
   if (count >= 48) CHECK(eps.size() >= 3);
+}
+
+TEST_CASE("FP8 under random layouts has the gradients of one rank, up to its own rounding") {
+  std::vector<Variant> all = variants();
+  std::erase_if(all, [](const Variant& variant) {
+    return !zp::detail::matches_any({"GPT", "naive", "LoRA", "quick LoRA", "DPO"}, variant.name);
+  });
+  const auto gap = [](const Run& a, const Run& b) {
+    double squares = 0.0;
+    for (const auto& [name, gradient] : a.gradients)
+      squares += std::pow(distance(gradient, b.gradients.at(name)), 2);
+    return std::sqrt(squares) / total_norm(b.gradients);
+  };
+  for (unsigned seed = 0; seed < layouts_to_draw(15); ++seed) {
+    GptJob job = all[seed % all.size()].job;
+    job.config.hidden = job.config.intermediate = 64;
+    job.config.init_deviation = 0.03F;
+    job.batches.resize(1);
+    job.bf16 = true;
+    Layout layout = draw(2000 + seed).layout;
+    layout.options.recompute.exempt.clear();
+    layout.options.fp8 = true;
+    INFO(all[seed % all.size()].name, " on ", layout.name());
+    const Run one = run_gpt({.options = {.fp8 = true}}, job), run = run_gpt(layout, job);
+    const Run wide = run_gpt({}, job);
+    const double rounding = gap(one, wide);
+    CHECK(rounding < 0.25);
+    // tp and cp change bf16's sums a little, and values then round to other codes. Such a run is
+    // another draw of the same error.
+    CHECK(gap(run, wide) < 1.25 * rounding);
+    if (layout.mesh.tp * layout.mesh.cp == 1) CHECK(gap(run, one) < 0.1 * rounding);
+  }
 }
 
 TEST_CASE("each variant in bf16 stays within 5% of one rank in fp32") {

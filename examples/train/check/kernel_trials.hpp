@@ -23,6 +23,7 @@ struct JobsAttention {
   zp::DType dtype;
   Index head_size, length;
   bool packed, drops;
+  bool beside_fp8 = false;  // The job has 8-bit products, which not every GPU can run.
 };
 
 /// Calls that make arrays stand in braces or in statements, where all compilers keep their order.
@@ -60,6 +61,11 @@ class KernelTrials {
                     Family{"routing to experts", &KernelTrials::routing},
                     Family{"optimizers", &KernelTrials::optimizers}}) {
       trials.push_back(KernelTrials(stream, memory, job).run(name, work));
+    }
+    if constexpr (std::is_same_v<T, zp::BFloat16>) {
+      if (job.beside_fp8)
+        trials.push_back(
+            KernelTrials(stream, memory, job).run("FP8 products", &KernelTrials::fp8_products));
     }
   }
 
@@ -106,6 +112,32 @@ class KernelTrials {
     bench_.run(kernels::Gemm<T, T>{output("y", rows * out), x, w, rows, out, columns, false, true});
     bench_.run(kernels::Gemm<T, T>{output("dx"), dy, w, rows, columns, out});
     bench_.run(kernels::Gemm<T, float>{dw, dy, x, out, columns, rows, true, false, true});
+  }
+
+  void fp8_products() {
+    constexpr Index in = 272, out = 80, padded = 32;
+    const auto rounded = [&](Index height, Index width, zp::detail::Fp8Format format) {
+      const kernels::QuantizeFp8 k{
+          bench_.template zeros<std::uint8_t>(height * width),
+          bench_.template zeros<std::uint8_t>(std::max(height, padded) * width),
+          floats("a scale", 1),
+          input(height * width),
+          height,
+          width,
+          format};
+      bench_.run(k);
+      return std::array<kernels::Fp8Operand, 2>{
+          {{k.straight, format, k.scale}, {k.transposed, format, k.scale}}};
+    };
+    const auto x = rounded(rows, in, zp::detail::e4m3);
+    const auto w = rounded(out, in, zp::detail::e4m3);
+    const auto dy = rounded(rows, out, zp::detail::e5m2);
+    // It is compared as bf16, since the tensor cores keep fewer bits of an 8-bit product's sum.
+    auto* dw = bench_.template random<float>(out * in);
+    bench_.run(kernels::Fp8Gemm<T>{output("y", rows * out), x[0], w[0], rows, out, in});
+    bench_.run(kernels::Fp8Gemm<T>{output("dx", rows * in), dy[0], w[1], rows, in, out});
+    bench_.run(kernels::Fp8Gemm<float>{dw, dy[1], x[1], out, in, padded, true});
+    bench_.run(kernels::Convert<float, T>{output("dw", out * in), dw, out * in});
   }
 
   void elementwise() {

@@ -121,8 +121,12 @@ inline JobsAttention attention_of(const Job& job) {
   const Index partial =
       job.flags.machine.attention == zp::AttentionKernels::cudnn ? 0 : job.flags.seq % 128;
   const auto of_model = [&](const auto& config) {
-    return JobsAttention{job.settings.products, job.model.head_size, 256 + partial,
-                         config.end_of_document.has_value(), config.attention_dropout > 0.0F};
+    return JobsAttention{job.settings.products,
+                         job.model.head_size,
+                         256 + partial,
+                         config.end_of_document.has_value(),
+                         config.attention_dropout > 0.0F,
+                         job.settings.options.fp8};
   };
   return std::visit(of_model, job.model.config);
 }

@@ -21,8 +21,7 @@ void convert(Stream& stream, void* to, DType to_dtype, const void* from, DType f
           kernels::Convert<float, T>{static_cast<T*>(to), static_cast<const float*>(from), count});
     }
   };
-  if (to_dtype == DType::bf16 || from_dtype == DType::bf16) return run(BFloat16{});
-  run(Float16{});
+  visit_narrow_dtype(to_dtype == DType::fp32 ? from_dtype : to_dtype, run);
 }
 
 /// total += x

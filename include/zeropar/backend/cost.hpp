@@ -13,7 +13,8 @@ enum class Arithmetic : std::uint8_t {
   products32,
   attention16,
   attention32,
-  exponentials
+  exponentials,
+  products8
 };
 
 }  // namespace detail

@@ -10,6 +10,7 @@
 #include "zeropar/backend/kernels/cached_attention.hpp"
 #include "zeropar/backend/kernels/elementwise.hpp"
 #include "zeropar/backend/kernels/embedding.hpp"
+#include "zeropar/backend/kernels/fp8.hpp"
 #include "zeropar/backend/kernels/gemm.hpp"
 #include "zeropar/backend/kernels/loss.hpp"
 #include "zeropar/backend/kernels/map.hpp"

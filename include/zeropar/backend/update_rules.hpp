@@ -148,6 +148,43 @@ struct Lamb {
   }
 };
 
+/// Muon's first pass. It advances the momentum, and leaves the direction in a second array.
+struct MuonMomentum {
+  static constexpr int states = 2;
+  static constexpr bool keeps_weight = true;
+
+  float momentum;
+  float share;  // of the momentum in the direction
+
+  using Prepared = MuonMomentum;
+  ZEROPAR_HOST_DEVICE Prepared prepare(const UpdateStep& /*step*/) const { return *this; }
+
+  template <class F>
+  ZEROPAR_MATH static void apply(const Prepared& p, const F& gradient, F& /*weight*/, F* state) {
+    state[0] = (state[0] * p.momentum) + (gradient * (1.0F - p.momentum));
+    state[1] = (state[0] * p.share) + (gradient * (1.0F - p.share));
+  }
+};
+
+/// Decays the weights, and steps against the direction that its one array holds.
+struct Descend {
+  static constexpr int states = 1;
+  static constexpr bool keeps_states = true;
+
+  struct Prepared {
+    float retention, lr;
+  };
+
+  ZEROPAR_HOST_DEVICE static Prepared prepare(const UpdateStep& s) {
+    return {1.0F - (s.lr * s.weight_decay), s.lr};
+  }
+
+  template <class F>
+  ZEROPAR_MATH static void apply(const Prepared& p, const F& /*gradient*/, F& weight, F* state) {
+    weight = (weight * p.retention) - (state[0] * p.lr);
+  }
+};
+
 /// A user's rule for one element, run on each lane of a vector.
 template <class Rule>
 struct Lanewise {

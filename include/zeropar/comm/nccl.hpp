@@ -193,9 +193,7 @@ class Nccl final : public Communicator<Cuda> {
 
   ncclResult_t issue(const Collective& one, cudaStream_t stream) const {
     const std::size_t count = detail::to_size(one.count);
-    const ncclDataType_t type = one.dtype == DType::fp32   ? ncclFloat32
-                                : one.dtype == DType::bf16 ? ncclBfloat16
-                                                           : ncclFloat16;
+    const ncclDataType_t type = detail::by_dtype(one.dtype, ncclFloat32, ncclBfloat16, ncclFloat16);
     switch (one.kind) {
       case Collective::Kind::all_reduce:
         return ncclAllReduce(one.from, one.to, count, type, ncclSum, handle_, stream);

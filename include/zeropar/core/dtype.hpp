@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -30,23 +32,57 @@ enum class DType : std::uint8_t { fp32, bf16, fp16 };
 template <class T>
 concept Real = std::same_as<T, float> || std::same_as<T, BFloat16> || std::same_as<T, Float16>;
 
+namespace detail {
+
+struct DTypeTraits {
+  DType dtype;
+  Index bytes;
+  const char* name;
+  const char* policy;  // the precision that computes in it
+  const char *in_torch, *in_safetensors;
+};
+
+/// In the order of `DType`.
+inline constexpr std::array<DTypeTraits, 3> dtype_table{
+    {{DType::fp32, 4, "fp32", "Fp32", "float32", "F32"},
+     {DType::bf16, 2, "bf16", "Bf16", "bfloat16", "BF16"},
+     {DType::fp16, 2, "fp16", "Fp16", "float16", "F16"}}};
+
+constexpr const DTypeTraits& traits_of(DType dtype) {
+  return dtype_table[static_cast<std::size_t>(dtype)];
+}
+
+/// For what the table cannot hold, such as a vendor's constants. A call must list one for each
+/// dtype.
+template <class Value, class... Others>
+constexpr Value by_dtype(DType dtype, Value first, Others... others) {
+  static_assert(1 + sizeof...(Others) == dtype_table.size(),
+                "zeropar: list a value for each DType");
+  return std::array<Value, dtype_table.size()>{first, others...}[static_cast<std::size_t>(dtype)];
+}
+
+}  // namespace detail
+
 /// The type as a value.
 template <Real T>
-inline constexpr DType dtype_of = std::same_as<T, float>      ? DType::fp32
-                                  : std::same_as<T, BFloat16> ? DType::bf16
-                                                              : DType::fp16;
+inline constexpr DType dtype_of = [] {
+  for (const detail::DTypeTraits& row : detail::dtype_table) {
+    if (detail::by_dtype(row.dtype, std::same_as<T, float>, std::same_as<T, BFloat16>,
+                         std::same_as<T, Float16>))
+      return row.dtype;
+  }
+  return DType{};
+}();
 
 /// `sizeof`, as an `Index`.
 template <class T>
 inline constexpr Index bytes_of = static_cast<Index>(sizeof(T));
 
 /// The bytes of one element.
-constexpr Index size_of(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }
+constexpr Index size_of(DType dtype) { return detail::traits_of(dtype).bytes; }
 
 /// "fp32", "bf16" or "fp16".
-inline std::string to_string(DType dtype) {
-  return dtype == DType::fp32 ? "fp32" : dtype == DType::bf16 ? "bf16" : "fp16";
-}
+inline std::string to_string(DType dtype) { return detail::traits_of(dtype).name; }
 
 namespace detail {
 
@@ -79,13 +115,19 @@ ZEROPAR_HOST_DEVICE inline std::uint16_t fp16_bits(std::uint32_t fp32) {
 /// Calls `visitor` with a value of the type that a training run can compute in.
 template <class Visitor>
 void visit_dtype(DType dtype, Visitor&& visitor) {
-  if (dtype == DType::fp32) {
-    visitor(float{});
-  } else if (dtype == DType::bf16) {
-    visitor(BFloat16{});
-  } else {
-    visitor(Float16{});
+  switch (dtype) {
+    case DType::fp32: visitor(float{}); break;
+    case DType::bf16: visitor(BFloat16{}); break;
+    case DType::fp16: visitor(Float16{}); break;
   }
+}
+
+/// The same for the 16-bit types alone. It does nothing for fp32.
+template <class Visitor>
+void visit_narrow_dtype(DType dtype, Visitor&& visitor) {
+  visit_dtype(dtype, [&]<class T>(T value) {
+    if constexpr (!std::is_same_v<T, float>) visitor(value);
+  });
 }
 
 }  // namespace detail

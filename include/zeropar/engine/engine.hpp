@@ -86,7 +86,7 @@ Engine<ThePolicy, B, Model> parallelize(Rank<B>& rank, const Optimizer& optimize
                                         const EngineOptions& options,
                                         const Arguments&... arguments) {
   const detail::UpdateRule<B> rule = detail::update_rule<B>(optimizer);
-  return {{rank, rule.states, options, arguments...}, rule};
+  return {{rank, rule.fewest_states(), options, arguments...}, rule};
 }
 
 template <class ThePolicy, class Model, Backend B, class Optimizer = AdamW, class... Arguments>

@@ -100,6 +100,11 @@ inline void state_settings(Agreement& all, const EngineOptions& options) {
   size("reuse_distance", zero.reuse_distance);
   size("offload_optimizer", zero.offload_optimizer);
   size("offload_parameters", zero.offload_parameters);
+  size("offload_gradients", zero.offload_gradients);
+  const OffloadPaths& paths = zero.offload_paths;
+  for (const std::string* path : std::array{&paths.optimizer, &paths.parameters, &paths.gradients})
+    all.state("zero.offload_paths has ", path->empty() ? "no folder" : "a folder");
+  all.state("moments in ", zero.state_dtype);
   all.state("gradients in ", zero.gradient_dtype, ", reduced in ", zero.reduce_dtype);
   all.state("clipping at ", options.clip, " in the norm of order ", options.clip_order);
   const LossScale& scale = *options.loss_scale;
@@ -143,6 +148,27 @@ inline void state_schedule(Agreement& all, const PipelineSchedule& schedule) {
   all.state("a pipeline schedule with the fingerprint ", hash_name(order));
 }
 
+/// Every rank checks the shards of all, so that all throw alike.
+inline void mark_fp8(ModelDescription& model, int tp) {
+  require(model.dtype() == DType::bf16, "FP8 goes with weights in bf16, not ", model.dtype());
+  bool found = false;
+  for (ParameterRecord& weight : model.parameters()) {
+    weight.in_fp8 = weight.of_linear && weight.in_block && weight.dtype == DType::bf16;
+    found = found || weight.in_fp8;
+    for (int dim = 0; weight.in_fp8 && dim < 2; ++dim) {
+      const bool is_split = weight.split_dim == dim && tp > 1;
+      const Index multiple = kernels::fp8_multiple * (is_split ? tp : 1);
+      require(weight.shape[dim] % multiple == 0 &&
+                  (!is_split || weight.shape[dim] / weight.segments % tp == 0),
+              "FP8 needs sizes that are multiples of ", kernels::fp8_multiple,
+              " on each rank, but ", weight.name, " is ", weight.shape,
+              is_split ? concat(", split over tp=", tp) : "",
+              "; change the sizes or the mesh, or use bf16");
+    }
+  }
+  require(found, "FP8 is for the linear layers inside Blocks, and this model has none");
+}
+
 /// Decides what is frozen, what is recomputed and what lies on which stage. Collective.
 template <Backend B>
 PipelineSchedule lay_out(Rank<B>& rank, ModelDescription& model, const EngineOptions& options,
@@ -154,6 +180,10 @@ PipelineSchedule lay_out(Rank<B>& rank, ModelDescription& model, const EngineOpt
   validate(*options.loss_scale);
   freeze(model, options.frozen);
   require_experts_alike(model);
+  if (options.fp8) {
+    if constexpr (requires { rank.device().require_fp8(); }) rank.device().require_fp8();
+    mark_fp8(model, rank.size(Axis::tp));
+  }
   if (options.keeps_reference) model.declare_references();
   mark_recomputed(model, options.recompute);
   PipelineSchedule schedule =
@@ -161,7 +191,8 @@ PipelineSchedule lay_out(Rank<B>& rank, ModelDescription& model, const EngineOpt
   split_into_chunks(model, options.pipeline, schedule.chunks(), rank.index(Axis::pp));
 
   Agreement all;
-  all.state("the precision ", model.dtype(), " with products in ", products);
+  all.state("the precision ", model.dtype(), " with products in ", products,
+            options.fp8 ? " and fp8" : "");
   state_settings(all, options);
   state_model(all, model);
   if (schedule.chunks() > 1) state_schedule(all, schedule);
@@ -178,7 +209,8 @@ void require_same_optimizer(Rank<B>& rank, const ModelDescription& model,
   for (const ParameterRecord& record : model.parameters()) {
     const UpdateRates rates = rule.grouping.rates_for(record);
     all.state("the decay ", rates.weight_decay, ", rate multiplier ", rates.lr_multiplier,
-              " and own clip ", limits[to_size(rates.clip_set)], " for ", record.name);
+              " and own clip ", limits[to_size(rates.clip_set)], " for ", record.name,
+              ", under rule ", rule.choose(record));
   }
   rank.require_agreement(all);
 }

@@ -50,6 +50,8 @@ struct EngineOptions {
   Index max_skipped = 10;
   /// Gives each trainable parameter a frozen copy, for `take_reference` and `as_reference`.
   bool keeps_reference = false;
+  /// Under `Bf16`, the linear layers in `Blocks` multiply in 8 bits. The policy `Fp8` turns it on.
+  bool fp8 = false;
 };
 
 namespace detail {
@@ -79,6 +81,9 @@ EngineOptions with_policy(EngineOptions options) {
   adopt_setting(options.recompute.region, ThePolicy::recomputed, "recompute.region");
   options.zero.offload_optimizer |= ThePolicy::offloads_optimizer;
   options.zero.offload_parameters |= ThePolicy::offloads_parameters;
+  options.zero.offload_gradients |= ThePolicy::offloads_gradients;
+  options.fp8 |= ThePolicy::uses_fp8;
+  if (ThePolicy::has_bf16_moments) options.zero.state_dtype = DType::bf16;
   if (!options.loss_scale) {
     options.loss_scale = ThePolicy::products == DType::fp16 ? LossScale{} : fixed_loss_scale(1.0F);
   }

@@ -61,6 +61,9 @@ struct Fp16 : detail::PrecisionSetting {
   using Product = Float16;
 };
 
+/// `Bf16`, but the three products of each linear layer in `Blocks` take 8-bit operands.
+struct Fp8 : Bf16 {};
+
 /// fp32 weights and activations, rounded to `Bf16` or `Fp16` for each product (AMP level O1).
 template <class Narrow>
 struct Autocast : detail::PrecisionSetting {
@@ -74,6 +77,10 @@ struct Autocast : detail::PrecisionSetting {
 struct OffloadOptimizer : detail::OffloadSetting {};
 /// Turns on `ZeroOptions::offload_parameters`.
 struct OffloadParameters : detail::OffloadSetting {};
+/// Turns on `ZeroOptions::offload_gradients`.
+struct OffloadGradients : detail::OffloadSetting {};
+/// Sets `ZeroOptions::state_dtype` to bf16.
+struct Bf16Moments {};
 
 /// Cuts each step's batch into this many micro-batches.
 template <int Count>
@@ -121,7 +128,7 @@ struct Policy {
 
   static_assert(
       count<detail::PrecisionSetting> <= 1,
-      "zeropar: this Policy has two precisions; keep one of Fp32, Bf16, Fp16 and Autocast");
+      "zeropar: this Policy has two precisions; keep one of Fp32, Bf16, Fp16, Fp8 and Autocast");
   static_assert(count<detail::ZeroSetting> <= 1,
                 "zeropar: this Policy has two ZeRO stages; keep one Zero<N>");
   static_assert(count<detail::AccumulateSetting> <= 1,
@@ -130,18 +137,23 @@ struct Policy {
                 "zeropar: this Policy has two pipeline schedules; keep one");
   static_assert(count<detail::RecomputeSetting> <= 1,
                 "zeropar: this Policy has two Recompute settings; keep one");
-  static_assert(count<detail::PrecisionSetting> + count<detail::ZeroSetting> +
-                        count<detail::AccumulateSetting> + count<detail::ScheduleSetting> +
-                        count<detail::RecomputeSetting> + count<detail::OffloadSetting> ==
-                    sizeof...(Settings),
-                "zeropar: this Policy has an unknown setting; it takes Zero<N>, a precision, "
-                "Accumulate<N>, a pipeline schedule, Recompute<Region> and the two offloads");
+  static_assert(
+      count<detail::PrecisionSetting> + count<detail::ZeroSetting> +
+              count<detail::AccumulateSetting> + count<detail::ScheduleSetting> +
+              count<detail::RecomputeSetting> + count<detail::OffloadSetting> +
+              count<Bf16Moments> ==
+          sizeof...(Settings),
+      "zeropar: this Policy has an unknown setting; it takes Zero<N>, a precision, "
+      "Accumulate<N>, a pipeline schedule, Recompute<Region>, the offloads and Bf16Moments");
 
   using Compute = typename Setting<detail::PrecisionSetting, Fp32>::Type;
   using Product = typename Setting<detail::PrecisionSetting, Fp32>::Product;
   static constexpr DType products = dtype_of<Product>;
+  static constexpr bool uses_fp8 = count<Fp8> > 0;
   static constexpr bool offloads_optimizer = count<OffloadOptimizer> > 0;
   static constexpr bool offloads_parameters = count<OffloadParameters> > 0;
+  static constexpr bool offloads_gradients = count<OffloadGradients> > 0;
+  static constexpr bool has_bf16_moments = count<Bf16Moments> > 0;
   static constexpr int zero_stage = Setting<detail::ZeroSetting, Zero<0>>::value;
   static constexpr int micro_batches = Setting<detail::AccumulateSetting, Accumulate<1>>::value;
   static constexpr std::optional<ScheduleKind> schedule = Setting<detail::ScheduleSetting>::kind;

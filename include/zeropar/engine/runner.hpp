@@ -141,7 +141,8 @@ class Runner : public TrainingState<B> {
         context_(rank, storage(), model.sequence(), {rank, this->step_state(), this->noise_seed()},
                  autocaster),
         executor_(context_, storage(), schedule),
-        batch_(make_batch()) {
+        batch_(make_batch()),
+        keeps_fp8_(options.fp8 && options.zero_stage < 3) {
     together([&] {
       for (const ParameterRecord& record : model.parameters())
         this->state().initialize(record, options.seed);
@@ -186,6 +187,8 @@ class Runner : public TrainingState<B> {
       ledger.add_sums(loss, micro);
       if (training) ledger.seed(loss, context_, this->step_state());
     };
+    const Fp8Weights::Step rounded(context_.fp8_weights(),
+                                   training && keeps_fp8_ ? model_.parameters().size() : 0);
     storage().begin_step(training);
     executor_.run(program, pass, std::ref(forward));
     storage().end_step();
@@ -219,6 +222,7 @@ class Runner : public TrainingState<B> {
   Context<B> context_;
   Executor<B> executor_;
   StagedBatch<B> batch_;
+  bool keeps_fp8_;
   // With accumulation they are back before the peak. A lone rank outlives a failed step, and may
   // then be asked for them.
   bool drops_gradients_ = this->micro_batches() == 1 && rank_.mesh().size() > 1;

@@ -243,7 +243,7 @@ class TrainingState {
 
 template <Backend B>
 void TrainingState<B>::attach(const UpdateRule<B>& rule) {
-  rule.grouping.validate(model_.parameters(), rule.name);
+  rule.validate(model_.parameters());
   together([&] {
     require_same_optimizer(rank_, model_, rule);
     updater_.emplace(state_, model_.parameters(), rule, settings_);

@@ -114,6 +114,10 @@ HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) 
 /// the adapter, or only the adapter has a bias. Not collective.
 template <Backend B>
 void check_merge(const ShardedModel<B>& model) {
+  detail::require(model.adapted_layers().empty() ||
+                      std::ranges::none_of(model.parameters(), &ParameterRecord::is_reference),
+                  "a merge would change the reference, which shares the base weights; export_model "
+                  "writes the merged model");
   for (const detail::AdaptedLayer& layer : model.adapted_layers()) {
     if (!detail::merges_in_place(layer)) detail::require_own_weight(layer, "merge");
     detail::require_bias_to_merge_into(layer);

@@ -54,7 +54,8 @@ void adopt_caller_writes(Rank<B>& rank, ShardedState<B>& state) {
       float* masters = master.buffer.data<float>() + piece.offset;
       visit_dtype(flat.dtype, [&]<class T>(T) {
         const T* weights = static_cast<const T*>(slot.record->borrowed) + piece.local.begin;
-        if (master.on_host) return adopt_writes_on_host(rank, masters, weights, piece.local.size());
+        if (master.tier == Tier::host)
+          return adopt_writes_on_host(rank, masters, weights, piece.local.size());
         if constexpr (sizeof(T) <
                       sizeof(float))  // On the device, fp32 weights are their own masters.
           rank.stream().run(kernels::AdoptWrites<T>{{}, masters, weights, piece.local.size()});

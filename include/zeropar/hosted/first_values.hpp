@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "zeropar/engine/training_state.hpp"
@@ -44,7 +45,8 @@ void take_first_values(TrainingState<B>& training, const Registry& registry) {
       };
       given.master != nullptr ? take(given.master, DType::fp32, {})
                               : take(given.weights, given.dtype, {});
-      for (std::size_t m = 0; m < given.moments.size() && record.trainable; ++m)
+      const auto kept = to_size(training.update_plan()->rule().rule_for(record).states);
+      for (std::size_t m = 0; m < std::min(given.moments.size(), kept) && record.trainable; ++m)
         take(given.moments[m], DType::fp32, training.update_plan()->shard_of(flat).states[m]);
     }
     state.publish(&flat);

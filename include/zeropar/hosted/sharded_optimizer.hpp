@@ -29,12 +29,12 @@ class ShardedOptimizer {
     Parts& p = *parts_;
     rank.all_or_none("registering parameters", [&] {
       require_applicable(rank.mesh(), options);
-      p.registry.fill(p.model, parameters, rank.device(), stage.borrows, rule.states);
+      p.registry.fill(p.model, parameters, rank.device(), stage.borrows, rule.most_states());
     });
     // With a size of its own, a bucket is never cut short by what a rank happens to hold.
     options.zero.reduce_bucket = options.zero.reduce_bucket.value_or(average_block(p.model));
     detail::lay_out(rank, p.model, options, DType::fp32);
-    p.training.emplace(rank, p.model, options, stage, rule.states).attach(rule);
+    p.training.emplace(rank, p.model, options, stage, rule.fewest_states()).attach(rule);
     p.intake.emplace(*p.training, p.registry);
     p.acquired.resize(parameters.size());
     p.training->together([&] { detail::take_first_values(*p.training, p.registry); });

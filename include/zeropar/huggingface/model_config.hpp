@@ -33,7 +33,7 @@ inline boost::json::object model_json(const ModelConfig& config, DType dtype,
       gpt != nullptr ? gpt_json(gpt->resolved(), source_folder)
                      : llama_json(std::get<LlamaConfig>(config).resolved(), source_folder);
   for (const char* key : {"dtype", "torch_dtype"}) {  // the newer, then the older
-    json[key] = dtype == DType::fp32 ? "float32" : dtype == DType::bf16 ? "bfloat16" : "float16";
+    json[key] = traits_of(dtype).in_torch;
   }
   for (const char* key : {"auto_map", "transformers_weights"}) json.erase(key);  // they name files
   return json;

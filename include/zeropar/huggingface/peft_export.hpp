@@ -216,6 +216,13 @@ class Contents {
     if (targets_.contains(module_of(record))) {
       require(!lora().pissa || record.shape.dims() < 2, "PiSSA has taken its factors out of ",
               record.name, ", which is trained too; export the merged model");
+      // PEFT loads an adapted head in place, and so into a table that is still tied to it.
+      const bool saves_table = std::ranges::any_of(modules_, [](const std::string& module) {
+        return matches_any({"*embed_tokens", "*wte"}, module);
+      });
+      require(lora().tying != Tying::none || key != "lm_head.weight" || saves_table,
+              "PEFT cannot untie a head that is trained beside its own adapter; export the merged "
+              "model");
       key.insert(key.rfind('.'), base_layer);
     }
     add(key, stored.shape(), record.dtype, [this, stored] {

@@ -118,16 +118,17 @@ inline Safetensors open(const std::string& folder) {
   return Safetensors(folder + "/adapter_model.safetensors");
 }
 
-/// Whether the tensor of this name belongs to a layer that shares it with the one it is tied to.
+/// If the tensor of this name belongs to a tied layer, the parameter that the layer shares.
 template <Backend B>
-bool is_copy_for_tied_layer(const ShardedModel<B>& model, const std::string& name) {
+const ParameterRecord* shared_original(const ShardedModel<B>& model, const std::string& name) {
   const auto holds_it = [&](const std::string& layer) { return name.starts_with(layer + "."); };
   const bool is_factor = name.ends_with(down) || name.ends_with(up);
-  return !model.has_parameter(name) && (is_factor || name.ends_with(".weight")) &&
-         std::ranges::any_of(model.parameters(), [&](const ParameterRecord& record) {
-           return record.in_adapter == is_factor &&
-                  std::ranges::any_of(record.tied_layers, holds_it);
-         });
+  if (model.has_parameter(name) || !(is_factor || name.ends_with(".weight"))) return nullptr;
+  for (const ParameterRecord& record : model.parameters()) {
+    if (record.in_adapter == is_factor && std::ranges::any_of(record.tied_layers, holds_it))
+      return &record;
+  }
+  return nullptr;
 }
 
 }  // namespace detail::peft
@@ -184,10 +185,15 @@ void load_adapter(ShardedModel<B>& model, const std::string& folder,
   }
   const Safetensors file = peft::open(folder);
   std::vector<detail::StoredTensor> tensors;
-  for (const auto& [key, name] : peft::keys_and_names(file, prefix)) {
-    if (peft::is_copy_for_tied_layer(model, name)) {
+  const auto stored = peft::keys_and_names(file, prefix);
+  for (const auto& [key, name] : stored) {
+    if (const ParameterRecord* original = peft::shared_original(model, name)) {
       detail::require(own->tying == saved.tying, folder, " saves ", name,
                       " apart from the layer that it is tied to; use read_adapter_config's tying");
+      // As in PEFT, a head's weight that is stored alone is also the table's.
+      const auto is_original = [&](const auto& entry) { return entry.second == original->name; };
+      if (!original->in_adapter && std::ranges::none_of(stored, is_original))
+        tensors.push_back({key, {original}});
       continue;
     }
     detail::StoredTensor stack{key, {}};  // A fused layer's is stacked from those of its parts.

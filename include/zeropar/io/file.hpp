@@ -13,6 +13,7 @@
 #include <system_error>
 #include <utility>
 
+#include "zeropar/core/descriptor.hpp"
 #include "zeropar/core/shape.hpp"
 
 namespace zeropar::detail {
@@ -29,17 +30,6 @@ inline bool is_folder(const std::string& path) {
   struct stat status{};
   return ::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
 }
-
-struct Descriptor {
-  explicit Descriptor(int opened) : value(opened) {}
-  Descriptor(Descriptor&& other) noexcept : value(std::exchange(other.value, -1)) {}
-  Descriptor& operator=(Descriptor&&) = delete;
-  ~Descriptor() {
-    if (value >= 0) ::close(value);
-  }
-
-  int value;
-};
 
 /// Lets the process keep so many more files open, as far as its hard limit allows.
 inline void allow_more_open_files(std::size_t count) {

@@ -36,9 +36,7 @@ class SafetensorsWriter {
       boost::json::array shape;
       for (int dim = 0; dim < tensor.shape.dims(); ++dim) shape.emplace_back(tensor.shape[dim]);
       header[tensor.name] = boost::json::object{
-          {"dtype", tensor.dtype == DType::fp32   ? "F32"
-                    : tensor.dtype == DType::bf16 ? "BF16"
-                                                  : "F16"},
+          {"dtype", traits_of(tensor.dtype).in_safetensors},
           {"shape", shape},
           {"data_offsets", boost::json::array{offset, offset + tensor.bytes()}}};
       offset += tensor.bytes();

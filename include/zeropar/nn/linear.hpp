@@ -55,6 +55,8 @@ class LinearParameters {
       const Init init =
           options.init.value_or(Init::uniform(1.0F / std::sqrt(static_cast<float>(in))));
       weight_ = scope.parameter("weight", shape, init, WeightPlacement::placement, segments);
+      weight_.record().parts = segments;
+      weight_.record().of_linear = true;
     }
     if (options.bias)
       bias_ =
@@ -114,7 +116,8 @@ class FusedLinear : public detail::LinearParameters {
   static constexpr bool splits_output = false;
 
   FusedLinear(const Scope& scope, Index in, Index out, const LinearOptions& options = {})
-      : LinearParameters(scope, in, Index{Parts} * out, options, Replicate{}, Replicate{}) {}
+      : LinearParameters(scope, in, Index{Parts} * out, options, Replicate{}, Replicate{},
+                         Index{Parts}) {}
 
   template <Backend B, Real T, class P>
   std::array<Tensor<B, T, P>, Parts> operator()(const Tensor<B, T, P>& x) const {

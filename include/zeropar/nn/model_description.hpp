@@ -96,6 +96,7 @@ class ModelDescription {
     record.shape = shape;
     record.init = init;
     record.index = index;
+    record.in_block = in_block_;
     record.unit_name = unit;
     record.unit = unit_named(unit);
     if (placement.sharded()) {
@@ -221,7 +222,9 @@ class ModelDescription {
               "the LoRA target \"", target,
               "\" matches no Linear or Embedding that can be trained; a target covers a whole "
               "name, such as ",
-              some_linear_, ". With no targets, the blocks' linear layers are adapted");
+              some_linear_,
+              ", and one that ends in * leaves out embeddings. With no targets, the blocks' linear "
+              "layers are adapted");
     }
   }
 

@@ -3,23 +3,9 @@
 // The product with a weight on one rank's shards, whatever their placements.
 
 #include "zeropar/ops/autocast.hpp"
-#include "zeropar/ops/parameter_stack.hpp"
+#include "zeropar/ops/fp8_product.hpp"
 
 namespace zeropar::detail {
-
-/// What one rank holds of an activation, as a matrix.
-struct LocalMatrix {
-  Buffer value;
-  NodeRef node;
-  Index rows, columns;
-
-  Index size() const { return rows * columns; }
-};
-
-template <Backend B, Real T>
-LocalMatrix local_matrix(const AnyTensor<B, T>& x) {
-  return {x.buffer(), x.node(), x.rows(), x.columns()};
-}
 
 inline void require_input_of(Parameter weight, const Shape& x) {
   require(weight->shape.dims() == 2 && x.dims() > 0 && x[feature] == weight->shape[1],
@@ -33,6 +19,10 @@ template <Backend B, Real T, class Weight, class Weights>
 void record_product(Context<B>& context, const Products<B, T>& products, const LocalMatrix& x,
                     const Weight& weight, const LocalMatrix& y, bool accumulate,
                     const Weights& weights) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (first_of(weight)->in_fp8)
+      return record_fp8_product(context, x, weight, y, accumulate, weights);
+  }
   const Index rows = x.rows;
   const Index in = x.columns;
   const Index out = y.columns;

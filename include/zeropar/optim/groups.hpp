@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <optional>
@@ -12,6 +13,9 @@
 
 namespace zeropar {
 
+/// The two rules of the optimizer `Muon`.
+enum class GroupRule : std::uint8_t { muon, adamw };
+
 /// Settings for the parameters whose whole name matches the glob `pattern`.
 struct ParameterGroup {
   std::string pattern;
@@ -20,6 +24,8 @@ struct ParameterGroup {
   std::optional<float> weight_decay{};
   /// If set, these gradients are clipped by their own norm, apart from all others; 0 is off.
   std::optional<float> clip{};
+  /// If set, it takes the place of `Muon::matrices`.
+  std::optional<GroupRule> rule{};
 };
 
 /// Whether a parameter decays. An empty one lets all.
@@ -27,6 +33,11 @@ using DecayFilter = std::function<bool(const ParameterRecord&)>;
 
 /// The usual decay filter: no decay on biases, norms and scalars.
 inline bool is_matrix(const ParameterRecord& parameter) { return parameter.shape.dims() >= 2; }
+
+/// What `Muon` takes by default: the matrices inside `Blocks`, and so no embedding and no head.
+inline bool is_block_matrix(const ParameterRecord& parameter) {
+  return parameter.in_block && parameter.shape.dims() == 2;
+}
 
 namespace detail {
 

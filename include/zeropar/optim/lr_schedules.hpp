@@ -64,6 +64,20 @@ struct LinearWarmup {
   }
 };
 
+/// Rises from 0 in `warmup_steps`, stays at `lr`, and falls in a straight line to `end_lr` over the
+/// last `decay_steps` of `total_steps`. A run can be made longer until that decay has begun.
+struct WarmupStableDecay {
+  double lr;
+  Index warmup_steps, decay_steps, total_steps;
+  double end_lr = 0.0;
+
+  double operator()(Index updates) const {
+    if (updates < warmup_steps) return LinearWarmup{lr, warmup_steps}(updates);
+    const Index decaying = updates - (total_steps - decay_steps);
+    return decaying < 0 ? lr : PolynomialDecay{lr, decay_steps, end_lr}(decaying);
+  }
+};
+
 /// The rates that DeepSpeed's schedules apply. Their counter starts at -1, so the first two updates
 /// both have the starting rate.
 namespace deepspeed {

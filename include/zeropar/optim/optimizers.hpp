@@ -5,7 +5,10 @@
 // and v' = v / (1 - beta2^t). `decay_filter` says which parameters decay (null: all), and the first
 // of `groups` that matches a parameter wins.
 
+#include <cstdint>
+#include <functional>
 #include <limits>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -67,6 +70,35 @@ struct Sgd {
   std::vector<ParameterGroup> groups{};
 };
 
+/// As torch.optim.Muon for `matrices`, and `AdamW` at the same rate for all else.
+///
+/// b = momentum * b + (1 - momentum) * g. The direction is b, or with `nesterov` the same mix of b
+/// and g once more. Newton-Schulz steps turn it into a nearly orthogonal o, and p -= lr * (factor *
+/// o + weight_decay * p). Each part of a fused weight is a matrix of its own.
+struct Muon {
+  /// The factor for a matrix [rows, columns].
+  enum class Scaling : std::uint8_t {
+    match_rms_adamw,  // 0.2 sqrt(max(rows, columns)), so that AdamW's rate and decay suit it
+    original,         // sqrt(max(1, rows / columns))
+  };
+
+  float lr = 1e-3F;
+  float momentum = 0.95F;
+  bool nesterov = true;
+  int steps = 5;
+  Scaling scaling = Scaling::match_rms_adamw;
+  // These three are AdamW's.
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  float epsilon = 1e-8F;
+  float weight_decay = 0.0F;
+  DecayFilter decay_filter = is_matrix;
+  std::vector<ParameterGroup> groups{};
+  std::function<bool(const ParameterRecord&)> matrices = is_block_matrix;
+  /// Of the Newton-Schulz steps: fp32 or bf16. By default it is fp32 only for weights in fp32.
+  std::optional<DType> dtype{};
+};
+
 /// An element-wise rule of your own. It is a plain struct, copied to the device, with
 ///
 ///     static constexpr int states = 1;  // floats per element, up to 4, which start at zero
@@ -84,6 +116,6 @@ struct CustomOptimizer {
 };
 
 /// For a choice at run time.
-using AnyOptimizer = std::variant<AdamW, Adam, Lamb, Sgd>;
+using AnyOptimizer = std::variant<AdamW, Adam, Lamb, Sgd, Muon>;
 
 }  // namespace zeropar

@@ -1,14 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <variant>
+#include <vector>
 
 #include "zeropar/backend/cpu/cpu.hpp"
+#include "zeropar/optim/newton_schulz.hpp"
 #include "zeropar/optim/optimizers.hpp"
 
 namespace zeropar::detail {
@@ -21,35 +26,84 @@ struct UpdateCall {
   const float* squared_norms = nullptr;  // for a rule that measures whole tensors
 };
 
-/// An optimizer with its type erased, so that ZeRO is compiled once for all of them.
+/// What a rule must see at once.
+enum class Reach : std::uint8_t {
+  elements,
+  norms,   // of each whole tensor's weights, and of its direction
+  matrix,  // each whole direction
+};
+
+/// How one set of parameters is updated.
 template <Backend B>
-struct UpdateRule {
+struct GroupUpdate {
   struct Pass {
     std::function<void(typename B::Stream&, const UpdateCall&)> on_device;
     std::function<void(typename HostOf<B>::Stream&, const UpdateCall&)> on_host;
   };
 
-  const char* name;
-  Grouping grouping;
   int states;
   Pass apply;
-  std::string settings{};           // for the ranks to compare
-  double beta1 = 0.0, beta2 = 0.0;  // for bias correction; 0 has no effect
-  /// A first pass, which leaves the update's direction in one more state array. Its norm and the
-  /// weights', over each whole tensor, then go to `apply`, which gets no gradient.
-  std::optional<Pass> measure{};
+  /// A rule that reaches further than elements has a first pass, `prepare`. That takes the
+  /// gradient, advances the states, and leaves a direction in one more state array. `apply` then
+  /// gets the states and the two norms, or else only the transformed direction.
+  Reach reach = Reach::elements;
+  Pass prepare{};
+  /// Works in place on the whole direction of a parameter, in fp32 on the device.
+  std::function<void(Rank<B>&, const ParameterRecord&, float*)> transform{};
 };
 
-/// `rule_for(call)` gives one of backend/update_rules.hpp.
-template <Backend B, class RuleFor>
-typename UpdateRule<B>::Pass pass_of(const RuleFor& rule_for) {
-  const auto run = [rule_for](auto& stream, const UpdateCall& call) {
-    const auto as = [&]<class T>(T) {
-      stream.run(kernels::Update<decltype(rule_for(call)), T>{
-          call.arrays, static_cast<T*>(call.rounded), rule_for(call)});
-    };
-    if (call.dtype == DType::fp16) return as(Float16{});
-    as(BFloat16{});
+/// An optimizer with its type erased, so that ZeRO is compiled once for all of them.
+template <Backend B>
+struct UpdateRule {
+  const char* name;
+  Grouping grouping;
+  std::vector<GroupUpdate<B>> rules;
+  /// The place of a parameter's rule among those.
+  std::function<std::size_t(const ParameterRecord&)> choose = [](const ParameterRecord&) {
+    return 0;
+  };
+  std::string settings{};           // for the ranks to compare
+  double beta1 = 0.0, beta2 = 0.0;  // for bias correction; 0 has no effect
+
+  const GroupUpdate<B>& rule_for(const ParameterRecord& record) const {
+    return rules[choose(record)];
+  }
+  int most_states() const { return std::ranges::max(rules, {}, &GroupUpdate<B>::states).states; }
+  int fewest_states() const { return std::ranges::min(rules, {}, &GroupUpdate<B>::states).states; }
+
+  void validate(const std::deque<ParameterRecord>& parameters) const {
+    grouping.validate(parameters, name);
+    for (const ParameterGroup& group : grouping.groups)
+      require(!group.rule || rules.size() > 1, name, ": the group ", group.pattern,
+              " names a rule, but only Muon has two");
+    if (std::ranges::count(rules, Reach::matrix, &GroupUpdate<B>::reach) == 0) return;
+    bool has_matrix = false;
+    for (const ParameterRecord& record : parameters) {
+      if (!record.trainable || rule_for(record).reach != Reach::matrix) continue;
+      require(record.shape.dims() == 2, name, " needs matrices, but ", record.name, " is ",
+              record.shape);
+      has_matrix = true;
+    }
+    require(has_matrix, name,
+            " has no matrix to train. By default it takes those inside Blocks; choose others with "
+            "Muon::matrices or a group's rule");
+  }
+};
+
+template <class Rule>
+void take_norms([[maybe_unused]] Rule& rule, [[maybe_unused]] const UpdateCall& call) {
+  if constexpr (requires { rule.squared_norms; }) rule.squared_norms = call.squared_norms;
+}
+
+/// `rule` is one of backend/update_rules.hpp.
+template <Backend B, class Rule>
+typename GroupUpdate<B>::Pass pass_of(const Rule& rule) {
+  const auto run = [rule](auto& stream, const UpdateCall& call) {
+    Rule own = rule;
+    take_norms(own, call);
+    visit_narrow_dtype(call.dtype, [&]<class T>(T) {
+      stream.run(kernels::Update<Rule, T>{call.arrays, static_cast<T*>(call.rounded), own});
+    });
   };
   return {run, run};
 }
@@ -58,13 +112,8 @@ template <Backend B, class Optimizer, class Rule>
 UpdateRule<B> erase_rule(const char* name, const Optimizer& o, const Rule& rule) {
   static_assert(Rule::states >= 0 && Rule::states <= kernels::max_rule_states,
                 "zeropar: an update rule can keep 0 to 4 floats per element");
-  const auto rule_for = [rule]([[maybe_unused]] const UpdateCall& call) {
-    Rule own = rule;
-    if constexpr (std::is_same_v<Rule, rules::Lamb<false>>) own.squared_norms = call.squared_norms;
-    return own;
-  };
   return {
-      name, {o.lr, o.weight_decay, o.decay_filter, o.groups}, Rule::states, pass_of<B>(rule_for)};
+      name, {o.lr, o.weight_decay, o.decay_filter, o.groups}, {{Rule::states, pass_of<B>(rule)}}};
 }
 
 template <class Optimizer>
@@ -104,8 +153,9 @@ UpdateRule<B> update_rule(const Lamb& o) {
   const bool in_moments = o.bias_correction == Lamb::BiasCorrection::moments;
   UpdateRule<B> rule = erase_rule<B>(
       "Lamb", o, rules::Lamb<false>{moments, in_moments, o.min_ratio, o.max_ratio, nullptr});
-  const rules::Lamb<true> first{moments, in_moments, o.min_ratio, o.max_ratio, nullptr};
-  rule.measure = pass_of<B>([first](const UpdateCall& /*call*/) { return first; });
+  rule.rules.front().reach = Reach::norms;
+  rule.rules.front().prepare =
+      pass_of<B>(rules::Lamb<true>{moments, in_moments, o.min_ratio, o.max_ratio, nullptr});
   rule.settings =
       concat("ratios ", o.min_ratio, " to ", o.max_ratio, in_moments ? ", corrected " : ", ");
   describe_moments(rule, o, o.bias_correction != Lamb::BiasCorrection::none);
@@ -124,6 +174,40 @@ UpdateRule<B> update_rule(const Sgd& o) {
           : erase_rule<B>("Sgd", o, rules::Sgd<0>{0.0F, 0.0F, false});
   rule.settings =
       concat("momentum ", o.momentum, ", dampening ", o.dampening, o.nesterov ? ", nesterov" : "");
+  return rule;
+}
+
+template <Backend B>
+UpdateRule<B> update_rule(const Muon& o) {
+  require(o.momentum >= 0.0F && o.momentum < 1.0F && o.steps >= 0 && o.steps < 100,
+          "Muon: the momentum must be in [0, 1) and the steps below 100, but they are ", o.momentum,
+          " and ", o.steps);
+  require(o.dtype != DType::fp16, "Muon: its dtype must be fp32 or bf16");
+  const auto transform = [o](Rank<B>& rank, const ParameterRecord& record, float* direction) {
+    const Index rows = record.shape[0] / record.parts, columns = record.shape[1];
+    const auto longer = static_cast<float>(std::max(rows, columns));
+    const float factor = o.scaling == Muon::Scaling::original
+                             ? std::sqrt(longer / static_cast<float>(columns))
+                             : 0.2F * std::sqrt(longer);
+    const auto turn = o.dtype.value_or(record.dtype) == DType::fp32 ? &orthogonalize<float, B>
+                                                                    : &orthogonalize<BFloat16, B>;
+    for (Index part = 0; part < record.parts; ++part)
+      turn(rank, direction + (part * rows * columns), rows, columns, o.steps, factor);
+  };
+  UpdateRule<B> rule = erase_rule<B>("Muon", o, rules::Adam{moments_of("Muon", o), true});
+  rule.rules.push_back({1, pass_of<B>(rules::Descend{}), Reach::matrix,
+                        pass_of<B>(rules::MuonMomentum{o.momentum, o.nesterov ? o.momentum : 1.0F}),
+                        transform});
+  rule.choose = [o](const ParameterRecord& record) -> std::size_t {
+    const auto group = std::ranges::find_if(
+        o.groups, [&](const ParameterGroup& g) { return glob_matches(g.pattern, record.name); });
+    if (group != o.groups.end() && group->rule) return group->rule == GroupRule::muon ? 1 : 0;
+    return o.matrices && o.matrices(record) ? 1 : 0;
+  };
+  rule.settings = concat("momentum ", o.momentum, o.nesterov ? ", nesterov, " : ", ", o.steps,
+                         " steps in ", o.dtype ? to_string(*o.dtype) : "the default dtype",
+                         o.scaling == Muon::Scaling::original ? ", the original scaling, " : ", ");
+  describe_moments(rule, o, true);
   return rule;
 }
 

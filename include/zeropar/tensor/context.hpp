@@ -12,6 +12,7 @@
 #include "zeropar/tensor/constants.hpp"
 #include "zeropar/tensor/crossings.hpp"
 #include "zeropar/tensor/forward_state.hpp"
+#include "zeropar/tensor/fp8_matrix.hpp"
 #include "zeropar/tensor/sequence_split.hpp"
 
 namespace zeropar {
@@ -193,6 +194,11 @@ class Context {
     return converted(stored, parameter->dtype, dtype_of<T>, parameter->local_shape().elements());
   }
 
+  /// Where this step keeps the 8-bit form of a weight, or null.
+  detail::Fp8Matrix* kept_in_fp8(Parameter weight) {
+    return fp8_weights_.place_of(in_use(weight).index);
+  }
+
   /// Whether `next` is stored right after `parameter`, so that a kernel can take them as one.
   bool adjoins(Parameter parameter, Parameter next) const {
     return store_.adjoins(in_use(parameter), in_use(next));
@@ -289,6 +295,7 @@ class Context {
   // ---- For the step
 
   detail::Crossings& crossings() { return crossings_; }
+  detail::Fp8Weights& fp8_weights() { return fp8_weights_; }
 
   void use(const detail::SequenceSplit& sequence, detail::SequenceHook<B>* hook) {
     sequence_ = sequence;
@@ -350,6 +357,7 @@ class Context {
   const detail::Autocaster<B>* policy_autocaster_;
   detail::ForwardState<B> state_;
   detail::Constants constants_;
+  detail::Fp8Weights fp8_weights_;
   detail::Crossings crossings_;
   std::vector<std::weak_ptr<Node>> fanned_out_;
   detail::Tape* tape_ = nullptr;

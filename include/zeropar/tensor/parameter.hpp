@@ -56,6 +56,10 @@ struct ParameterRecord {
   /// Under `EngineOptions::keeps_reference`, a trainable parameter has this frozen copy.
   const ParameterRecord* reference = nullptr;
   bool is_reference = false;
+  bool in_block = false;
+  bool of_linear = false;  // It is the weight of a linear layer.
+  bool in_fp8 = false;     // Its products take 8-bit operands.
+  Index parts = 1;         // A fused weight stacks so many layers' own, such as q, k and v.
 
   /// Whether a model's folder holds it.
   bool is_of_base_model() const { return !in_adapter && !is_reference; }

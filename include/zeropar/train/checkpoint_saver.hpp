@@ -223,6 +223,8 @@ class CheckpointSaver {
     training.lineage().stored_updates = proven_updates_;
     try_to_prune();  // first, so that the disk need not hold one more
     draft_ = make_draft();
+    // State that lives on a disk would not fit in memory as a snapshot.
+    const bool background = options_.background && !training.state().uses_disk();
     detail::Manifest own;
     std::vector<detail::ShardArray> arrays;
     try {
@@ -239,7 +241,7 @@ class CheckpointSaver {
         detail::ManifestParser::parse(
             detail::manifest_text({.position = position, .history = history_}),
             "the run's position");
-        if (options_.background) detail::detach(arrays);
+        if (background) detail::detach(arrays);
       });
     } catch (...) {
       if (leads()) detail::CheckpointFolder::discard(draft_);
@@ -260,13 +262,13 @@ class CheckpointSaver {
         });
     written_ = write.get_future();
     committed_ = commit.get_future();
-    if (!options_.background) write();  // here, because it reads the device
+    if (!background) write();  // here, because it reads the device
     worker_ = std::jthread([write = std::move(write), commit = std::move(commit),
-                            writes = options_.background](const std::stop_token& stop) mutable {
+                            writes = background](const std::stop_token& stop) mutable {
       if (writes) write();
       commit(stop);
     });
-    if (!options_.background) wait();
+    if (!background) wait();
   }
 
   /// On the first rank, if the newest checkpoint has the same frozen weights: its manifest, once

@@ -31,6 +31,9 @@ inline std::map<std::string, std::string> defining_settings(const ModelDescripti
   }
   if (const std::optional<LoraOptions>& lora = model.lora()) {
     all["LoRA rank"] = concat(lora->rank);
+    all["LoRA tying"] = lora->tying == Tying::weight    ? "weight"
+                        : lora->tying == Tying::adapter ? "adapter"
+                                                        : "none";
     if (lora->mora) return all;  // It has no scale.
     all["LoRA alpha"] = concat(lora->alpha);
     all["LoRA rslora"] = lora->rank_stabilized ? "true" : "false";
@@ -71,8 +74,17 @@ class EngineArrays {
         const Held held = held_array(owned.flat, array);
         const auto view = [&rank = rank_, held, range, staging](Index at,
                                                                 Index count) -> const void* {
-          if (B::is_host || held.on_host) return held.at(range.begin + at);
+          if (held.tier == (B::is_host ? Tier::device : Tier::host))
+            return held.at(range.begin + at);
           staging->resize(to_size(count));
+          if (held.tier == Tier::disk) {
+            auto* to = reinterpret_cast<std::byte*>(staging->data());
+            held.file->visit(false, held.from(range.begin + at).start, count * size_of(held.dtype),
+                             [to](const std::byte* from, Index done, Index bytes) {
+                               std::copy_n(from, bytes, to + done);
+                             });
+            return to;
+          }
           rank.stream().download(staging->data(), held.at(range.begin + at),
                                  count * size_of(held.dtype));
           rank.stream().synchronize();
@@ -195,7 +207,7 @@ class EngineArrays {
   }
 
   int arrays_of(const ParameterRecord& record) const {
-    return 1 + (plan_ != nullptr && record.trainable ? plan_->rule().states : 0);
+    return 1 + (plan_ != nullptr && record.trainable ? plan_->rule().rule_for(record).states : 0);
   }
 
   Held held_array(const Flat& flat, int array) const {

@@ -11,13 +11,14 @@
 
 namespace zeropar::detail {
 
-/// Weights at stage 3: a rank keeps its shard, perhaps on the host, and gathers a unit when an
+/// Weights at stage 3: a rank keeps its shard, perhaps offloaded, and gathers a unit when an
 /// operation asks for it. The units that come next are gathered ahead on the side stream.
 template <Backend B>
 class GatheredWeights {
  public:
   explicit GatheredWeights(const ZeroSetup<B>& zero)
-      : rank_(zero.rank),
+      : zero_(zero),
+        rank_(zero.rank),
         partition_(zero.partition),
         order_(partition_, zero.options),
         now_(rank_, false),
@@ -27,7 +28,7 @@ class GatheredWeights {
       if (!flat.gathered) continue;
       Copies& copies = copies_[flat.index];
       copies.owned = zero.allocate(flat.owned.size(), flat.dtype, Use::parameters,
-                                   zero.options.offload_parameters);
+                                   tier_of(zero.options, Use::parameters));
       if (flat.sharding->secondary.size() > 1)
         copies.secondary = rank_.memory().allocate(secondary_bytes(flat), Use::parameters);
     }
@@ -102,9 +103,9 @@ class GatheredWeights {
       const Index width = size_of(flat->dtype);
       copies.whole = rank_.memory().allocate(flat->size * width, Use::buffers);
       std::byte* mine = nearby ? copies.secondary.data() : copies.owned.at(0);
-      if (!nearby && copies.owned.on_host) {
+      if (!nearby && copies.owned.tier != Tier::device) {
         mine = copies.whole.data() + (flat->owned.begin * width);
-        lane.follow().fetch(mine, copies.owned.at(0), flat->owned.size() * width);
+        zero_.load(mine, copies.owned, flat->owned.size(), lane.follow());
       }
       lane.add({Collective::Kind::all_gather, copies.whole.data(), mine, flat->size / group.size(),
                 flat->dtype, subject(*flat, running)});
@@ -143,6 +144,7 @@ class GatheredWeights {
     });
   }
 
+  ZeroSetup<B> zero_;
   Rank<B>& rank_;
   const Partition& partition_;
   VisitOrder order_;

@@ -15,7 +15,7 @@ template <Backend B>
 class GradientNorm {
  public:
   GradientNorm(ShardedState<B>& state, const Grouping& grouping, float order)
-      : rank_(state.setup().rank), storage_(state.storage()), order_(order) {
+      : zero_(state.setup()), rank_(zero_.rank), storage_(state.storage()), order_(order) {
     if (order > 2.0F && is_sum()) units_ = rank_.memory().allocate(set_bytes, Use::buffers);
     const auto& flats = state.partition().flats();
     any_split_ = std::any_of(flats.begin(), flats.end(),
@@ -76,9 +76,10 @@ class GradientNorm {
   void add_parts(float* parts, float order, const kernels::StepState* step,
                  const float* units) const {
     for (const Run& run : runs_) {
-      const Held gradients = storage_.owned_gradients(*run.flat);
+      const Held gradients = zero_.on_device(
+          storage_.stored_gradients(*run.flat).from(run.range.begin), run.range.size());
       visit_dtype(gradients.dtype, [&]<class T>(T) {
-        const T* x = gradients.buffer.data<T>() + run.range.begin;
+        const T* x = gradients.buffer.data<T>();
         float* part = parts + run.clip_set;
         if (order == 2.0F) {
           rank_.stream().run(kernels::SquaredDistance<T>{part, x, nullptr, run.range.size()});
@@ -106,6 +107,7 @@ class GradientNorm {
     rank_.stream().run(kernels::LargestParts{{}, parts, all.data<float>(), group.size()});
   }
 
+  ZeroSetup<B> zero_;
   Rank<B>& rank_;
   Storage& storage_;
   float order_;

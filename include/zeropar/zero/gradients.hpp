@@ -14,12 +14,14 @@ namespace zeropar::detail {
 /// Kernels write whole gradients in fp32. Stages 0 and 1 keep those, and reduce in a unit's last
 /// backward pass. If the gradients are `Sharded` or kept in 16 bits, they are transient: they exist
 /// from a unit's first write to the end of its part in each pass. Nothing is zeroed in advance: the
-/// first write of a parameter overwrites.
+/// first write of a parameter overwrites. Offloaded shards are on the device only while they
+/// change.
 template <Backend B, bool Sharded>
 class Gradients {
  public:
   explicit Gradients(const ZeroSetup<B>& zero)
-      : rank_(zero.rank),
+      : zero_(zero),
+        rank_(zero.rank),
         partition_(zero.partition),
         dtype_(zero.options.gradient_dtype),
         transient_(Sharded || zero.options.gradient_dtype != DType::fp32),
@@ -31,21 +33,41 @@ class Gradients {
         reducer_(zero),
         whole_(partition_.flats().size()),
         kept_(partition_.flats().size()),
+        offloaded_(partition_.flats().size()),
         written_(partition_.parameters()),
         units_(to_size(partition_.units())) {
     for (const Flat& flat : partition_.flats()) {
       if (!flat.trainable) continue;
-      kept_[flat.index] = zero.allocate(kept_size(flat), dtype_, Use::gradients);
+      const Tier tier = tier_of(zero.options, Use::gradients);
+      (tier == Tier::device ? kept_ : offloaded_)[flat.index] =
+          zero.allocate(kept_size(flat), dtype_, Use::gradients, tier);
       if (!transient_) whole_[flat.index] = kept_[flat.index].buffer;
     }
   }
 
-  /// The reduced gradient of this rank's owned range, once the step has ended.
-  Held owned(const Flat& flat) {
+  /// The reduced gradient of this rank's owned range, once the step has ended. An offloaded one
+  /// comes to the device, unless it is to be overwritten, and stays until `stow`.
+  Held owned(const Flat& flat, bool overwrites = false) {
     Held& kept = kept_[flat.index];
-    if (!kept)
-      kept.buffer = rank_.memory().allocate(kept_size(flat) * size_of(dtype_), Use::gradients);
-    return {kept.buffer.at(Sharded ? 0 : flat.owned.begin * size_of(dtype_)), dtype_};
+    if (!kept) {
+      kept = {rank_.memory().allocate(kept_size(flat) * size_of(dtype_), Use::gradients), dtype_};
+      if (const Held& away = offloaded_[flat.index]; away && !overwrites)
+        zero_.load(kept.at(0), away, flat.owned.size(), rank_.stream());
+    }
+    return kept.from(Sharded ? 0 : flat.owned.begin);
+  }
+
+  /// The same for reading, wherever it lives.
+  Held stored(const Flat& flat) {
+    return offloaded_[flat.index] ? offloaded_[flat.index] : owned(flat);
+  }
+
+  void stow() {
+    if (!zero_.options.offload_gradients) return;
+    for (const Flat& flat : partition_.flats()) {
+      if (const Held kept = std::exchange(kept_[flat.index], {}))
+        zero_.save(offloaded_[flat.index], kept.at(0), flat.owned.size());
+    }
   }
 
   /// Frees the last step's shards. Each comes back when its unit is next reduced.
@@ -192,8 +214,8 @@ class Gradients {
 
   void list(int unit) {
     for_trainable_flats(unit, [&](const Flat& flat) {
-      reductions_.push_back(
-          {&flat, whole_[flat.index].data<float>(), owned(flat), progress(unit).stored});
+      reductions_.push_back({&flat, whole_[flat.index].data<float>(),
+                             owned(flat, !progress(unit).stored), progress(unit).stored});
     });
   }
 
@@ -218,17 +240,20 @@ class Gradients {
     reducer_.join();
     for (const int unit : in_flight_) close(unit);
     in_flight_.clear();
+    stow();
   }
 
+  ZeroSetup<B> zero_;
   Rank<B>& rank_;
   const Partition& partition_;
   DType dtype_;
   bool transient_;
   Index bucket_, limit_;
   Reducer<B> reducer_;
-  std::vector<Buffer> whole_;  // by flat
-  std::vector<Held> kept_;     // by flat: its owned range if sharded, and else all of it
-  std::vector<bool> written_;  // by parameter
+  std::vector<Buffer> whole_;    // by flat
+  std::vector<Held> kept_;       // by flat: its owned range if sharded, and else all of it
+  std::vector<Held> offloaded_;  // by flat
+  std::vector<bool> written_;    // by parameter
   std::vector<Progress> units_;
   std::vector<int> queued_, in_flight_;
   std::vector<Reduction> reductions_;

@@ -2,19 +2,9 @@
 
 #include "zeropar/backend/cpu/cpu.hpp"
 #include "zeropar/comm/rank.hpp"
+#include "zeropar/zero/held.hpp"
 
 namespace zeropar::detail {
-
-/// An array of ZeRO's, on the device or offloaded.
-struct Held {
-  Buffer buffer{};
-  DType dtype = DType::fp32;
-  bool on_host = false;
-
-  explicit operator bool() const { return static_cast<bool>(buffer); }
-  std::byte* at(Index element) const { return buffer.data() + (element * size_of(dtype)); }
-  float* floats(Index element = 0) const { return buffer.data<float>() + element; }
-};
 
 /// A GPU rank's share of the host's memory and cores, for offloading.
 template <Backend B>
@@ -43,7 +33,7 @@ class HostSide {
     const Buffer buffer = (copied && pins_ ? pinned_ : pageable_).allocate(bytes, use);
     stream_.run(kernels::Clear{buffer.data(), bytes});
     if constexpr (DryBackend<B>) cpu_.recording().count_on_host(use, bytes);
-    return {buffer, dtype, true};
+    return {buffer, dtype, Tier::host};
   }
 
  private:

@@ -3,12 +3,18 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <string>
 
 #include "zeropar/comm/rank.hpp"
 
 namespace zeropar {
 
-/// How ZeRO trades memory for traffic and overlap. Sizes count elements; only the two dtypes change
+/// A folder on a fast disk for each kind of offloaded state. A kind with none stays in host memory.
+struct OffloadPaths {
+  std::string optimizer{}, parameters{}, gradients{};
+};
+
+/// How ZeRO trades memory for traffic and overlap. Sizes count elements; only the dtypes change
 /// the results.
 struct ZeroOptions {
   /// Finished units wait until they hold this many gradients, and are then reduced in one launch.
@@ -49,11 +55,17 @@ struct ZeroOptions {
   DType reduce_dtype = DType::fp32;
 
   /// Master weights, optimizer state and the update move to the host (stages 1 to 3). So can each
-  /// rank's shard of the weights (stage 3). On the CPU back end these change nothing.
+  /// rank's shard of the weights (stage 3). On the CPU back end these change nothing, unless
+  /// `offload_paths` puts the state on a disk.
   bool offload_optimizer = false;
   bool offload_parameters = false;
   /// Whether the host memory that copies read and write is pinned, so that they overlap.
   bool pin_memory = true;
+  /// Each rank's shard of the gradients moves too (stages 2 and 3).
+  bool offload_gradients = false;
+  OffloadPaths offload_paths{};
+  /// Of the optimizer's moments: fp32, or bf16 with stochastic rounding.
+  DType state_dtype = DType::fp32;
 };
 
 namespace detail {
@@ -84,6 +96,16 @@ inline void validate(const ZeroOptions& options, int stage) {
           "ZeroOptions: secondary_size is for stage 3, not stage ", stage);
   require(stage == 3 || !options.offload_parameters,
           "offloading the parameters needs ZeRO stage 3, not ", stage);
+  require(stage >= 2 || !options.offload_gradients,
+          "offloading the gradients needs ZeRO stage 2 or 3, not ", stage);
+  const OffloadPaths& paths = options.offload_paths;
+  require((options.offload_optimizer || paths.optimizer.empty()) &&
+              (options.offload_parameters || paths.parameters.empty()) &&
+              (options.offload_gradients || paths.gradients.empty()),
+          "ZeroOptions: offload_paths has a folder for state that is not offloaded");
+  require(options.state_dtype != DType::fp16,
+          "ZeroOptions: the optimizer's moments cannot be in fp16, whose range is too small for "
+          "squared gradients; use bf16");
 }
 
 /// The groups that ZeRO works in. Stage 0 is sharding over one rank.

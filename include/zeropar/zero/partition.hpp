@@ -77,7 +77,11 @@ class Partition {
           stage == 3 && !persists && (sharding.shards.size() > 1 || options.offload_parameters);
       Flat& flat = flat_for(record, tp > 1 && record.split_dim.has_value(), gathered, sharding);
       const auto leader = std::ranges::find(flat.slots, record.follows, &Flat::Slot::record);
-      flat.slots.insert(leader == flat.slots.end() ? leader : leader + 1, {&record, {}});
+      // A block's vectors come first, so that state which only they need is a short prefix.
+      const auto place = std::ranges::find_if(flat.slots, [&](const Flat::Slot& slot) {
+        return record.in_block && record.shape.dims() < 2 && slot.record->shape.dims() >= 2;
+      });
+      flat.slots.insert(leader == flat.slots.end() ? place : leader + 1, {&record, {}});
     }
     for (Flat& flat : flats_) {
       for (Flat::Slot& slot : flat.slots) {

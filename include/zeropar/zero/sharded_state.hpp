@@ -24,28 +24,42 @@ class ShardedState {
         sharding_(Sharding::of(rank, choice.stage, options)),
         expert_sharding_(sharding_.for_experts(rank)),
         // With one shard every stage holds everything, and stage 0 does so with no copies.
-        stage_(sharding_.shards.size() == 1 && !options_.offload_parameters && !choice.borrows
+        stage_(sharding_.shards.size() == 1 && !options_.offload_parameters &&
+                       !options_.offload_gradients && !choice.borrows
                    ? choose_stage<B, 0>()
                    : choice),
         partition_(parameters, rank.size(Axis::tp), sharding_, expert_sharding_, stage_.stage,
                    options_) {
-    if (offloads()) host_.emplace(rank, options_.pin_memory);
+    require(!choice.borrows || options_.offload_paths.optimizer.empty(),
+            "an optimizer whose weights are the caller's cannot keep its state on a disk; use "
+            "stage 3, or host memory");
+    if (offloads() && rank.gpu_bytes() > 0) host_.emplace(rank, options_.pin_memory);
     require_room(states);
     storage_ = stage_.make(setup());
     for (const Flat& flat : partition_.flats()) {
       masters_.push_back(has_own_master(flat)
                              ? setup().allocate(flat.owned.size(), DType::fp32, Use::optimizer,
-                                                options_.offload_optimizer)
+                                                tier_of(options_, Use::optimizer))
                              : Held{});
     }
   }
 
   ZeroSetup<B> setup() {
-    return {rank_, partition_, sharding_, expert_sharding_, options_, host_ ? &*host_ : nullptr};
+    return {rank_, partition_, sharding_, expert_sharding_, options_, host_ ? &*host_ : nullptr,
+            files_};
   }
   const Partition& partition() const { return partition_; }
   Storage& storage() const { return *storage_; }
-  bool offloads() const { return options_.offload_optimizer || options_.offload_parameters; }
+  bool offloads() const {
+    return options_.offload_optimizer || options_.offload_parameters || options_.offload_gradients;
+  }
+  bool uses_disk() const {
+    const OffloadPaths& paths = options_.offload_paths;
+    return !paths.optimizer.empty() || !paths.parameters.empty() || !paths.gradients.empty();
+  }
+  Tier tier_of_weights(const Flat& flat) const {
+    return flat.gathered ? tier_of(options_, Use::parameters) : Tier::device;
+  }
 
   /// The owned range at its best precision. These are the weights themselves if they are frozen,
   /// or in fp32 and where the update runs.
@@ -53,8 +67,8 @@ class ShardedState {
     return masters_[flat.index] ? masters_[flat.index] : storage_->owned_weights(flat);
   }
   bool has_own_master(const Flat& flat) const {
-    return flat.trainable &&
-           (flat.dtype != DType::fp32 || weights_on_host(flat) != options_.offload_optimizer);
+    return flat.trainable && (flat.dtype != DType::fp32 ||
+                              tier_of_weights(flat) != tier_of(options_, Use::optimizer));
   }
 
   /// Refuses at once what would otherwise fill the machine buffer by buffer. The optimizer keeps
@@ -62,20 +76,23 @@ class ShardedState {
   void require_room(int states) const {
     MemoryUsage on_device;
     MemoryUsage on_host;
-    const auto count = [&](Use use, Index bytes, bool offloaded) {
-      MemoryUsage& usage = offloaded ? on_host : on_device;
+    const auto count = [&](Use use, Index bytes, Tier tier) {
+      if (tier == Tier::disk) return;  // It answers for itself, when the room is reserved.
+      MemoryUsage& usage = tier == Tier::host ? on_host : on_device;
       usage[use] += bytes;
       usage.total += bytes;
     };
     for (const Flat& flat : partition_.flats()) {
       const Index owned = flat.owned.size();
       count(Use::parameters, (flat.gathered ? owned : flat.size) * size_of(flat.dtype),
-            weights_on_host(flat));
+            tier_of_weights(flat));
       if (!flat.trainable) continue;
       count(Use::gradients,
-            (stage_.stage >= 2 ? owned : flat.size) * size_of(options_.gradient_dtype), false);
-      count(Use::optimizer, owned * (states + (has_own_master(flat) ? 1 : 0)) * bytes_of<float>,
-            options_.offload_optimizer);
+            (stage_.stage >= 2 ? owned : flat.size) * size_of(options_.gradient_dtype),
+            tier_of(options_, Use::gradients));
+      const Index master = has_own_master(flat) ? bytes_of<float> : 0;
+      count(Use::optimizer, owned * ((states * size_of(options_.state_dtype)) + master),
+            tier_of(options_, Use::optimizer));
     }
     const auto require_within = [&](const MemoryUsage& usage, const auto& device) {
       require(usage.total <= device.capacity(), "the model's state needs ", usage.total >> 20,
@@ -129,12 +146,13 @@ class ShardedState {
   }
 
   /// Issues `to[offset, offset + count) = wide`, where `wide` is on the device.
-  void store(const Held& to, Index offset, const float* wide, Index count) const {
+  void store(const Held& to, Index offset, const float* wide, Index count) {
     typename B::Stream& stream = rank_.stream();
-    if (!to.on_host) return convert(stream, to.at(offset), to.dtype, wide, DType::fp32, count);
+    if (to.tier == Tier::device)
+      return convert(stream, to.at(offset), to.dtype, wide, DType::fp32, count);
     const Buffer narrow = rank_.memory().allocate(count * size_of(to.dtype), Use::buffers);
     convert(stream, narrow.data(), to.dtype, wide, DType::fp32, count);
-    stream.download(to.at(offset), narrow.data(), count * size_of(to.dtype));
+    setup().save(to.from(offset), narrow.data(), count);
   }
 
   /// The whole parameter at its best precision, on every rank. Collective.
@@ -146,7 +164,7 @@ class ShardedState {
   HostTensor<float> gradient(const ParameterRecord& record) {
     require(record.trainable, "the parameter ", record.name, " is frozen and has no gradient");
     return assemble(record,
-                    record.held ? storage_->owned_gradients(partition_.flat_of(record)) : Held{});
+                    record.held ? storage_->stored_gradients(partition_.flat_of(record)) : Held{});
   }
 
  private:
@@ -155,14 +173,14 @@ class ShardedState {
   static ZeroOptions applicable(ZeroOptions options, int stage, const Rank<B>& rank) {
     validate(options, stage);
     const bool on_cpu = rank.gpu_bytes() == 0;
-    if (on_cpu) options.offload_optimizer = options.offload_parameters = false;
+    if (on_cpu) {
+      options.offload_optimizer = !options.offload_paths.optimizer.empty();
+      options.offload_parameters = !options.offload_paths.parameters.empty();
+      options.offload_gradients = !options.offload_paths.gradients.empty();
+    }
     // Beside the kernels of a host's other communicator, ours could deadlock.
     options.overlap = options.overlap.value_or(!on_cpu && !rank.is_attached());
     return options;
-  }
-
-  bool weights_on_host(const Flat& flat) const {
-    return flat.gathered && options_.offload_parameters;
   }
 
   /// `fill(to, local)` issues the fp32 values of a range of the parameter's tp shard.
@@ -171,7 +189,7 @@ class ShardedState {
     if (!record.held) return;
     const OwnedPiece piece = partition_.owned_piece(record);
     const Held best = states ? states : master(piece.flat);
-    const bool in_place = best.dtype == DType::fp32 && !best.on_host;
+    const bool in_place = best.dtype == DType::fp32 && best.tier == Tier::device;
     // The chunks after the first would show a dry run nothing new.
     const Index end = DryBackend<B> ? std::min(chunk, piece.local.size()) : piece.local.size();
     for (Index done = 0; done < end; done += chunk) {
@@ -199,12 +217,7 @@ class ShardedState {
                          record.name.c_str()};
     if (record.held && record.stages.front() == rank_.index(Axis::pp)) {
       const OwnedPiece piece = partition_.owned_piece(record);
-      const Index bytes = piece.local.size() * size_of(owned.dtype);
-      Held mine{owned.buffer.at(piece.offset * size_of(owned.dtype)), owned.dtype};
-      if (owned.on_host) {
-        mine.buffer = rank_.memory().allocate(bytes, Use::buffers);
-        stream.fetch(mine.at(0), owned.at(piece.offset), bytes);
-      }
+      const Held mine = setup().on_device(owned.from(piece.offset), piece.local.size());
       record.shard_map().for_each_run(piece.local, [&](Index at, Index global, Index count) {
         convert(stream, sum + global, DType::fp32, mine.at(at - piece.local.begin), mine.dtype,
                 count);
@@ -225,6 +238,7 @@ class ShardedState {
   StageChoice<B> stage_;
   Partition partition_;
   std::optional<HostSide<B>> host_;
+  OffloadFiles files_;
   std::unique_ptr<Storage> storage_;
   std::vector<Held> masters_;  // by flat; empty where the weights serve
   bool has_loaded_ = false;

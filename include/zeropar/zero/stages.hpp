@@ -14,7 +14,11 @@ class Storage : public ParameterStore {
  public:
   /// The flat's owned range.
   virtual Held owned_weights(const Flat& flat) const = 0;
+  /// On the device, to be changed there. `stow_gradients` then puts offloaded ones back.
   virtual Held owned_gradients(const Flat& flat) = 0;
+  virtual void stow_gradients() = 0;
+  /// The same for reading, in whichever tier.
+  virtual Held stored_gradients(const Flat& flat) = 0;
   /// Before a step: from stage 2 on, the last one's gradients make room for activations.
   virtual void drop_gradients() = 0;
 
@@ -49,6 +53,8 @@ class ResidentStorage : public Storage {
 
   Held owned_weights(const Flat& flat) const override { return weights_.owned(flat); }
   Held owned_gradients(const Flat& flat) override { return gradients_.owned(flat); }
+  void stow_gradients() override { gradients_.stow(); }
+  Held stored_gradients(const Flat& flat) override { return gradients_.stored(flat); }
   void drop_gradients() override { gradients_.drop(); }
   void publish(const Flat& flat) override { weights_.publish(flat); }
   void await_published() override { weights_.await_published(); }

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <deque>
-#include <memory>
 #include <vector>
 
 #include "zeropar/backend/loss_scale.hpp"
-#include "zeropar/zero/device_update.hpp"
 #include "zeropar/zero/gradient_norm.hpp"
-#include "zeropar/zero/host_update.hpp"
+#include "zeropar/zero/update_driver.hpp"
 
 namespace zeropar::detail {
 
@@ -29,6 +27,7 @@ class Updater {
       : rank_(state.setup().rank),
         state_(state),
         plan_(state, rule),
+        driver_(plan_),
         norm_(state, rule.grouping, settings.clip_order),
         decision_{{},           nullptr,    nullptr,
                   nullptr,      {},         settings.clip_order,
@@ -39,10 +38,6 @@ class Updater {
     rank_.synchronize();
     for (const ParameterRecord& record : parameters) {
       if (record.trainable) rank_.groups().on_stages(record.stages);
-    }
-    if constexpr (!B::is_host) {
-      if (state.setup().options.offload_optimizer)
-        on_host_ = std::make_shared<HostUpdate<B>>(plan_);
     }
   }
 
@@ -56,6 +51,7 @@ class Updater {
         T* values = gradients.buffer.data<T>();
         rank_.stream().run(kernels::Weigh<T, T>{values, values, factor, shard.flat->owned.size()});
       });
+      state_.storage().stow_gradients();
     }
   }
 
@@ -64,6 +60,7 @@ class Updater {
   bool measure(kernels::StepTotals* totals, const kernels::StepState* step) {
     sum_fanned_out_gradients();
     sum_tied_gradients();
+    state_.storage().stow_gradients();
     norm_.measure(totals, step);
     return norm_.is_sum();
   }
@@ -74,10 +71,7 @@ class Updater {
     decision_.totals = totals;
     decision_.rates = rates;
     rank_.stream().run(decision_);
-    if constexpr (!B::is_host) {
-      if (on_host_) on_host_->run(step);
-    }
-    if (!on_host_) DeviceUpdate<B>(plan_).run(step);
+    driver_.run(step);
     state_.storage().await_published();
   }
 
@@ -94,6 +88,7 @@ class Updater {
 
   void sum_fanned_out_gradients() {
     calls_.clear();
+    if (rank_.size(Axis::tp) == 1) return;
     for (const auto& shard : plan_.shards()) {
       for (const Flat::Slot& slot : shard.flat->slots) {
         if (slot.record->placement(Axis::tp) != Fanout::placement) continue;
@@ -110,6 +105,7 @@ class Updater {
   void sum_tied_gradients() {
     for (const auto& shard : plan_.shards()) {
       const Flat& flat = *shard.flat;
+      if (flat.first().stages.size() == 1) continue;
       rank_.communicate(rank_.groups().on_stages(flat.first().stages),
                         sum_of(flat, {0, flat.owned.size()}, flat.name));
     }
@@ -118,9 +114,9 @@ class Updater {
   Rank<B>& rank_;
   ShardedState<B>& state_;
   UpdatePlan<B> plan_;
+  UpdateDriver<B> driver_;
   GradientNorm<B> norm_;
   kernels::PlanUpdate decision_;
-  std::shared_ptr<HostUpdate<B>> on_host_;
   std::vector<Collective> calls_;
 };
 

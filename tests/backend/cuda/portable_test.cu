@@ -125,7 +125,10 @@ TEST_CASE_TEMPLATE("CUDA attention over a cache agrees with the CPU", T, float, 
   // One sample has only its new token, one has three pieces, and one starts within the cache.
   constexpr Index capacity = 300;
   const std::vector<kernels::Span> spans{{0, capacity}, {-290, 10}, {-140, 100}};
-  for (const Case c : {Case{4, 2, 3, 291, 0.0F}, {10, 1, 16, 291, 2.0F}, {2, 2, 64, 33, 0.0F}}) {
+  for (const Case c : {Case{4, 2, 3, 291, 0.0F},
+                       {10, 1, 16, 291, 2.0F},
+                       {2, 2, 64, 33, 0.0F},
+                       {2, 1, 736, 9, 0.0F}}) {
     const auto shape = [&](Memory& memory) {
       return kernels::CacheShape{3,        c.heads,   c.kv_heads,           c.size,
                                  capacity, c.longest, memory.copy_of(spans)};

@@ -4,11 +4,15 @@
 
 #include "backend/custom_rules.hpp"
 #include "harness.hpp"
+#include "zeropar/backend/cpu/elementwise.hpp"
 #include "zeropar/backend/cpu/optimizer.hpp"
+#include "zeropar/backend/cpu/portable.hpp"
 #include "zeropar/backend/cpu/reduce.hpp"
+#include "zeropar/backend/cuda/elementwise.hpp"
 #include "zeropar/backend/cuda/optimizer.hpp"
 #include "zeropar/backend/cuda/reduce.hpp"
 #include "zeropar/backend/cuda/serial.hpp"
+#include "zeropar/backend/portable/stochastic_rounding.hpp"
 
 namespace zeropar::kernel_test::update_test {
 namespace {
@@ -108,6 +112,40 @@ TEST_CASE_TEMPLATE("CUDA Update with each built-in rule", T, BFloat16, Float16) 
     });
   }
   check_update<T>(harness, [](Memory&) { return rules::Sgd<0>{}; });
+  check_update<T>(harness, [](Memory&) { return rules::MuonMomentum{0.9F, 0.8F}; });
+  check_update<T>(harness, [](Memory&) { return rules::Descend{}; });
+}
+
+TEST_CASE_TEMPLATE("CUDA Normalize and Blend", T, float, BFloat16) {
+  Harness harness;
+  for (const Index n : counts) {
+    for (const float squares : {0.0F, 9.0F}) {
+      harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+        return kernels::Normalize<S>{a.input(n, uniform(1)), a.floats(1, constant(squares)), n};
+      });
+    }
+    harness.compare<T>(Match::close, [&]<class S>(Arrays<S, T>& a) {
+      return kernels::Blend<S>{a.input(n, uniform(1)), a.floats(n, uniform(2)), n, 3.0F, -2.0F};
+    });
+  }
+}
+
+TEST_CASE("CUDA rounds stochastically with the CPU's draws") {
+  Harness harness;
+  kernels::StepState step{};
+  step.applied_updates = 3;
+  for (const Index n : counts) {
+    harness.compare<BFloat16>(Match::exact, [&](Memory& memory) {
+      return kernels::RoundStochastically{{},
+                                          memory.reals<BFloat16>(n, uniform(1)),
+                                          memory.floats(n, planted(uniform(2), n / 2, infinity)),
+                                          n,
+                                          5,
+                                          {7, 20, 3},
+                                          11,
+                                          memory.copy_of(std::vector{step})};
+    });
+  }
 }
 
 TEST_CASE("CUDA Update with a user's rule") {

@@ -19,7 +19,16 @@ void add_columns(RangeSet& set, const Matrix& matrix, std::int64_t batches) {
   }
 }
 
+/// e5m2 is the upper half of an f16. e4m3 has a bias of 7, no infinities and one NaN.
+float from_fp8(std::uint8_t bits, cudaDataType type) {
+  if (type == CUDA_R_8F_E5M2) return from_f16(static_cast<std::uint16_t>(bits << 8));
+  if ((bits & 0x7F) == 0x7F) return NAN;
+  return 256 * from_f16(static_cast<std::uint16_t>((bits & 0x80) << 8 | (bits & 0x7F) << 7));
+}
+
 float load(const std::byte* column, cudaDataType type, std::int64_t index) {
+  if (type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2)
+    return from_fp8(static_cast<std::uint8_t>(column[index]), type);
   if (type == CUDA_R_32F) return reinterpret_cast<const float*>(column)[index];
   const std::uint16_t bits = reinterpret_cast<const std::uint16_t*>(column)[index];
   return type == CUDA_R_16BF ? from_bf16(bits) : from_f16(bits);

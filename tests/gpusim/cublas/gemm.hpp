@@ -15,7 +15,8 @@ struct Matrix {
   cudaDataType type;
   std::int64_t rows, columns, leading, stride;
 
-  std::int64_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+  bool is_fp8() const { return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2; }
+  std::int64_t element_bytes() const { return type == CUDA_R_32F ? 4 : is_fp8() ? 1 : 2; }
   std::size_t column_bytes() const { return rows * element_bytes(); }
   std::uint64_t column(std::int64_t batch, std::int64_t index) const {
     return address + (batch * stride + index * leading) * element_bytes();

@@ -308,6 +308,37 @@ TEST_CASE(
   }
 }
 
+TEST_CASE("the state of Muon, in bf16 or on a disk, loads in other layouts and trains on") {
+  const TempFolder disk;
+  for (const zp::DType dtype : {zp::DType::fp32, zp::DType::bf16}) {
+    const auto after = [&](Layout layout, const std::function<void(Rank&, TowerEngine&)>& body) {
+      layout.options.zero.state_dtype = dtype;
+      State state;
+      const auto recorded = [&](Rank& rank, TowerEngine& engine) {
+        body(rank, engine);
+        if (layout.options.zero.offload_paths.optimizer.empty()) state.add(training_of(engine));
+      };
+      with_tower(layout, recorded, {}, zp::Muon{.lr = 0.01F});
+      return state;
+    };
+    const Layout first{{.dp = 2, .tp = 2}, 3};
+    const TempFolder folder, again;
+    const State unbroken = after(first, [](Rank&, TowerEngine& e) { train_tower(e, 0, 4); });
+    after(on_disk(first, disk.path()), [&](Rank& rank, TowerEngine& engine) {
+      train_tower(engine, 0, 2);
+      Saver(rank, folder.path()).save(engine, {.step = 2});
+    });
+    after(on_disk({{.dp = 3, .pp = 2}, 2}, disk.path()), [&](Rank& rank, TowerEngine& engine) {
+      zp::load_checkpoint(engine, folder.path());
+      Saver(rank, again.path()).save(engine, {.step = 2});
+    });
+    CHECK(unbroken == after(first, [&](Rank&, TowerEngine& engine) {
+            zp::load_checkpoint(engine, again.path());
+            train_tower(engine, 2, 4);
+          }));
+  }
+}
+
 TEST_CASE("a scalar and tiny parameters come back exactly when some shards are empty") {
   const Bag::Items items{{"scalar", {}}, {"one", {1}}, {"five", {5}}, {"matrix", {7, 3}}};
   const auto loss = [](auto& bag, auto& micro) {

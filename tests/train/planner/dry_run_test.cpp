@@ -1,6 +1,7 @@
 #include "support/drawn_layouts.hpp"
 #include "support/dry_runs.hpp"
 #include "support/llamas.hpp"
+#include "support/temp_folder.hpp"
 #include "support/tower.hpp"
 
 namespace test::dry_run_test {
@@ -22,6 +23,9 @@ TEST_CASE("a dry run gives every rank's peak to the byte, and its collectives, o
     INFO("seed ", seed, ": ", drawn.layout.name());
     config.end_of_document = drawn.documents ? std::optional<zp::Token>(9) : std::nullopt;
     drawn.layout.options.zero.offload_optimizer = drawn.layout.stage == 2;  // which the CPU ignores
+    const TempFolder disk;
+    if (seed % 3 == 0) drawn.layout = on_disk(drawn.layout, disk.path());
+    if (seed % 5 == 0) drawn.layout.options.zero.state_dtype = zp::DType::bf16;
     const auto check = [&]<class Model, class Precision>() {
       check_predicted(predict<Model, Precision>(drawn.layout, config, true),
                       observe<Model, Precision, zp::Cpu>(drawn.layout, config));
@@ -69,31 +73,30 @@ TEST_CASE("7.5 billion parameters on 64 ranks take what the ZeRO paper says") {
   }
 }
 
-TEST_CASE("offloading moves its bytes to the host's account") {
-  const auto run_with = [](bool offloads) {
-    return zp::dry_run(
-               {.dp = 4}, {},
-               [&](Rank& rank) {
-                 auto engine = zp::parallelize<AnyLayout<zp::Bf16>, Tower>(
-                     rank, zp::AdamW{},
-                     Layout{
-                         {},
-                         3,
-                         1,
-                         {.zero = {.offload_optimizer = offloads, .offload_parameters = offloads}}}
-                         .engine_options(),
-                     4, 4096);
-                 engine.step(Regression{Floats({1, 4096}), Floats({1, 4096})}, regression_loss);
-               })
+TEST_CASE("offloading moves its bytes to the account of the host or the disk") {
+  const auto run_with = [](unsigned kinds, bool to_disk = false) {
+    Layout layout = on_disk({{}, 3}, "unused", kinds);
+    if (!to_disk) layout.options.zero.offload_paths = {};
+    return zp::dry_run({.dp = 4}, {},
+                       [&](Rank& rank) {
+                         auto engine = zp::parallelize<AnyLayout<zp::Bf16>, Tower>(
+                             rank, zp::AdamW{}, layout.engine_options(), 4, 4096);
+                         engine.step(Regression{Floats({1, 4096}), Floats({1, 4096})},
+                                     regression_loss);
+                       })
         .fullest();
   };
-  const zp::RankRun kept = run_with(false);
-  const zp::RankRun moved = run_with(true);
+  const zp::RankRun kept = run_with(0), moved = run_with(7), stored = run_with(7, true);
   CHECK(kept.on_host.total == 0);
+  CHECK(moved.on_disk.total == 0);
   for (const zp::Use use : {zp::Use::parameters, zp::Use::optimizer}) {
     CHECK(moved.on_host[use] == kept.peak[use]);
     CHECK(moved.peak[use] == 0);
+    CHECK(stored.on_disk[use] == kept.peak[use]);
+    CHECK(stored.on_host[use] == 0);
   }
+  CHECK(moved.on_host[zp::Use::gradients] == 4 * 4096 * 4096);  // fp32, for a quarter of 4 layers
+  CHECK(stored.on_disk[zp::Use::gradients] == 4 * 4096 * 4096);
 }
 
 TEST_CASE("an error that all ranks would share is not lost") {

@@ -14,6 +14,7 @@
 #include "zeropar/backend/cpu/dropout.hpp"
 #include "zeropar/backend/cpu/elementwise.hpp"
 #include "zeropar/backend/cpu/embedding.hpp"
+#include "zeropar/backend/cpu/fp8.hpp"
 #include "zeropar/backend/cpu/gemm.hpp"
 #include "zeropar/backend/cpu/loss.hpp"
 #include "zeropar/backend/cpu/memory.hpp"

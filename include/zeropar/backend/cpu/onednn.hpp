@@ -91,9 +91,7 @@ class OneDnn {
 
   static auto matrix(DType dtype, Index rows, Index columns, bool transposed) {
     const dnnl_dims_t extents{rows, columns};
-    const dnnl_data_type_t type = dtype == DType::fp32   ? dnnl_f32
-                                  : dtype == DType::bf16 ? dnnl_bf16
-                                                         : dnnl_f16;
+    const dnnl_data_type_t type = by_dtype(dtype, dnnl_f32, dnnl_bf16, dnnl_f16);
     const dnnl_format_tag_t order = transposed ? dnnl_ba : dnnl_ab;
 #if DNNL_VERSION_MAJOR >= 3
     return make(dnnl_memory_desc_destroy, dnnl_memory_desc_create_with_tag, 2, extents, type,

@@ -10,6 +10,7 @@
 #include "zeropar/backend/portable/routing.hpp"
 #include "zeropar/backend/portable/score_gap.hpp"
 #include "zeropar/backend/portable/softmax.hpp"
+#include "zeropar/backend/portable/stochastic_rounding.hpp"
 
 #ifndef ZEROPAR_KERNEL_INSTANCE
 #define ZEROPAR_KERNEL_INSTANCE extern template
@@ -74,6 +75,8 @@ namespace zeropar::detail::cpu {
   ZEROPAR_KERNEL(Convert<float, T>)                                                    \
   ZEROPAR_KERNEL(Gemm<T, T>)                                                           \
   ZEROPAR_KERNEL(Update<rules::Adam, T>)                                               \
+  ZEROPAR_KERNEL(Update<rules::MuonMomentum, T>)                                       \
+  ZEROPAR_KERNEL(Update<rules::Descend, T>)                                            \
   ZEROPAR_KERNEL(Update<rules::Sgd<0>, T>)                                             \
   ZEROPAR_KERNEL(Update<rules::Sgd<1>, T>)                                             \
   ZEROPAR_KERNEL(Update<rules::Lamb<true>, T>)                                         \
@@ -83,6 +86,14 @@ namespace zeropar::detail::cpu {
 
 ZEROPAR_KERNEL(SoftmaxRows<float>)
 ZEROPAR_KERNEL(ZeroMaskedScores)
+ZEROPAR_KERNEL(RoundStochastically)
+ZEROPAR_KERNEL(QuantizeFp8)
+ZEROPAR_KERNEL(Fp8Gemm<float>)
+ZEROPAR_KERNEL(Fp8Gemm<BFloat16>)
+ZEROPAR_KERNEL(Normalize<float>)
+ZEROPAR_KERNEL(Normalize<BFloat16>)
+ZEROPAR_KERNEL(Blend<float>)
+ZEROPAR_KERNEL(Blend<BFloat16>)
 ZEROPAR_KERNELS(float)
 ZEROPAR_NARROW_KERNELS(BFloat16)
 ZEROPAR_NARROW_KERNELS(Float16)

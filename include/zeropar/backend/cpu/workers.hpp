@@ -99,6 +99,8 @@ class Workers {
 
   /// For partial results that outlive the tasks which wrote them.
   Scratch& shared() { return shared_; }
+  /// For the operands of an 8-bit product, which then uses `shared` itself.
+  Scratch& widened() { return widened_; }
 
   /// Created by the first product that oneDNN runs.
   std::shared_ptr<OneDnn>& onednn() { return onednn_; }
@@ -121,7 +123,7 @@ class Workers {
   int threads_;
   Isa isa_;
   Scratch per_thread_;
-  Scratch shared_;
+  Scratch shared_, widened_;
   std::shared_ptr<OneDnn> onednn_;
 };
 

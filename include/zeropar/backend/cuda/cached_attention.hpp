@@ -14,11 +14,14 @@ namespace zeropar::detail::cuda {
 
 /// What the pieces give. Each has a softmax of its own, which is not yet divided by its sum.
 struct CachePieces {
-  static constexpr int tile = 32;       // positions at a time, one for each lane of a warp
-  static constexpr int most_heads = 8;  // of one block
+  static constexpr int tile = 32;  // positions at a time, one for each lane of a warp
   static constexpr int threads = 128;
-  static constexpr Index largest_head = 496;  // It fills the shared memory of sm_86.
+  static constexpr Index largest_head = 736;
 
+  /// Either choice fills the shared memory of sm_86 at its largest head size.
+  static int heads_per_block(Index head_size) { return head_size <= 496 ? 8 : 1; }
+
+  int most_heads;  // of one block
   Index count, length;
   float* mixed;    // [samples * heads, count, head_size]
   float* largest;  // [samples * heads, count]
@@ -95,10 +98,9 @@ __global__ void __launch_bounds__(CachePieces::threads)
   constexpr int tile = CachePieces::tile, threads = CachePieces::threads;
   const kernels::CacheShape& shape = k.shape;
   const int thread = static_cast<int>(threadIdx.x), size = static_cast<int>(shape.head_size);
-  const Index group = shape.heads / shape.kv_heads,
-              done = Index{blockIdx.z} * CachePieces::most_heads;
+  const Index group = shape.heads / shape.kv_heads, done = Index{blockIdx.z} * pieces.most_heads;
   const Index first_head = (blockIdx.x * group) + done;
-  const PieceMemory shared{size, min(static_cast<int>(group - done), int{CachePieces::most_heads}),
+  const PieceMemory shared{size, min(static_cast<int>(group - done), pieces.most_heads),
                            piece_memory};
   for (int i = thread; i < shared.heads * size; i += threads) {
     shared.queries()[i] = load_one(k.q + (first_head * size) + i);
@@ -161,17 +163,17 @@ void compute(Queue& queue, const kernels::AttendToCache<T>& k) {
   require(size <= CachePieces::largest_head, "generation on a GPU takes a head size of at most ",
           CachePieces::largest_head, ", not ", size);
   const Index group = shape.heads / shape.kv_heads;
-  const Index parts = ceil_div(group, CachePieces::most_heads);
+  const int most_heads = CachePieces::heads_per_block(size);
+  const Index parts = ceil_div(group, most_heads);
   // There are enough blocks to fill the GPU, but no piece is so short that joining it would matter.
   const Index wanted = ceil_div(Index{16} * queue.multiprocessors(), heads / group * parts);
   const Index length =
       std::max<Index>(128, round_up(ceil_div(shape.longest, wanted), CachePieces::tile));
   const Index count = ceil_div(shape.longest, length);
   float* scratch = queue.scratch(heads * count * (size + 2));
-  const CachePieces pieces{count, length, scratch + (2 * heads * count), scratch,
-                           scratch + (heads * count)};
-  const Index shared_floats =
-      PieceMemory::floats(size, std::min<Index>(group, CachePieces::most_heads));
+  const CachePieces pieces{
+      most_heads, count, length, scratch + (2 * heads * count), scratch, scratch + (heads * count)};
+  const Index shared_floats = PieceMemory::floats(size, std::min<Index>(group, most_heads));
   const auto launch = [&]<int Width>(std::integral_constant<int, Width>) {
     queue.launch(attend_to_piece_kernel<T, Width>,
                  {extents(heads / group, count, parts), extents(CachePieces::threads),

@@ -13,6 +13,7 @@
 #include "zeropar/backend/cuda/dropout.hpp"
 #include "zeropar/backend/cuda/elementwise.hpp"
 #include "zeropar/backend/cuda/embedding.hpp"
+#include "zeropar/backend/cuda/fp8.hpp"
 #include "zeropar/backend/cuda/grouped_gemm.hpp"
 #include "zeropar/backend/cuda/loss.hpp"
 #include "zeropar/backend/cuda/memory.hpp"

@@ -85,6 +85,10 @@ class Device {
   const DeviceOptions& options() const { return options_; }
   const Loans& loans() const { return loans_; }
   int capability() const { return capability_; }  // 90 for sm_90
+  void require_fp8() const {
+    require(capability_ >= 89, "FP8 needs a GPU of sm_89 or newer, but found ", name_,
+            "; use bf16");
+  }
   Index memory() const { return memory_; }
   Index capacity() const { return memory_ / (options_.share_device ? options_.local_ranks : 1); }
   std::string describe() const { return name_; }

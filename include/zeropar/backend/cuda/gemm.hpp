@@ -8,9 +8,8 @@
 namespace zeropar::detail::cuda {
 
 template <Real T>
-inline constexpr cudaDataType cublas_type = dtype_of<T> == DType::fp32   ? CUDA_R_32F
-                                            : dtype_of<T> == DType::bf16 ? CUDA_R_16BF
-                                                                         : CUDA_R_16F;
+inline constexpr cudaDataType cublas_type =
+    by_dtype(dtype_of<T>, CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F);
 
 /// cuBLAS is column-major, where a row-major c = a b reads as c' = b' a'.
 template <class T, class Out>

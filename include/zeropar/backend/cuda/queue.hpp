@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cublasLt.h>
+
 #include <optional>
 #include <type_traits>
 
@@ -36,6 +38,12 @@ class Queue {
                                        role == StreamRole::side ? highest : lowest),
           "cudaStreamCreateWithPriority");
     own_stream_.reset(stream_);
+  }
+
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue() {
+    if (device_.stuck()) std::ignore = blas_lt_.release();  // Destroying it waits for the device.
   }
 
   Device& device() const { return device_; }
@@ -77,9 +85,21 @@ class Queue {
   void with_cublas(const Use& use) {
     if (!blas_) {
       const bool own = device_.loans().cublas == nullptr;
-      blas_.emplace(device_, stream_, own ? workspace_.at_least(Blas::workspace_bytes) : nullptr);
+      blas_.emplace(device_, stream_, own ? blas_workspace() : nullptr);
     }
     blas_->run(use);
+  }
+
+  void* blas_workspace() { return workspace_.at_least(Blas::workspace_bytes); }
+
+  cublasLtHandle_t cublas_lt() {
+    if (!blas_lt_) {
+      device_.require_fp8();
+      cublasLtHandle_t handle = nullptr;
+      check(cublasLtCreate(&handle), "cublasLtCreate");
+      blas_lt_.reset(handle);
+    }
+    return blas_lt_.get();
   }
 
   detail::cudnn::Session& cudnn() { return cudnn_ ? *cudnn_ : cudnn_.emplace(device_, stream_); }
@@ -92,6 +112,7 @@ class Queue {
   WorkingMemory scratch_;
   WorkingMemory workspace_;  // of cuBLAS
   std::optional<Blas> blas_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> blas_lt_;
   std::optional<detail::cudnn::Session> cudnn_;
 };
 

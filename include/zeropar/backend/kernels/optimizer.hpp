@@ -1,6 +1,7 @@
 #pragma once
 
 #include "zeropar/backend/cost.hpp"
+#include "zeropar/backend/kernels/sweeps.hpp"
 #include "zeropar/backend/math.hpp"
 #include "zeropar/backend/step_state.hpp"
 #include "zeropar/backend/update_rules.hpp"
@@ -19,6 +20,37 @@ struct NormPart {
   const float* scale;
 
   KernelCost cost() const { return passes<T>(count, 1); }
+};
+
+/// x /= the square root of *squares, or 1e-7 if that is less.
+template <Real T>
+struct Normalize {
+  T* x;
+  const float* squares;
+  Index count;
+
+  auto arrays() const { return std::tuple(x); }
+  ZEROPAR_MATH void operator()(const auto& lanes) const {
+    lanes.store(x, lanes.load(x) * (1.0F / fmaxf(sqrtf(*squares), 1e-7F)));
+  }
+
+  KernelCost cost() const { return passes<T>(count, 2); }
+};
+
+/// x = of_x * x + of_product * product
+template <Real T>
+struct Blend {
+  T* x;
+  const float* product;
+  Index count;
+  float of_x, of_product;
+
+  auto arrays() const { return std::tuple(x, product); }
+  ZEROPAR_MATH void operator()(const auto& lanes) const {
+    lanes.store(x, (lanes.load(x) * of_x) + (lanes.load(product) * of_product));
+  }
+
+  KernelCost cost() const { return {times(count, (2 * sizeof(T)) + sizeof(float))}; }
 };
 
 inline constexpr int max_rule_states = 4;

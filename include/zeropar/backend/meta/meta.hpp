@@ -119,6 +119,8 @@ class Stream {
     add(Kind::host_copy, {times(bytes)});
   }
 
+  void use_disk(Index bytes) { add(Kind::disk, {times(bytes)}); }
+
   void record(Event& event) { recording_.add({Kind::record, track_, event.number()}); }
   void wait(const Event& event) { recording_.add({Kind::wait, track_, event.number()}); }
   void synchronize() { add(Kind::drain, {}); }

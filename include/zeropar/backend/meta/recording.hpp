@@ -16,6 +16,7 @@ struct Operation {
   enum class Kind : std::uint8_t {
     kernel,
     host_copy,
+    disk,
     launch,  // the rank's next collectives
     record,
     wait,   // on the host's track, for the host to wait
@@ -90,11 +91,16 @@ class Recording {
     on_host.total += bytes;
   }
 
+  void count_on_disk(Use use, Index bytes) {
+    on_disk[use] += bytes;
+    on_disk.total += bytes;
+  }
+
   const MemoryPool* memory = nullptr;  // while the rank runs
   std::vector<Operation> operations;
   Range step_launches{};
   double flops = 0.0;
-  MemoryUsage on_host;
+  MemoryUsage on_host, on_disk;
   int events = 0;
   bool depends_on_data = false;
 

@@ -47,6 +47,7 @@ struct Key {
 
 namespace need {
 inline constexpr std::string_view sharding = "ZeRO stage 1, 2 or 3";
+inline constexpr std::string_view stage_2 = "ZeRO stage 2 or 3";
 inline constexpr std::string_view stage_3 = "ZeRO stage 3";
 inline constexpr std::string_view optimizer_offload = "optimizer offload";
 inline constexpr std::string_view fp16 = "fp16";
@@ -56,7 +57,10 @@ inline constexpr std::string_view recompute = "a program that recomputes activat
 inline constexpr std::string_view recompute_on_tp = "recomputation and tensor parallelism";
 inline constexpr std::string_view pipeline = "a pipeline";
 inline constexpr std::string_view adam = "the optimizer Adam or AdamW";
-inline constexpr std::string_view moments = "the optimizer Adam, AdamW or Lamb";
+inline constexpr std::string_view moments = "the optimizer Adam, AdamW, Lamb or Muon";
+inline constexpr std::string_view muon = "the optimizer Muon";
+inline constexpr std::string_view momentum = "the optimizer SGD or Muon";
+inline constexpr std::string_view correction = "the optimizer Adam, AdamW or Lamb";
 inline constexpr std::string_view lamb = "the optimizer Lamb";
 inline constexpr std::string_view sgd = "the optimizer SGD";
 inline constexpr std::string_view scheduler = "a scheduler.type";
@@ -66,6 +70,7 @@ inline constexpr std::string_view cosine = "the scheduler WarmupCosineLR";
 inline constexpr std::string_view decay = "a schedule that decays";
 inline constexpr std::string_view linear_warmup = "the scheduler LinearWarmup";
 inline constexpr std::string_view end_lr = "the scheduler LinearWarmup with a decay";
+inline constexpr std::string_view wsd = "the decay wsd";
 }  // namespace need
 
 inline constexpr double max_batch_factor = 0x1p20;
@@ -84,7 +89,7 @@ inline std::span<const Key> all_keys() {
     return Type{.kind = Kind::choice, .choices = choices};
   };
   constexpr std::string_view no_monitor = "this monitor or profiler is not built";
-  constexpr std::string_view fp32_state = "master weights and moments are always fp32";
+  constexpr std::string_view fp32_state = "master weights are always fp32";
   constexpr std::string_view not_built = "this technique is not built";
   constexpr std::string_view by_plan = "the model's plan says how it is split";
   constexpr std::string_view by_mesh = "the mesh and the program set this";
@@ -99,6 +104,7 @@ inline std::span<const Key> all_keys() {
       {"data_types", block},
       {"data_types.grad_accum_dtype", dtype},
       {"data_types.param_dtype", dtype},
+      {"data_types.state_dtype", dtype},
       {"data_types.buffer_dtype", dtype, moot},
       {"gradient_allreduce_op",
        one_of("mean, sum"),
@@ -127,7 +133,9 @@ inline std::span<const Key> all_keys() {
       {"bf16.check_grad_overflow", flag, moot},
       {"bf16.immediate_grad_update", flag, moot},
       {"bf16.bf16_master_weights_and_grads", flag, refused, need::bf16, fp32_state},
-      {"bf16.bf16_optimizer_states", flag, refused, need::bf16, fp32_state},
+      {"bf16.bf16_optimizer_states", flag, honoured, need::bf16},
+      {"fp8", block},
+      {"fp8.enabled", flag},
       {"torch_autocast", block},
       {"torch_autocast.enabled", flag},
       {"torch_autocast.dtype", dtype},
@@ -138,20 +146,22 @@ inline std::span<const Key> all_keys() {
       {"amp.opt_level", one_of("O0, O1, O2, O3")},
 
       {"optimizer", block},
-      {"optimizer.type", one_of("Adam, AdamW, Lamb, SGD")},
+      {"optimizer.type", one_of("Adam, AdamW, Lamb, SGD, Muon")},
       {"optimizer.legacy_fusion", flag, moot},
       {"optimizer.params", block},
       {"optimizer.params.lr", amount},
       {"optimizer.params.betas", {Kind::betas}, honoured, need::moments},
       {"optimizer.params.eps", {Kind::number, 1e-37, 1e30}, honoured, need::moments},
       {"optimizer.params.weight_decay", amount},
-      {"optimizer.params.bias_correction", flag, honoured, need::moments},
+      {"optimizer.params.bias_correction", flag, honoured, need::correction},
       {"optimizer.params.adam_w_mode", flag, honoured, need::adam},
       {"optimizer.params.min_coeff", amount, honoured, need::lamb},
       {"optimizer.params.max_coeff", amount, honoured, need::lamb},
-      {"optimizer.params.momentum", fraction, honoured, need::sgd},
+      {"optimizer.params.momentum", fraction, honoured, need::momentum},
       {"optimizer.params.dampening", fraction, honoured, need::sgd},
-      {"optimizer.params.nesterov", flag, honoured, need::sgd},
+      {"optimizer.params.nesterov", flag, honoured, need::momentum},
+      {"optimizer.params.ns_steps", {Kind::integer, 0, 99}, honoured, need::muon},
+      {"optimizer.params.adjust_lr_fn", one_of("original, match_rms_adamw"), honoured, need::muon},
       {"optimizer.params.torch_adam", flag, moot},
       {"optimizer.params.fused", flag, moot},
       {"optimizer.params.foreach", flag, moot},
@@ -176,7 +186,9 @@ inline std::span<const Key> all_keys() {
       {"scheduler.params.warmup_max_lr", amount, honoured, need::rate_bounds},
       {"scheduler.params.warmup_min_ratio", fraction, honoured, need::cosine},
       {"scheduler.params.cos_min_ratio", fraction, honoured, need::cosine},
-      {"scheduler.params.decay", one_of("none, linear, cosine"), honoured, need::linear_warmup},
+      {"scheduler.params.decay", one_of("none, linear, cosine, wsd"), honoured,
+       need::linear_warmup},
+      {"scheduler.params.decay_steps", size, honoured, need::wsd},
       {"scheduler.params.end_lr", amount, honoured, need::end_lr},
       {"scheduler.params.total_num_steps", size, honoured, need::decay},
       {"scheduler.params.last_batch_iteration",
@@ -237,7 +249,7 @@ inline std::span<const Key> all_keys() {
        refused,
        need::optimizer_offload,
        "all of the optimizer's state moves, or none"},
-      {"zero_optimization.offload_optimizer.nvme_path", feature, moot},
+      {"zero_optimization.offload_optimizer.nvme_path", {Kind::path}},
       {"zero_optimization.offload_optimizer.buffer_count", size, moot},
       {"zero_optimization.offload_optimizer.pipeline_read", flag, moot},
       {"zero_optimization.offload_optimizer.pipeline_write", flag, moot},
@@ -248,10 +260,14 @@ inline std::span<const Key> all_keys() {
       {"zero_optimization.offload_param.device", one_of("none, cpu, nvme"), honoured,
        need::stage_3},
       {"zero_optimization.offload_param.pin_memory", flag},
-      {"zero_optimization.offload_param.nvme_path", feature, moot},
+      {"zero_optimization.offload_param.nvme_path", {Kind::path}},
       {"zero_optimization.offload_param.buffer_count", size, moot},
       {"zero_optimization.offload_param.buffer_size", size, moot},
       {"zero_optimization.offload_param.max_in_cpu", size, moot},
+      {"zero_optimization.offload_gradient", block},
+      {"zero_optimization.offload_gradient.device", one_of("none, cpu, nvme"), honoured,
+       need::stage_2},
+      {"zero_optimization.offload_gradient.nvme_path", {Kind::path}},
       {"aio", feature, moot},
 
       {"tensor_parallel", block},
@@ -347,6 +363,7 @@ inline bool is_closed_block(std::string_view path) {
                                          "zero_optimization",
                                          "zero_optimization.offload_optimizer",
                                          "zero_optimization.offload_param",
+                                         "zero_optimization.offload_gradient",
                                          "tensor_parallel"};
   return std::ranges::count(closed, path) > 0;
 }

@@ -31,7 +31,8 @@ class GroupedLinear {
       context_->apply(member.weight, data);
       trains = trains || member.weight->trainable;
     }
-    if (std::ranges::any_of(*members_, [](const Member& m) { return !!*m.adapter; }))
+    if (std::ranges::any_of(*members_,
+                            [](const Member& m) { return !!*m.adapter || m.weight->in_fp8; }))
       return one_by_one(x, data);
     const LocalMatrix y = result(x.rows, x.node->needs_gradient || trains);
     if (!context_->computes()) return y;

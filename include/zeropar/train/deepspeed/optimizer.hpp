@@ -22,6 +22,8 @@ class OptimizerBlock {
   AnyOptimizer resolve() {
     const std::string type = sheet_.decide<std::string>("optimizer.type", "AdamW");
     if (type == "SGD") return sgd();
+    if (type == "Muon") return muon();
+    sheet_.provide(need::correction);
     if (type == "Lamb") return lamb();
     sheet_.provide(need::adam);
     constexpr const char* mode = "optimizer.params.adam_w_mode";
@@ -93,8 +95,23 @@ class OptimizerBlock {
     return optimizer;
   }
 
+  /// DeepSpeed's own has the original scaling.
+  Muon muon() {
+    sheet_.provide(need::muon);
+    sheet_.provide(need::momentum);
+    auto optimizer = with_moments<Muon>();
+    optimizer.momentum = number("momentum", 0.95);
+    optimizer.nesterov = sheet_.decide("optimizer.params.nesterov", true);
+    optimizer.steps = static_cast<int>(sheet_.decide("optimizer.params.ns_steps", Index{5}));
+    const auto scaling = sheet_.decide<std::string>("optimizer.params.adjust_lr_fn", "original");
+    optimizer.scaling =
+        scaling == "original" ? Muon::Scaling::original : Muon::Scaling::match_rms_adamw;
+    return optimizer;
+  }
+
   Sgd sgd() {
     sheet_.provide(need::sgd);
+    sheet_.provide(need::momentum);
     auto optimizer = common<Sgd>();
     optimizer.momentum = number("momentum", 0.0);
     optimizer.dampening = number("dampening", 0.0);
@@ -158,6 +175,13 @@ class SchedulerBlock {
     if (!sheet_.provide(need::end_lr, decay != "none")) return schedule;
     const Index steps = std::max<Index>(0, total_steps() - schedule.steps);
     const double end = sheet_.decide("scheduler.params.end_lr", 0.0);
+    if (sheet_.provide(need::wsd, decay == "wsd")) {
+      constexpr const char* path = "scheduler.params.decay_steps";
+      const Index falling = sheet_.decide(path, ceil_div(steps, 10));
+      require(falling <= steps, sheet_.cite(path), " is more than the ", steps,
+              " steps after the warm-up");
+      return WarmupStableDecay{lr_, schedule.steps, falling, schedule.steps + steps, end};
+    }
     schedule.then = decay == "linear" ? LrSchedule(PolynomialDecay{lr_, steps, end})
                                       : LrSchedule(CosineDecay{lr_, steps, end});
     return schedule;

@@ -12,13 +12,19 @@ namespace detail::ds {
 struct PolicyChoice {
   int stage, micro_batches;
   DType compute, products;
-  bool offloads_optimizer, offloads_parameters;
+  bool offloads_optimizer, offloads_parameters, offloads_gradients, has_bf16_moments, uses_fp8;
 
   template <class ThePolicy>
   static PolicyChoice of() {
-    return {
-        ThePolicy::zero_stage, ThePolicy::micro_batches,      dtype_of<typename ThePolicy::Compute>,
-        ThePolicy::products,   ThePolicy::offloads_optimizer, ThePolicy::offloads_parameters};
+    return {ThePolicy::zero_stage,
+            ThePolicy::micro_batches,
+            dtype_of<typename ThePolicy::Compute>,
+            ThePolicy::products,
+            ThePolicy::offloads_optimizer,
+            ThePolicy::offloads_parameters,
+            ThePolicy::offloads_gradients,
+            ThePolicy::has_bf16_moments,
+            ThePolicy::uses_fp8};
   }
 
   static PolicyChoice of(const deepspeed::Settings& settings) {
@@ -28,7 +34,10 @@ struct PolicyChoice {
             settings.compute,
             settings.products,
             options.zero.offload_optimizer,
-            options.zero.offload_parameters};
+            options.zero.offload_parameters,
+            options.zero.offload_gradients,
+            options.zero.state_dtype == DType::bf16,
+            options.fp8};
   }
 
   /// Any Policy can offload at run time, but one that names an offload always does.
@@ -37,18 +46,20 @@ struct PolicyChoice {
            (micro_batches == dynamic || micro_batches == wanted.micro_batches) &&
            compute == wanted.compute && products == wanted.products &&
            (!offloads_optimizer || wanted.offloads_optimizer) &&
-           (!offloads_parameters || wanted.offloads_parameters);
+           (!offloads_parameters || wanted.offloads_parameters) &&
+           (!offloads_gradients || wanted.offloads_gradients) &&
+           (!has_bf16_moments || wanted.has_bf16_moments) && (!uses_fp8 || wanted.uses_fp8);
   }
 
   std::string name() const {
     const auto count = [](int n) { return n == dynamic ? "dynamic" : concat(n); };
-    const std::string type = products == DType::fp32   ? "Fp32"
-                             : products == DType::bf16 ? "Bf16"
-                                                       : "Fp16";
+    const std::string type = uses_fp8 ? "Fp8" : traits_of(products).policy;
     return concat("Policy<Zero<", count(stage), ">, ",
                   compute == products ? type : concat("Autocast<", type, ">"), ", Accumulate<",
                   count(micro_batches), ">", offloads_optimizer ? ", OffloadOptimizer" : "",
-                  offloads_parameters ? ", OffloadParameters" : "", ">");
+                  offloads_parameters ? ", OffloadParameters" : "",
+                  offloads_gradients ? ", OffloadGradients" : "",
+                  has_bf16_moments ? ", Bf16Moments" : "", ">");
   }
 };
 

@@ -87,10 +87,11 @@ inline void resolve_precision(Worksheet& sheet, const deepspeed::Caller& caller,
   }
   if (const auto dtype = sheet.given<DType>("torch_autocast.dtype")) {
     // DeepSpeed takes only PyTorch's names here.
-    sheet.write("torch_autocast.dtype", dtype == DType::bf16   ? "bfloat16"
-                                        : dtype == DType::fp16 ? "float16"
-                                                               : "float32");
+    sheet.write("torch_autocast.dtype", traits_of(*dtype).in_torch);
   }
+  settings.options.fp8 = sheet.decide("fp8.enabled", false, settings.options.fp8);
+  require(bf16 || !settings.options.fp8, sheet.cite("fp8.enabled"), " needs bf16.enabled");
+  if (!settings.options.fp8) sheet.forget("fp8.enabled");
   sheet.provide(need::fp16, fp16);
   sheet.provide(need::bf16, bf16);
   sheet.provide(need::autocast, settings.compute != settings.products);
@@ -101,6 +102,13 @@ inline void resolve_precision(Worksheet& sheet, const deepspeed::Caller& caller,
 
   ZeroOptions& zero = settings.options.zero;
   zero.gradient_dtype = sheet.decide("data_types.grad_accum_dtype", zero.gradient_dtype);
+  constexpr const char* of_moments = "data_types.state_dtype";
+  const bool narrows = bf16 && says("bf16.bf16_optimizer_states");
+  zero.state_dtype = sheet.decide(of_moments, narrows ? DType::bf16 : zero.state_dtype);
+  if (bf16) sheet.forget("bf16.bf16_optimizer_states");
+  if (zero.state_dtype == DType::fp16)
+    sheet.refuse(concat(sheet.cite(of_moments), " must be fp32 or bf16"));
+  if (zero.state_dtype == DType::fp32) sheet.forget(of_moments);
   zero.reduce_dtype = sheet.decide("communication_data_type", zero.reduce_dtype);
   require(zero.gradient_dtype == zero.reduce_dtype || zero.gradient_dtype == DType::fp32 ||
               zero.reduce_dtype == DType::fp32,

@@ -22,6 +22,7 @@ class ZeroBlock {
     const auto stage = static_cast<int>(
         sheet_.decide(path("stage"), Index{0}, caller.options.zero_stage.value_or(0)));
     sheet_.provide(need::sharding, stage > 0);
+    sheet_.provide(need::stage_2, stage >= 2);
     sheet_.provide(need::stage_3, stage == 3);
     resolve_sizes(stage, caller.hidden_size);
     resolve_hybrid(stage, caller.mesh.dp * caller.mesh.cp);
@@ -87,22 +88,26 @@ class ZeroBlock {
             " ranks that share the weights");
   }
 
-  bool offloads(const char* device, bool callers, bool stage_can) {
-    const std::string key = path(device);
-    const std::string where = sheet_.decide<std::string>(key, "none", callers ? "cpu" : "none");
-    if (where == "nvme" && stage_can) {
-      sheet_.refuse(concat(sheet_.cite(key),
-                           " is not supported: there is no offload to NVMe; use \"cpu\" if the "
-                           "host's memory is enough"));
-    }
-    return where == "cpu" && stage_can;
+  /// Sets `moves` and `folder`, which start as the caller's.
+  void resolve_tier(const char* block, bool stage_can, bool& moves, std::string& folder) {
+    const std::string device = path(block) + ".device", place = path(block) + ".nvme_path";
+    const char* callers = folder.empty() ? "cpu" : "nvme";
+    const std::string where = sheet_.decide<std::string>(device, "none", moves ? callers : "none");
+    moves = where != "none" && stage_can;
+    folder = moves && where == "nvme" ? sheet_.decide<std::string>(place, "", folder) : "";
+    if (moves && where == "nvme" && folder.empty())
+      sheet_.refuse(concat(sheet_.cite(device), " needs a folder in ", place));
+    if (folder.empty()) sheet_.forget(place);
   }
 
   void resolve_offload(int stage) {
-    zero_.offload_optimizer =
-        offloads("offload_optimizer.device", zero_.offload_optimizer, stage > 0);
-    zero_.offload_parameters =
-        offloads("offload_param.device", zero_.offload_parameters, stage == 3);
+    OffloadPaths& paths = zero_.offload_paths;
+    resolve_tier("offload_optimizer", stage > 0, zero_.offload_optimizer, paths.optimizer);
+    resolve_tier("offload_param", stage == 3, zero_.offload_parameters, paths.parameters);
+    resolve_tier("offload_gradient", stage >= 2, zero_.offload_gradients, paths.gradients);
+    // DeepSpeed would fail on this block of ours.
+    const std::string own = path("offload_gradient.device");
+    if (sheet_.given<std::string>(own) == "none") sheet_.forget(own);
     sheet_.provide(need::optimizer_offload, zero_.offload_optimizer);
 
     // The engine has one setting for both, so a block that leaves it out follows the other.

@@ -23,7 +23,7 @@ struct DryRunOptions {
   };
 
   Ranks ranks = Ranks::stages;
-  /// Stands for the CPU back end, where offloading changes nothing.
+  /// Stands for the CPU back end, where offloading changes nothing unless it is to a disk.
   bool on_cpu = false;
   /// How many ranks run at once; 0 is one for each core.
   int threads = 0;
@@ -111,6 +111,7 @@ DryRun dry_run(const Mesh& mesh, const DryRunOptions& options,
     body(rank);
     run.peak = rank.memory().peak();
     run.on_host = recording.on_host;
+    run.on_disk = recording.on_disk;
     run.flops = recording.flops;
     run.upper_bound = recording.depends_on_data;
     run.step_launches = recording.step_launches;

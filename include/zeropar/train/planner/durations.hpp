@@ -13,7 +13,10 @@ namespace zeropar::detail {
 
 /// Its bytes and its arithmetic add up, which also stands for the lower pace of small products.
 inline double seconds_of(const KernelCost& cost, const Hardware& h) {
-  const std::array rates{h.products16, h.products32, h.attention16, h.attention32, h.exponentials};
+  const std::array rates{h.products16,  h.products32,   h.attention16,
+                         h.attention32, h.exponentials, h.is_cpu ? h.products16 : h.products8};
+  require(cost.arithmetic != Arithmetic::products8 || rates.back() > 0, "the hardware ", h.name,
+          " has no FP8; a file can give it a rate as products8");
   return h.kernel_latency + (cost.bytes / h.memory_bandwidth) +
          (cost.operations / rates[static_cast<std::size_t>(cost.arithmetic)]);
 }

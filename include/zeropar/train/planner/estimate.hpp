@@ -164,6 +164,7 @@ class StepClock final : public Matcher::Clock {
     switch (operation.kind) {
       case Kind::kernel: clock += run_kernel(rank, operation, clock); break;
       case Kind::host_copy: clock += operation.cost.bytes / hardware_.copy_bandwidth; break;
+      case Kind::disk: clock += operation.cost.bytes / hardware_.disk_bandwidth; break;
       case Kind::record: event = {clock, rank.hands_over, operation.track}; break;
       case Kind::wait: wait(rank, operation.track, clock, event); break;
       case Kind::drain: rank.clock(Track::host) = clock; break;

@@ -25,6 +25,10 @@ struct Hardware {
   double copy_bandwidth = 0, host_bandwidth = 0;
   /// Collectives of different groups can run at the same time, as `Rank::groups_overlap` says.
   bool groups_overlap = false;
+  /// Of the offload folder, for reads and writes together. The default is an assumption.
+  double disk_bandwidth = 2e9;
+  /// FLOPs of products with 8-bit operands; 0 if it has none. A CPU takes them as 16-bit ones.
+  double products8 = 0;
 };
 
 namespace detail {
@@ -66,7 +70,9 @@ inline Hardware a100_cluster() {
 
 /// Hosts of eight H100 SXM, with 400 Gb/s of network for each.
 inline Hardware h100_cluster() {
-  return detail::cluster_of("H100", {989.4e12, 66.9e12, 3350e9, 450e9, 64e9, 50e9}, 0.25);
+  Hardware h100 = detail::cluster_of("H100", {989.4e12, 66.9e12, 3350e9, 450e9, 64e9, 50e9}, 0.25);
+  h100.products8 = 2 * h100.products16;
+  return h100;
 }
 
 }  // namespace zeropar

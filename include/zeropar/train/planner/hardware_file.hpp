@@ -34,7 +34,9 @@ inline boost::json::object hardware_object(const Hardware& hardware) {
                              {"name", hardware.name},
                              {"is_cpu", hardware.is_cpu},
                              {"ranks_per_host", hardware.ranks_per_host},
-                             {"groups_overlap", hardware.groups_overlap}};
+                             {"groups_overlap", hardware.groups_overlap},
+                             {"disk_bandwidth", hardware.disk_bandwidth}};
+  if (hardware.products8 > 0) object["products8"] = hardware.products8;
   for (const auto& [key, figure] : hardware_figures) object[key] = hardware.*figure;
   return object;
 }
@@ -64,12 +66,15 @@ inline Hardware read_hardware(const std::string& name) {
   Hardware hardware = derived ? preset(file.text("like")) : Hardware{};
   const boost::json::object known = detail::hardware_object(hardware);
   for (const auto& member : object) {
-    detail::require(member.key() == "like" || known.contains(member.key()), name,
-                    " has the unknown key ", boost::json::serialize(member.key()).substr(0, 80));
+    detail::require(
+        member.key() == "like" || member.key() == "products8" || known.contains(member.key()), name,
+        " has the unknown key ", boost::json::serialize(member.key()).substr(0, 80));
   }
   hardware.name = file.text("name", name);
   hardware.is_cpu = file.flag("is_cpu");
   if (file.find("groups_overlap") != nullptr) hardware.groups_overlap = file.flag("groups_overlap");
+  hardware.disk_bandwidth = file.positive("disk_bandwidth", hardware.disk_bandwidth);
+  if (file.find("products8") != nullptr) hardware.products8 = file.positive("products8");
   hardware.ranks_per_host = static_cast<int>(
       file.integer("ranks_per_host", {1, 1 << 20},
                    derived ? std::optional<Index>(hardware.ranks_per_host) : std::nullopt));

@@ -12,8 +12,8 @@ struct RankRun {
   int rank = 0;
   /// The most of each use, and of their total, that the device held at any time.
   MemoryUsage peak{};
-  /// What offloading keeps on the host.
-  MemoryUsage on_host{};
+  /// What offloading keeps on the host, and on the disk.
+  MemoryUsage on_host{}, on_disk{};
   /// Of the last step's matrix products and attention, recomputation included.
   double flops = 0.0;
   /// Some sizes depend on the data, and are taken at their worst: the fullest rank then bounds all.

@@ -95,7 +95,7 @@ class Trial {
 
   /// Each side rounds the weights, their gradients and the result to `T`. This is four times the
   /// largest error of one rounding to bf16, and eight times that of fp16.
-  static constexpr double tolerance = dtype_of<T> == DType::bf16 ? 0x1p-6 : 0x1p-8;
+  static constexpr double tolerance = by_dtype(dtype_of<T>, 0.0, 0x1p-6, 0x1p-8);
 
   Index weights() const { return shape_.batch * shape_.sequence * shape_.heads; }
   Index queries() const { return weights() * shape_.head_size; }

@@ -1,0 +1,76 @@
+#pragma once
+
+// A linear layer's three products with 8-bit operands. Each matrix has one scale, from its values.
+
+#include "zeropar/ops/local_matrix.hpp"
+#include "zeropar/ops/parameter_stack.hpp"
+
+namespace zeropar::detail {
+
+struct Fp8Forms {
+  bool straight, transposed;
+};
+
+template <Backend B>
+Fp8Matrix quantized(Context<B>& context, const Buffer& values, Index rows, Index columns,
+                    Fp8Format format, Fp8Forms forms, Use use = Use::activations) {
+  const auto codes = [&](bool wanted, Index count) {
+    return wanted ? context.template allocate<std::uint8_t>(count * columns, use) : Buffer();
+  };
+  Fp8Matrix made{codes(forms.straight, rows),
+                 codes(forms.transposed, round_up(rows, kernels::fp8_multiple)),
+                 context.template allocate<float>(1, use), format, rows};
+  context.run(kernels::QuantizeFp8{made.straight.data<std::uint8_t>(),
+                                   made.transposed.data<std::uint8_t>(), made.scale.data<float>(),
+                                   values.data<BFloat16>(), rows, columns, format});
+  return made;
+}
+
+/// As `record_product`. Backward keeps one byte for each element of x.
+template <Backend B, class Weight, class Weights>
+void record_fp8_product(Context<B>& context, const LocalMatrix& x, const Weight& weight,
+                        const LocalMatrix& y, bool accumulate, const Weights& weights) {
+  const Parameter first = first_of(weight);
+  context.require_here(first);
+  if (!context.computes()) return;
+  const Index rows = x.rows, in = x.columns, out = y.columns;
+  const auto rounded_weight = [=, &context](Fp8Forms forms) {
+    Fp8Matrix* kept = context.kept_in_fp8(first);
+    if (kept == nullptr) return quantized(context, weights(), out, in, e4m3, forms, Use::buffers);
+    // The same parameter may also be the first of a joint product, which has more rows.
+    if (kept->rows != out)
+      *kept = quantized(context, weights(), out, in, e4m3, {true, true}, Use::buffers);
+    return *kept;
+  };
+  const bool trains = first->trainable && y.node->needs_gradient && !context.discarding();
+  const Fp8Matrix w = rounded_weight({true, false});
+  Fp8Matrix input = quantized(context, x.value, rows, in, e4m3, {true, trains});
+  context.run(kernels::Fp8Gemm<BFloat16>{y.value.data<BFloat16>(), input.operand(input.straight),
+                                         w.operand(w.straight), rows, out, in, accumulate});
+  input.straight = {};
+
+  // The input's gradient comes first, and leaves its rounding of dy here.
+  const auto rounded_dy = pooled_list<Fp8Matrix>(context.rank().memory());
+  context.on_weight_backward(y.node, first, [=, &context](const Buffer& gradient) {
+    const Fp8Matrix dy = rounded_dy->empty()
+                             ? quantized(context, gradient, rows, out, e5m2, {false, true})
+                             : rounded_dy->front();
+    const GradientTarget<float> dw = gradient_of(context, weight);
+    context.run(kernels::Fp8Gemm<float>{dw.data, dy.operand(dy.transposed),
+                                        input.operand(input.transposed), out, in,
+                                        round_up(rows, kernels::fp8_multiple), dw.accumulate});
+  });
+  if (!x.node->needs_gradient) return;
+  context.on_backward(y.node, [=, &context, node = x.node](const Buffer& gradient) {
+    Fp8Matrix& dy =
+        rounded_dy->emplace_back(quantized(context, gradient, rows, out, e5m2, {true, trains}));
+    const Fp8Matrix current = rounded_weight({false, true});
+    const GradientTarget<BFloat16> dx = context.template gradient<BFloat16>(*node, rows * in);
+    context.run(kernels::Fp8Gemm<BFloat16>{dx.data, dy.operand(dy.straight),
+                                           current.operand(current.transposed), rows, in, out,
+                                           dx.accumulate});
+    dy.straight = {};
+  });
+}
+
+}  // namespace zeropar::detail
