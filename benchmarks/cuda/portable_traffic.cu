@@ -105,6 +105,12 @@ void measure_generation(TrafficTable& t) {
             kernels::AttendToCache<T>{token(), token(), keys, values, shape, 1.0F});
 }
 
+void measure_fp8(TrafficTable& t) {
+  t.measure("QuantizeFp8", matrix(tokens, hidden), n * (narrow + 2),
+            kernels::QuantizeFp8{t.filled<std::uint8_t>(n), t.filled<std::uint8_t>(n), t.ones(1),
+                                 t.ones<T>(n), tokens, hidden, detail::e4m3});
+}
+
 void measure_routing(TrafficTable& t) {
   constexpr Index experts = 8, sent = 2 * tokens;
   const kernels::Routing r{Gate::gshard,
@@ -151,6 +157,7 @@ bool measure_all() {
   measure_rows(table);
   measure_distillation(table);
   measure_generation(table);
+  measure_fp8(table);
   measure_routing(table);
   measure_ids(table);
   return table.within_limit();

@@ -321,7 +321,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   count_key("--warmup", "scheduler.params.warmup_num_steps", 0, Index{1} << 31,
             "Updates in which the rate rises from 0");
   choice_key("--decay", "scheduler.params.decay", {"linear", "cosine", "wsd"},
-             "How the rate falls, from the warm-up to the end of the run");
+             "How the rate falls after the warm-up; wsd stays at the peak until --decay-steps");
   count_key("--decay-steps", "scheduler.params.decay_steps", 0, Index{1} << 31,
             "The last steps, in which wsd falls. Default: a tenth of those after the warm-up");
   amount_key("--end-lr", "scheduler.params.end_lr", "Where --decay ends. Default: 0");
@@ -346,7 +346,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   one_of("--amp", flags.autocast, {{"O1", true}, {"O2", false}},
          "16-bit products of fp32 weights, or 16-bit weights (the default)");
   app.add_option("--offload", offload, "What moves to the host's memory, or none")
-      ->type_name("optimizer,param,gradient")
+      ->type_name("optimizer,gradient,param")
       ->delimiter(',')
       ->take_all()
       ->check(CLI::IsMember(std::vector<std::string>{"optimizer", "param", "gradient", "none"})

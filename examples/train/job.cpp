@@ -287,18 +287,21 @@ void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
     trained += record.trainable ? record.shape.elements() : 0;
   }
   const char* origin = !flags.resume.empty() ? "resumed" : model.weights ? "loaded" : "random";
+  const zp::OffloadPaths& paths = zero.offload_paths;
+  const std::string folder = std::max({paths.optimizer, paths.parameters, paths.gradients});
+  const bool offloads = zero.offload_optimizer || zero.offload_parameters || zero.offload_gradients;
+  const std::string offload =
+      concat(offloads ? " with offload" : "", folder.empty() ? "" : " to ", folder);
   const std::string summary = concat(
       model.family(), " of ", count, " parameters, ",
       flags.layout.lora ? concat(trained, " of them trained, ") : "", origin,
       teacher ? ", with a teacher" : "", flags.dpo ? ", with DPO" : "", ", in ", settings.products,
       settings.products != settings.compute ? " over fp32 weights" : "",
       settings.options.fp8 ? " with FP8 products" : "", " on ", device, "\nmesh ", settings.mesh,
-      ", ZeRO-", *settings.options.zero_stage,
-      zero.offload_optimizer || zero.offload_parameters || zero.offload_gradients ? " with offload"
-                                                                                  : "",
-      ", ", state_bytes >> 20, " MiB of state per rank; ",
-      data.corpus ? data.corpus->files().size() : 0, " tokens of data, ", settings.global_batch,
-      " x ", flags.seq, " per step\n");
+      ", ZeRO-", *settings.options.zero_stage, offload,
+      zero.state_dtype == zp::DType::bf16 ? ", moments in bf16" : "", ", ", state_bytes >> 20,
+      " MiB of state per rank; ", data.corpus ? data.corpus->files().size() : 0,
+      " tokens of data, ", settings.global_batch, " x ", flags.seq, " per step\n");
   std::fputs(summary.c_str(), stdout);
   for (const auto& [use, corpus] :
        {std::pair{"training", &data.corpus}, {"validation", &held_out}}) {

@@ -219,6 +219,12 @@ std::optional<Resumption> read_command(int argc, const char* const* argv, int (*
 std::vector<std::string> changes(const Run& earlier, const Run& now) {
   Texts before = comparable_texts(earlier);
   Texts after = comparable_texts(now);
+  // A run lists these keys only while they are on.
+  for (const auto& [key, off] : {std::pair{"fp8.enabled", "false"},
+                                 {"data_types.state_dtype", "\"fp32\""},
+                                 {"zero_optimization.offload_gradient.device", "\"none\""}}) {
+    for (Texts* texts : {&before, &after}) texts->try_emplace(concat("settings.", key), off);
+  }
   for (const auto& entry : before) after.try_emplace(entry.first, "none");
   std::vector<std::string> lines;
   for (const auto& [name, value] : after) {

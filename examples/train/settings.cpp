@@ -75,10 +75,25 @@ void make_way(ds::Config& config, const Flags& flags) {
     config.set("optimizer.params.adjust_lr_fn", "match_rms_adamw", "--optimizer");
 }
 
-/// All that is offloaded then goes to the disk.
-void apply_offload_path(ds::Config& config, const Flags& flags) {
-  if (flags.offload_path.empty()) return;
-  const boost::json::value folder(std::filesystem::absolute(flags.offload_path).string());
+/// The folder of the file or the checkpoint, if that keeps state on a disk, as JSON.
+std::string disk_folder_of(const ds::Config& config) {
+  for (const char* part : offloadable) {
+    const std::string block = concat("zero_optimization.offload_", part);
+    if (config.has(block + ".device") && config.has(block + ".nvme_path") &&
+        zeropar::detail::ds::as_word(config.entries().at(block + ".device").value) == "nvme")
+      return boost::json::serialize(config.entries().at(block + ".nvme_path").value);
+  }
+  return "";
+}
+
+/// All that is offloaded then goes to the disk. --offload alone keeps an `earlier` folder, since a
+/// model that needed one would not fit in memory.
+void apply_offload_path(ds::Config& config, const Flags& flags, const std::string& earlier) {
+  const bool is_named = !flags.offload_path.empty();
+  if (!is_named && (earlier.empty() || !flags.has_key("--offload"))) return;
+  const std::string folder = is_named ? boost::json::serialize(boost::json::value(
+                                            std::filesystem::absolute(flags.offload_path).string()))
+                                      : earlier;
   bool is_used = false;
   for (const char* part : offloadable) {
     const std::string block = concat("zero_optimization.offload_", part);
@@ -87,10 +102,11 @@ void apply_offload_path(ds::Config& config, const Flags& flags) {
         zeropar::detail::ds::as_word(device->second.value) == "none")
       continue;
     config.set(block + ".device", "nvme", std::string(device->second.origin));
-    config.set(block + ".nvme_path", boost::json::serialize(folder), "--offload-path");
+    config.set(block + ".nvme_path", folder, "--offload-path");
     is_used = true;
   }
-  if (!is_used) throw std::runtime_error("--offload-path requires --offload (see --help)");
+  if (is_named && !is_used)
+    throw std::runtime_error("--offload-path requires --offload (see --help)");
 }
 
 void apply_precision_flags(ds::Config& config, const Flags& flags) {
@@ -163,9 +179,10 @@ ds::Config layered(const Flags& flags) {
   for (const auto& [path, value] : flags.settings) config.set(path, value, checkpoint_origin);
   if (!flags.config.empty()) config.overlay(ds::Config::read(flags.config));
   make_way(config, flags);
+  const std::string disk = disk_folder_of(config);
   for (const KeyFlag& key : flags.keys) config.set(key.path, key.value, key.flag);
   apply_precision_flags(config, flags);
-  apply_offload_path(config, flags);
+  apply_offload_path(config, flags, disk);
   for (const std::string& assignment : flags.overrides) config.assign(assignment);
   if (!flags.settings.empty()) let_named_win(config, flags);
   // DeepSpeed's own default knows nothing of the weights.

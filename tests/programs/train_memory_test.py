@@ -27,7 +27,9 @@ class Memory(TrainCase):
         self.assertNotEqual(column("whole", "loss"), column("wide", "loss"))
         for narrow, wide in zip(column("whole", "loss"), column("wide", "loss"), strict=True):
             self.assertAlmostEqual(narrow, wide, delta=0.01 * wide)
-        self.assertNotIn("FP8", self.train(f"{MACHINE} --resume saved --steps 4 --precision bf16"))
+        said = self.train(f"{MACHINE} --resume saved --steps 4 --precision bf16 --state-dtype bf16")
+        self.assertIn("fp8.enabled changes from true to false", said)
+        self.assertIn("state_dtype changes", said)
         self.train(f"{job} --precision fp8 --check")
 
     def test_fp8_names_what_it_cannot_take(self):
@@ -47,6 +49,16 @@ class Memory(TrainCase):
         self.train(f"{MACHINE} --resume saved" + " --offload none" * (BACKEND == "cpu"))
         self.assertEqual(metrics("parts"), metrics("whole"))
         self.refuses_before_training(f"{LLAMA} --offload-path disk", "requires --offload")
+
+    def test_naming_what_to_offload_keeps_the_disk(self):
+        self.train(f"{LLAMA} {DISK} --steps 1 --save saved")
+        said = self.train("--resume saved --steps 2 --offload optimizer")
+        self.assertIn(f"with offload to {Path('disk').absolute()}", said)
+        self.assertIn("offload_gradient.device changes", said)
+
+    def test_a_short_run_decays_too(self):
+        self.train(f"{LLAMA} --steps 5 --lr 0.5 --decay wsd --metrics log")
+        self.assertEqual(column("log", "lr"), [0.5, 0.5, 0.5, 0.5, 0.25])
 
 
 if __name__ == "__main__":

@@ -162,6 +162,17 @@ TEST_CASE("FP8 under random layouts has the gradients of one rank, up to its own
   }
 }
 
+TEST_CASE("under FP8 an adapter is never rounded with its weight, nor is DPO's reference") {
+  const std::vector<Variant> all = variants();
+  GptJob job = std::ranges::find(all, "DPO with LoRA", &Variant::name)->job;
+  job.config.intermediate = 16;
+  job.bf16 = true;
+  const Layout layout{.options = {.fp8 = true}};
+  const Run plain = run_gpt(layout, job);
+  job.lora.value().quick = true;
+  CHECK(run_gpt(layout, job).same_bits_as(plain));
+}
+
 TEST_CASE("each variant in bf16 stays within 5% of one rank in fp32") {
   for (Variant& variant : variants()) {
     INFO(variant.name);

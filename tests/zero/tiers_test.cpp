@@ -80,10 +80,22 @@ TEST_CASE("a disk that is full, fails or cannot be written is an error that name
     };
     with_engine<Tower>(on_disk({{}, 1}, folder.path()), zp::AdamW{}, body, 3, width, true);
   });
+  setrlimit(RLIMIT_FSIZE, &usual);
+  // The master weights are in memory here, so only the engine knows that half of them have moved.
+  std::string afterwards;
+  const auto survive = [&](auto& rank, auto& engine) {
+    setrlimit(RLIMIT_FSIZE, &small);
+    error_of(
+        [&] { train(rank, engine, regression_batches({4, width}, {4, width}), regression_loss); });
+    afterwards = error_of([&] { all_weights(engine); });
+  };
+  with_engine<Tower, zp::Bf16>(on_disk({{}, 3}, folder.path(), 4), zp::AdamW{}, survive, 3, width,
+                               true);
   const std::string at_start = error_of([&] { run_with(layout, zp::AdamW{}); });
   setrlimit(RLIMIT_FSIZE, &usual);
   std::signal(SIGXFSZ, handler);
   check_mentions(midway, {"cannot write", file});
+  check_mentions(afterwards, {"failed halfway"});
   check_mentions(at_start, {"cannot reserve", file});
 }
 

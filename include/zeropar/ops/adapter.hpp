@@ -187,7 +187,7 @@ template <Backend B, Real T>
 void AdaptedProduct<B, T>::record(const LocalMatrix& x, const Shape& shape, Placement placement,
                                   const LocalMatrix& y) const {
   apply_factors(placement);
-  if (adapter_.quick) {
+  if (adapter_.quick && !weight_->in_fp8) {  // Rounding the sum to 8 bits would lose the adapter.
     record_merged(x, y);
   } else {
     record_product<T>(context_, x, weight_, y);

@@ -55,6 +55,7 @@ class EngineArrays {
   Manifest describe(const RunPosition& position, bool with_frozen,
                     std::vector<ShardArray>& arrays) const {
     training_.require_reference();
+    state_.require_whole();
     Manifest own{position, counters(), plan_ != nullptr ? plan_->rule().name : "",
                  concat(rank_.mesh(), ",shards=", state_.setup().sharding.shards.size())};
     own.history = training_.lineage();

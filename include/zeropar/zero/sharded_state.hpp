@@ -71,6 +71,20 @@ class ShardedState {
                               tier_of_weights(flat) != tier_of(options_, Use::optimizer));
   }
 
+  /// An update that throws, as on a failing disk, leaves some state a step ahead of the rest.
+  template <class Update>
+  void update_whole(const Update& update) {
+    require_whole();
+    is_torn_ = true;
+    update();
+    is_torn_ = false;
+  }
+  void require_whole() const {
+    require(!is_torn_,
+            "an update failed halfway, so the state is of no one step; make a new engine, and load "
+            "a checkpoint");
+  }
+
   /// Refuses at once what would otherwise fill the machine buffer by buffer. The optimizer keeps
   /// `states` floats per element.
   void require_room(int states) const {
@@ -208,6 +222,7 @@ class ShardedState {
 
   /// Each owner puts its piece into a tensor of -0, the one value that no sum is changed by.
   HostTensor<float> assemble(const ParameterRecord& record, const Held& owned) {
+    require_whole();
     HostTensor<float> result(record.shape);
     const Buffer whole = rank_.memory().template allocate<float>(result.size(), Use::buffers);
     auto* sum = whole.data<float>();
@@ -241,7 +256,7 @@ class ShardedState {
   OffloadFiles files_;
   std::unique_ptr<Storage> storage_;
   std::vector<Held> masters_;  // by flat; empty where the weights serve
-  bool has_loaded_ = false;
+  bool has_loaded_ = false, is_torn_ = false;
 };
 
 }  // namespace zeropar::detail

@@ -71,7 +71,7 @@ class Updater {
     decision_.totals = totals;
     decision_.rates = rates;
     rank_.stream().run(decision_);
-    driver_.run(step);
+    state_.update_whole([&] { driver_.run(step); });
     state_.storage().await_published();
   }
 

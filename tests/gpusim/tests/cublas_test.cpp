@@ -1,4 +1,5 @@
 // The cuBLAS stand-in: its results and its argument checks.
+#include <cublasLt.h>
 #include <cublas_v2.h>
 
 #include <cmath>
@@ -106,6 +107,35 @@ TEST_CASE_FIXTURE(Operands, "illegal arguments are rejected at the call") {
   check_rejected(&Call::b, &one, "B is null or a host pointer");
   check_rejected(&Call::c, a + 2, "C overlaps");
   check_rejected(&Call::alpha, a + 0, "alpha is a device pointer");
+}
+
+TEST_CASE("cuBLASLt multiplies scaled 8-bit operands, and refuses what its manual rules out") {
+  const auto product = [](int capability, cublasOperation_t op_a, cudaDataType a_type, int depth) {
+    const gpusim::ScopedSettings machine({.compute_capability = capability});
+    // These codes are 1.5 in e4m3, and 1 in e5m2.
+    const Buffer<std::uint8_t> a(256, 0x3C), b(16, 0x3C);
+    const Buffer<float> c(16), scale(1, 0.25F);
+    const float* const scale_address = scale;
+    cublasLtHandle_t handle = nullptr;
+    cublasLtMatmulDesc_t what = nullptr;
+    cublasLtMatrixLayout_t of_a = nullptr, of_b = nullptr, of_c = nullptr;
+    cublasLtCreate(&handle);
+    cublasLtMatmulDescCreate(&what, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    cublasLtMatmulDescSetAttribute(what, CUBLASLT_MATMUL_DESC_TRANSA, &op_a, sizeof op_a);
+    cublasLtMatmulDescSetAttribute(what, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+                                   static_cast<const void*>(&scale_address), sizeof scale_address);
+    cublasLtMatrixLayoutCreate(&of_a, a_type, depth, 16, depth);
+    cublasLtMatrixLayoutCreate(&of_b, CUDA_R_8F_E5M2, depth, 1, depth);
+    cublasLtMatrixLayoutCreate(&of_c, CUDA_R_32F, 16, 1, 16);
+    const cublasStatus_t status = cublasLtMatmul(handle, what, &one, a, of_a, b, of_b, &zero, c,
+                                                 of_c, c, of_c, nullptr, nullptr, 0, nullptr);
+    return status == CUBLAS_STATUS_SUCCESS ? std::to_string(c.read()[15]) : faults();
+  };
+  CHECK(product(89, CUBLAS_OP_T, CUDA_R_8F_E4M3, 16) == "6.000000");
+  CHECK(product(86, CUBLAS_OP_T, CUDA_R_8F_E4M3, 16).find("sm_89") != std::string::npos);
+  CHECK(product(90, CUBLAS_OP_N, CUDA_R_8F_E4M3, 16).find("A transposed") != std::string::npos);
+  CHECK(product(90, CUBLAS_OP_T, CUDA_R_8F_E5M2, 16).find("both e5m2") != std::string::npos);
+  CHECK(product(90, CUBLAS_OP_T, CUDA_R_8F_E4M3, 8).find("16 bytes") != std::string::npos);
 }
 
 TEST_CASE_FIXTURE(Operands, "device pointer mode reads the scalars when the work runs") {

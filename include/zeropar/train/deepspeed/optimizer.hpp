@@ -177,7 +177,9 @@ class SchedulerBlock {
     const double end = sheet_.decide("scheduler.params.end_lr", 0.0);
     if (sheet_.provide(need::wsd, decay == "wsd")) {
       constexpr const char* path = "scheduler.params.decay_steps";
-      const Index falling = sheet_.decide(path, ceil_div(steps, 10));
+      // The first step of the decay still has the full rate.
+      const Index falling =
+          sheet_.decide(path, std::min(steps, std::max<Index>(2, ceil_div(steps, 10))));
       require(falling <= steps, sheet_.cite(path), " is more than the ", steps,
               " steps after the warm-up");
       return WarmupStableDecay{lr_, schedule.steps, falling, schedule.steps + steps, end};
