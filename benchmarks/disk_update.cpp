@@ -11,6 +11,7 @@
 #include <chrono>
 #include <cstdio>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "zeropar/zeropar.hpp"
@@ -40,20 +41,21 @@ double seconds_of(const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void read_and_write_back(int file, int threads) {
+/// `memory` has a piece for each thread.
+void read_and_write_back(int file, int threads, std::byte* memory) {
   std::atomic<Index> next = 0;
   std::atomic<bool> failed = false;
-  const auto work = [&] {
-    std::vector<char> memory(piece + 4096);
-    char* aligned = memory.data() + (-reinterpret_cast<std::uintptr_t>(memory.data()) % 4096);
+  const auto work = [&](std::byte* aligned) {
     for (Index at = 0; (at = next.fetch_add(piece)) < bytes;) {
       if (pread(file, aligned, piece, at) != piece) failed = true;
-      std::fill_n(aligned, 512, 1);  // A virtual disk may treat a block of zeros as a hole.
+      std::fill_n(aligned, 512,
+                  std::byte{1});  // A virtual disk may treat a block of zeros as a hole.
       if (pwrite(file, aligned, piece, at) != piece) failed = true;
     }
   };
   std::vector<std::jthread> team(zp::detail::to_size(threads));
-  for (std::jthread& thread : team) thread = std::jthread(work);
+  for (std::jthread& thread : team)
+    thread = std::jthread(work, std::exchange(memory, memory + piece));
   team.clear();
   require(!failed, "the plain transfers failed");
 }
@@ -72,6 +74,9 @@ int main(int argc, char** argv) try {
     zp::Batch<zp::HostTensor<float>, zp::HostTensor<float>> batch{
         zp::HostTensor<float>({1, width}), zp::HostTensor<float>({1, width})};
     std::ranges::fill(batch.x, 1.0F);
+    // The pool's large pages make fewer and larger requests of the disk, so both sides have them.
+    const zp::Buffer memory = rank.memory().allocate((8 * piece) + 4096, zp::Use::buffers);
+    std::byte* aligned = memory.data() + (-reinterpret_cast<std::uintptr_t>(memory.data()) % 4096);
     std::puts("| Update, GB/s | The disk alone, GB/s | Share |\n|--:|--:|--:|");
     for (int round = -1; round < rounds; ++round) {  // The first one fills the files.
       engine.forward(
@@ -80,8 +85,9 @@ int main(int argc, char** argv) try {
       const double update =
           seconds_of([&] { require(!engine.step().skipped(), "a step was skipped"); });
       double best = INFINITY;
-      for (const int threads : {2, 4, 8})
-        best = std::min(best, seconds_of([&] { read_and_write_back(plain.value, threads); }));
+      for (const int threads : {1, 2, 4, 8})
+        best =
+            std::min(best, seconds_of([&] { read_and_write_back(plain.value, threads, aligned); }));
       if (round < 0) continue;
       shares.push_back(best / update);
       std::printf("| %.2f | %.2f | %.0f%% |\n", 2e-9 * bytes / update, 2e-9 * bytes / best,

@@ -53,7 +53,13 @@ CHOICES = [
         "--amp O1",
         "--precision fp16 -o fp16.initial_scale_power=6",
     ],
-    ["", "--zero 1", "--zero 2", "--zero 3", "--zero 3 --offload optimizer,param,gradient --offload-path disk"],
+    [
+        "",
+        "--zero 1",
+        "--zero 2",
+        "--zero 3",
+        "--zero 3 --offload optimizer,param,gradient --offload-path disk",
+    ],
     ["", "--micro-batch 2", "--accum 2"],
     [
         "",
