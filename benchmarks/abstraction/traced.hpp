@@ -27,7 +27,7 @@ struct Traced : zp::Cpu {
       if constexpr (requires { k.count; }) sizes = zp::detail::concat(k.count);
       if constexpr (requires { k.bytes; }) sizes = zp::detail::concat(k.bytes);
       if constexpr (requires { k.arrays; }) sizes = zp::detail::concat(k.arrays.count);
-      if constexpr (requires { k.m; }) {
+      if constexpr (requires { k.transpose_a; }) {
         sizes = zp::detail::concat(k.m, k.transpose_a ? "t " : " ", k.n, k.transpose_b ? "t " : " ",
                                    k.k, k.accumulate ? " +" : "");
       }

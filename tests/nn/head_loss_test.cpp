@@ -117,7 +117,8 @@ TEST_CASE("the accuracy is the share of labels at the first largest logit, in ev
         if (batch.y[row] == zp::ignored_label) continue;
         const float* own = logits.data() + (row * vocabulary);
         const Index best = std::max_element(own, own + vocabulary) - own;
-        batch.y[row] = static_cast<zp::Token>(best + std::array{0, 8, 1}[row % 3]);
+        batch.y[row] =
+            static_cast<zp::Token>(best + std::array{0, 8, 1}[zp::detail::to_size(row % 3)]);
         hits += row % 3 == 0 ? batch.mask[row] : 0.0F;
         all += batch.mask[row];
       }

@@ -86,7 +86,8 @@ class WholeMatrices {
   /// The largest matrix goes to the rank with the least work so far, and so on.
   void assign_owners(std::vector<Matrix>& matrices,
                      std::map<const Sharding*, std::vector<double>>& loads) const {
-    std::ranges::stable_sort(matrices, std::greater{}, &Matrix::work);
+    std::ranges::sort(matrices, std::greater{},
+                      [](const Matrix& m) { return std::pair(m.work(), m.record().index); });
     for (Matrix& matrix : matrices) {
       const Sharding& sharding = *matrix.flat->sharding;
       std::vector<double>& load = loads[&sharding];

@@ -179,8 +179,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
       if (scale % 16 != 0) reject("a scale is not aligned to 16 bytes");
       if (scale != 0) require_on_device(machine, "a scale", scale, sizeof(float));
     }
-    const Step step = [=, factor = required(static_cast<const float*>(alpha)),
-                       kept = required(static_cast<const float*>(beta))](Execution& execution) {
+    Step step = [=, factor = required(static_cast<const float*>(alpha)),
+                 kept = required(static_cast<const float*>(beta))](Execution& execution) {
       Access& memory = execution.memory;
       if (workspace_bytes > 0) memory.claim(space, workspace_bytes);
       run(gemm, factor * scale_at(memory, product.scale_a) * scale_at(memory, product.scale_b),

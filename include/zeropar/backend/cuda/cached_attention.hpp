@@ -33,11 +33,11 @@ struct PieceMemory {
   int size, heads;
   float* start;
 
-  ZEROPAR_DEVICE float* tile(int position) const { return start + (position * (size + 1)); }
+  ZEROPAR_DEVICE float* tile(int position) const { return start + (Index{position} * (size + 1)); }
   ZEROPAR_DEVICE float* queries() const { return tile(CachePieces::tile); }
-  ZEROPAR_DEVICE float* mixed() const { return queries() + (heads * size); }
-  ZEROPAR_DEVICE float* weights() const { return mixed() + (heads * size); }
-  ZEROPAR_DEVICE float* largest() const { return weights() + (heads * CachePieces::tile); }
+  ZEROPAR_DEVICE float* mixed() const { return queries() + (Index{heads} * size); }
+  ZEROPAR_DEVICE float* weights() const { return mixed() + (Index{heads} * size); }
+  ZEROPAR_DEVICE float* largest() const { return weights() + (Index{heads} * CachePieces::tile); }
   ZEROPAR_DEVICE float* sums() const { return largest() + heads; }
   ZEROPAR_DEVICE float* rescales() const { return sums() + heads; }
 
@@ -71,7 +71,7 @@ ZEROPAR_DEVICE void weigh_tile(const kernels::AttendToCache<T>& k, const PieceMe
        head += CachePieces::threads / tile) {
     float score = -INFINITY;
     if (lane < count) {
-      const float* query = shared.queries() + (head * shared.size);
+      const float* query = shared.queries() + (Index{head} * shared.size);
       float dot = 0.0F;
       for (int d = 0; d < shared.size; ++d) dot += query[d] * shared.tile(lane)[d];
       score = k.score(dot);

@@ -28,8 +28,7 @@ __global__ void __launch_bounds__(sweep_threads)
   if (blockIdx.x == 0 && threadIdx.x == 0) *k.scale = scale;
 
   const float factor = 1.0F / scale;
-  const int fast = static_cast<int>(threadIdx.x) % words,
-            slow = static_cast<int>(threadIdx.x) / words;
+  const Index fast = threadIdx.x % words, slow = threadIdx.x / words;
   const Index across = ceil_div(k.columns, side), pitch = k.padded_rows();
   Turns{blockIdx.x, gridDim.x}.until(across * ceil_div(k.rows, side), [&](Index tile) {
     const Index top = tile / across * side, left = tile % across * side;
