@@ -74,7 +74,7 @@ run zeros "${job[@]}" --model "$models/pangu" --steps 1 --tensor "transformer.wt
 [[ $(field loss zeros) == 2.9444* ]] || fail "--tensor gives the loss $(field loss zeros), not ln 19"
 
 gpt2=("${job[@]}" --model "$models/gpt2")
-refuses '"*.q_proj"' "${gpt2[@]}" --lora targets=q_proj
+refuses '"q_proj" matches no Linear' "${gpt2[@]}" --lora targets=q_proj
 refuses "there is no key rank, only r, alpha" "${gpt2[@]}" --lora rank=2
 refuses "r must be a whole number" "${gpt2[@]}" --lora r=2.5
 refuses "cannot merge" "${gpt2[@]}" --lora targets=lm_head --export never --export-merged --steps 100000000

@@ -116,6 +116,25 @@ TEST_CASE_TEMPLATE("CUDA softmax and its gradient, with the row kept or read aga
   }
 }
 
+TEST_CASE_TEMPLATE("CUDA finds the rows whose label comes first", T, float, BFloat16, Float16) {
+  Harness harness;
+  // Each row's largest logit, 4, is in the columns 4 and 9 of the shard that starts at 10.
+  const Values logits = [](Index i) { return static_cast<float>(i % 5); };
+  const std::vector<Token> labels{14, 19, 12, 3, ignored_label};
+  const std::vector<kernels::RowSummary> summaries(labels.size(), {4.0F, 1.0F, 0.0F});
+  harness.compare<T>(Match::exact, [&]<class S>(Arrays<S, T>& a) {
+    return kernels::FindHits<S>{{},
+                                a.floats(5),
+                                a.input(50, logits),
+                                a.copy_of(summaries),
+                                1,
+                                0,
+                                {a.copy_of(labels), a.floats(5, constant(0.5F)), 5},
+                                10,
+                                10};
+  });
+}
+
 TEST_CASE_TEMPLATE("CUDA attention over a cache agrees with the CPU", T, float, BFloat16, Float16) {
   Harness harness;
   struct Case {

@@ -95,7 +95,7 @@ TEST_CASE_FIXTURE(Saved, "a flipped bit in the data, in a header or in the manif
     flip(path, byte);
   };
   // The last that is read, so that all the rest would have been loaded by then.
-  check_flip(shard, contents_of(shard).size() - 1, "the checksum of layers.1.linear.bias:state1");
+  check_flip(shard, contents_of(shard).size() - 1, "the checksum of layers.1.linear.weight:state1");
   check_flip(shard, 5, "the checksum of its header");
   check_flip(shard, contents_of(shard).find("\"pt\"") + 1, "the checksum of its header");
   check_flip(manifest, contents_of(manifest).find("\"step\":2") + 7, "its checksum does not match");
