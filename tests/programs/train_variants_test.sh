@@ -77,7 +77,8 @@ gpt2=("${job[@]}" --model "$models/gpt2")
 refuses '"q_proj" matches no Linear' "${gpt2[@]}" --lora targets=q_proj
 refuses "there is no key rank, only r, alpha" "${gpt2[@]}" --lora rank=2
 refuses "r must be a whole number" "${gpt2[@]}" --lora r=2.5
-refuses "cannot merge" "${gpt2[@]}" --lora targets=lm_head --export never --export-merged --steps 100000000
+refuses "cannot untie" "${gpt2[@]}" --lora targets=lm_head,trainable=lm_head,tying=none --export never \
+  --steps 100000000
 refuses "no MoRA" "${gpt2[@]}" --lora mora --export never
 refuses "4 experts cannot be shared out over ep=3" "${job[@]}" --model "$models/experts" --mesh dp=3,ep=3
 refuses "or a GPT" "${job[@]}" --experts 4
