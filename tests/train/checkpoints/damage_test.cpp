@@ -160,8 +160,8 @@ TEST_CASE_FIXTURE(Saved, "a manifest cannot point outside its folder, or beyond 
   check_edit(piece, R"("pieces":[{"rank":-1)", "\"rank\" must be an integer");
   check_edit(piece, R"("pieces":[{"rank":9)", "rank-9.safetensors, which it does not list");
   check_edit(R"("header_bytes":)", R"("header_bytes":99999999)", "\"header_bytes\" must be");
-  check_edit(R"("elements":[0,16])", R"("elements":[0,17])", "do not make up its shape");
-  check_edit(R"("elements":[0,16])", R"("elements":[0,99999999999])", "\"checksums\" must be");
+  check_edit(R"("elements":[0,8])", R"("elements":[0,9])", "do not make up its shape");
+  check_edit(R"("elements":[0,8])", R"("elements":[0,99999999999])", "\"checksums\" must be");
   check_edit(R"("split":[3,6])", R"("split":[3,7])", "do not make up its shape");
   check_edit(R"("shape":[6,6])", R"("shape":[6,999999999999999999])", "\"shape\" must be");
   check_edit(R"("split_dim":0)", R"("split_dim":2)", "\"split_dim\" must be");
