@@ -51,7 +51,10 @@ void instantiate(Cuda::Stream& s) {
   run_each<Update<rules::Adam, T>, Update<rules::Sgd<1>, T>, Update<rules::Lamb<true>, T>,
            Update<rules::Lamb<false>, T>, Update<rules::MuonMomentum, T>,
            Update<rules::Descend, T>>(s);
-  run_each<Normalize<T>, Blend<T>, RoundStochastically, QuantizeFp8>(s);
+  run_each<Normalize<T>, Blend<T>, RoundStochastically>(s);
+  run_each<FindLargest, QuantizeFp8, TransposeFp8, Measured<RmsNormForward<BFloat16>>,
+           Measured<RmsNormBackward<BFloat16>>, Measured<MapValues<BFloat16, functions::SwiGlu, 2>>,
+           Measured<MapGradients<BFloat16, functions::SwiGlu, 2>>>(s);
   run_each<SeedLoss, WeighPass, AddToTally, FinishLoss, LocateSamples, LargestParts,
            ChooseNormUnits, PlanUpdate>(s);
   run_each<ChooseExperts, AdmitTokens, PlaceLoads, PlaceTokens, BalanceTerms, MeasureLoads,

@@ -2,7 +2,7 @@
 """Time train on one GPU with each kind of attention, beside torch.compile.
 
 Each row of the table is printed as soon as it is known, and the programs' own output goes to
-standard error. The status is 1 if a run of train fails. workload.py describes the job. PEAK_TFLOPS
+standard error. The status is 1 if train fails in bf16. workload.py describes the job. PEAK_TFLOPS
 gives the GPU's peak, and ZEROPAR_PEER_PYTHON names the Python that has PyTorch.
 """
 
@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 from workload import WARMUP, Failure, Workload, run
 
-AIMED_SPEEDUP, AIMED_SHARE = 1.1, 0.57
+AIMED_SPEEDUP, AIMED_SHARE, AIMED_FP8_GAIN = 1.1, 0.57, 1.36
+IN_FP8 = "zeropar in FP8"
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first pattern that matches counts.
 PEAKS = {r"H100.*PCIe": 756, r"H[12]00.*NVL": 835, r"H[12]00": 989, r"A100": 312}
 
@@ -38,6 +39,7 @@ TRIALS = [
     Trial("PyTorch", "cudnn", "default"),
     Trial("zeropar", "builtin", "captured"),
     Trial("PyTorch", "flash", "default"),
+    Trial(IN_FP8, "auto", "captured"),
     Trial("zeropar", "cudnn", "plain"),
     Trial("zeropar", "builtin", "plain"),
     Trial("PyTorch", "cudnn", "max-autotune-no-cudagraphs"),
@@ -114,6 +116,9 @@ class Table:
         print()
         if ours and theirs:
             print(f"zeropar's best is {theirs / ours:.2f} times as fast as PyTorch's best.")
+        if ours and IN_FP8 in self.best_ms:
+            gain = ours / self.best_ms[IN_FP8]
+            print(f"FP8 is {gain:.2f} times as fast as bf16, and the aim is {AIMED_FP8_GAIN}.")
         if ours and self.peak:
             print(f"zeropar's best reaches {self.share(ours)} of {self.peak:g} TFLOP/s.")
         elif ours:
@@ -122,7 +127,7 @@ class Table:
 
 
 def compare(args: argparse.Namespace, workload: Workload, scratch: Path) -> bool:
-    """Returns whether every run of train that was started gave a figure."""
+    """Returns whether every run of train in bf16 gave a figure. Older GPUs refuse FP8."""
     deadline = time.monotonic() + args.seconds
     table = Table(workload, find_gpu(args.train, args.run_seconds))
     metrics = scratch / "metrics.jsonl"
@@ -132,9 +137,10 @@ def compare(args: argparse.Namespace, workload: Workload, scratch: Path) -> bool
         if left < 15:
             table.add_note(trial, "not run: no time is left")
             continue
-        if trial.trainer == "zeropar":
+        if trial.trainer != "PyTorch":
             command = [*workload.train_command(args.train, scratch), "--attention", trial.attention]
             command += ["--capture"] if trial.mode == "captured" else []
+            command += ["--precision", "fp8"] if trial.trainer == IN_FP8 else []
         else:
             command = peer_command(trial, workload, args.cache or scratch)
         metrics.write_text("")

@@ -106,9 +106,15 @@ void measure_generation(TrafficTable& t) {
 }
 
 void measure_fp8(TrafficTable& t) {
-  t.measure("QuantizeFp8", matrix(tokens, hidden), n * (narrow + 2),
-            kernels::QuantizeFp8{t.filled<std::uint8_t>(n), t.filled<std::uint8_t>(n), t.ones(1),
-                                 t.ones<T>(n), tokens, hidden, detail::e4m3});
+  const auto codes = [&] { return t.filled<std::uint8_t>(n); };
+  const std::string shape = matrix(tokens, hidden);
+  t.measure("FindLargest", shape, n * narrow, kernels::FindLargest{t.ones(1), t.ones<T>(n), n});
+  t.measure(
+      "QuantizeFp8", shape, n * (narrow + 2),
+      kernels::QuantizeFp8{
+          {codes(), codes(), tokens, hidden}, t.ones(1), t.ones<T>(n), detail::e4m3, t.ones(1)});
+  t.measure("TransposeFp8", shape, 2 * n,
+            kernels::TransposeFp8{{nullptr, codes(), tokens, hidden}, codes()});
 }
 
 void measure_routing(TrafficTable& t) {

@@ -323,7 +323,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   choice_key("--decay", "scheduler.params.decay", {"linear", "cosine", "wsd"},
              "How the rate falls after the warm-up; wsd stays at the peak until --decay-steps");
   count_key("--decay-steps", "scheduler.params.decay_steps", 0, Index{1} << 31,
-            "The last steps, in which wsd falls. Default: a tenth of those after the warm-up");
+            "The last steps, at least 2, in which wsd falls. Default: a tenth of those after the "
+            "warm-up");
   amount_key("--end-lr", "scheduler.params.end_lr", "Where --decay ends. Default: 0");
   count("--max-skipped", flags.max_skipped, 1, Index{1} << 31,
         "So many steps in a row that are not finite end the run")

@@ -289,9 +289,8 @@ void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
   const char* origin = !flags.resume.empty() ? "resumed" : model.weights ? "loaded" : "random";
   const zp::OffloadPaths& paths = zero.offload_paths;
   const std::string folder = std::max({paths.optimizer, paths.parameters, paths.gradients});
-  const bool offloads = zero.offload_optimizer || zero.offload_parameters || zero.offload_gradients;
-  const std::string offload =
-      concat(offloads ? " with offload" : "", folder.empty() ? "" : " to ", folder);
+  const std::string offload = concat(zp::detail::offloads(zero) ? " with offload" : "",
+                                     folder.empty() ? "" : " to ", folder);
   const std::string summary = concat(
       model.family(), " of ", count, " parameters, ",
       flags.layout.lora ? concat(trained, " of them trained, ") : "", origin,

@@ -40,6 +40,24 @@ TEST_CASE("FP8 stays near fp32, in a graph and on a mesh too, and an older GPU r
   check_gradients(llama_on_gpu(scenario).gradients, run.gradients, 0.01, 0.001);
 }
 
+TEST_CASE("in FP8, norms and gates find the scales of the products that follow them") {
+  const gpusim::ScopedSettings hopper({.compute_capability = 90});
+  for (const zp::Activation activation : {zp::Activation::silu, zp::Activation::gelu}) {
+    Scenario scenario{
+        .layout = {.options = {.fp8 = true}},
+        .config = {.vocabulary = 37, .hidden = 32, .intermediate = 32, .layers = 1, .heads = 2},
+        .batches = text_batches({1, 7}, 37, 1),
+        .precision = Precision::bf16};
+    scenario.config.activation = activation;
+    gpusim::reset_statistics();
+    llama_on_gpu(scenario);
+    // A layer has four products, each with a weight, an input and a gradient. Only the weights,
+    // and attention's result and gradient, need a pass of their own.
+    CHECK(gpusim::kernel_statistics("quantize_kernel").launches == 12);
+    CHECK(gpusim::kernel_statistics("find_largest_kernel").launches == 6);
+  }
+}
+
 TEST_CASE("a machine that cannot run the job says what was needed and what was found") {
   check_mentions(error_on({.has_driver = false}), {"needs a GPU", "no NVIDIA driver"});
   check_mentions(error_on({.devices = 0}), {"needs a GPU", "found none"});

@@ -1,6 +1,7 @@
 // FP8 against PyTorch, from tests/fixtures/make_fp8_fixtures.py.
 
 #include "optim/references.hpp"
+#include "support/temp_folder.hpp"
 #include "support/tower.hpp"
 
 namespace test::fp8_test {
@@ -85,9 +86,43 @@ TEST_CASE("a layer's three products in FP8 are PyTorch's") {
   }
 }
 
-TEST_CASE("weights that are rounded once for a step give the bits of rounding them at each use") {
-  CHECK(run_tower_in_fp8({{.dp = 2}, 2, 2}, 32)
-            .same_bits_as(run_tower_in_fp8({{.dp = 2}, 3, 2}, 32)));
+TEST_CASE("weights have the same bits whether they are kept, gathered in 8 bits or offloaded") {
+  const Run kept = run_tower_in_fp8({{.dp = 4}, 2, 2}, 48);
+  CHECK(run_tower_in_fp8({{.dp = 4}, 3, 2}, 48).same_bits_as(kept));
+  const zp::ZeroOptions nearby{.overlap = true, .secondary_size = 2};
+  CHECK(run_tower_in_fp8({{.dp = 4}, 3, 2, {.zero = nearby}}, 48).same_bits_as(kept));
+  const TempFolder disk;
+  CHECK(run_tower_in_fp8(on_disk({{.dp = 4}, 3, 2}, disk.path()), 48).same_bits_as(kept));
+}
+
+TEST_CASE("ZeRO-3 gathers a byte for each weight, unless an operation reads the weight itself") {
+  const Regression batch{Floats({2, 21, 32}), random_floats({2, 21, 48}, 1)};
+  for (const bool reads_weight : {false, true}) {
+    const auto loss = [&](auto& model, auto& micro) {
+      const auto fit = zp::mse(model(micro.x), micro.y);
+      if (!reads_weight) return fit;
+      const auto row = zp::slice(micro.x + model.input, 1, {0, 1});
+      return fit + zp::mean_loss(row * model.layers[0].weight());
+    };
+    Index gathered = 0;
+    const auto run = [&](int stage) {
+      return run_on<OneLayer, zp::Fp8>(
+          {{.dp = 2}, stage}, zp::AdamW{}, [&](auto& rank, auto& engine) {
+            engine.assign("input", recorded("x"));
+            rank.observe_collectives([&](const zp::Group&, auto calls, auto&) {
+              for (const zp::Collective& call : calls) {
+                if (rank.index() == 0 && call.kind == zp::Collective::Kind::all_gather &&
+                    std::string_view(call.subject).starts_with("the unit of layers"))
+                  gathered = 2 * call.count * zp::size_of(call.dtype);
+              }
+            });
+            return train(rank, engine, std::vector{batch, batch}, loss);
+          });
+    };
+    const Run resident = run(2);
+    CHECK(run(3).same_bits_as(resident));
+    CHECK(gathered == 32 * 48 * (reads_weight ? 2 : 1));
+  }
 }
 
 TEST_CASE("a value that is not finite is not hidden by the scale") {

@@ -23,8 +23,9 @@ inline std::string describe(const std::vector<int>& members,
 /// `before_last()` is called before the last step.
 template <class Model, class Precision, class B, class Config>
 void take_steps(zp::Rank<B>& rank, const Layout& layout, const Config& config, int steps,
-                const std::function<void()>& before_last) {
-  auto engine = zp::parallelize<AnyLayout<Precision>, Model>(rank, zp::AdamW{},
+                const std::function<void()>& before_last,
+                const zp::AnyOptimizer& optimizer = zp::AdamW{}) {
+  auto engine = zp::parallelize<AnyLayout<Precision>, Model>(rank, optimizer,
                                                              layout.engine_options(), config);
   const std::vector<Text> batches =
       text_batches({Index{layout.micro_batches} + 1, 8}, config.vocabulary, 3);

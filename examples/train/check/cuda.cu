@@ -45,7 +45,7 @@ void run_full_attention(zp::Rank<zp::Cuda>& rank, const Job& job) {
   const Index kv_heads = std::max<Index>(job.model.kv_heads / head_shares, 1);
   const Index heads = kv_heads * (job.model.heads / job.model.kv_heads);
   KernelTrials<typename zp::Cuda::Stream, T>::run_unchecked(
-      rank.stream(), rank.memory(), attention_of(job),
+      rank.stream(), rank.memory(), kernels_of(job),
       {job.settings.micro_batch, length, heads, kv_heads, job.model.head_size, 1.0F, true});
 }
 

@@ -18,26 +18,25 @@ namespace train::check {
 
 namespace kernels = zp::detail::kernels;
 
-/// The kind of attention that the job would run, on a short sequence.
-struct JobsAttention {
+/// What the job would run: its kind of attention, on a short sequence, and its products.
+struct JobsKernels {
   zp::DType dtype;
   Index head_size, length;
   bool packed, drops;
-  bool beside_fp8 = false;  // The job has 8-bit products, which not every GPU can run.
+  bool has_fp8 = false;  // Not every GPU can run 8-bit products.
 };
 
 /// Calls that make arrays stand in braces or in statements, where all compilers keep their order.
 template <class Stream, zp::Real T>
 class KernelTrials {
  public:
-  static Trial run_jobs_attention(Stream& stream, zp::MemoryPool& memory,
-                                  const JobsAttention& job) {
+  static Trial run_jobs_attention(Stream& stream, zp::MemoryPool& memory, const JobsKernels& job) {
     return KernelTrials(stream, memory, job)
         .run("the job's attention", &KernelTrials::jobs_attention);
   }
 
   /// Runs attention of this shape on zeros, to learn which kernels serve it and that they run.
-  static void run_unchecked(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job,
+  static void run_unchecked(Stream& stream, zp::MemoryPool& memory, const JobsKernels& job,
                             const kernels::AttentionShape& shape) {
     KernelTrials trials(stream, memory, job);
     const auto zeros = [&](Index count) { return trials.bench_.template zeros<T>(count); };
@@ -45,7 +44,7 @@ class KernelTrials {
     stream.synchronize();
   }
 
-  static void run_all(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job,
+  static void run_all(Stream& stream, zp::MemoryPool& memory, const JobsKernels& job,
                       std::vector<Trial>& trials) {
     using Family = std::pair<const char*, void (KernelTrials::*)()>;
     for (const auto& [name, work] :
@@ -63,7 +62,7 @@ class KernelTrials {
       trials.push_back(KernelTrials(stream, memory, job).run(name, work));
     }
     if constexpr (std::is_same_v<T, zp::BFloat16>) {
-      if (job.beside_fp8)
+      if (job.has_fp8)
         trials.push_back(
             KernelTrials(stream, memory, job).run("FP8 products", &KernelTrials::fp8_products));
     }
@@ -72,7 +71,7 @@ class KernelTrials {
  private:
   static constexpr Index rows = 24, columns = 264, size = rows * columns;
 
-  KernelTrials(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job)
+  KernelTrials(Stream& stream, zp::MemoryPool& memory, const JobsKernels& job)
       : bench_(stream, memory), job_(job) {}
 
   Trial run(const char* family, void (KernelTrials::*work)()) {
@@ -117,17 +116,18 @@ class KernelTrials {
   void fp8_products() {
     constexpr Index in = 272, out = 80, padded = 32;
     const auto rounded = [&](Index height, Index width, zp::detail::Fp8Format format) {
+      auto* largest = bench_.template zeros<float>(1);
       const kernels::QuantizeFp8 k{
-          bench_.template zeros<std::uint8_t>(height * width),
-          bench_.template zeros<std::uint8_t>(std::max(height, padded) * width),
+          {bench_.template zeros<std::uint8_t>(height * width),
+           bench_.template zeros<std::uint8_t>(std::max(height, padded) * width), height, width},
           floats("a scale", 1),
           input(height * width),
-          height,
-          width,
-          format};
+          format,
+          largest};
+      bench_.run(kernels::FindLargest{largest, k.x, height * width});
       bench_.run(k);
       return std::array<kernels::Fp8Operand, 2>{
-          {{k.straight, format, k.scale}, {k.transposed, format, k.scale}}};
+          {{k.to.straight, format, k.scale}, {k.to.transposed, format, k.scale}}};
     };
     const auto x = rounded(rows, in, zp::detail::e4m3);
     const auto w = rounded(out, in, zp::detail::e4m3);
@@ -332,12 +332,12 @@ class KernelTrials {
   }
 
   Bench<Stream> bench_;
-  JobsAttention job_;
+  JobsKernels job_;
 };
 
 /// The job's attention first, and then every family in every dtype.
 template <class Stream>
-std::vector<Trial> try_kernels(Stream& stream, zp::MemoryPool& memory, const JobsAttention& job) {
+std::vector<Trial> try_kernels(Stream& stream, zp::MemoryPool& memory, const JobsKernels& job) {
   std::vector<Trial> trials;
   zp::detail::visit_dtype(job.dtype, [&]<class T>(T) {
     trials.push_back(KernelTrials<Stream, T>::run_jobs_attention(stream, memory, job));
@@ -349,6 +349,6 @@ std::vector<Trial> try_kernels(Stream& stream, zp::MemoryPool& memory, const Job
 }
 
 /// The same on one thread of the CPU, without its vector extensions and without oneDNN.
-std::vector<Trial> reference_trials(const JobsAttention& job);
+std::vector<Trial> reference_trials(const JobsKernels& job);
 
 }  // namespace train::check

@@ -34,8 +34,8 @@ class MachineCheck {
     table_.test(name, rank_.first_text(fault.empty() ? "" : placed, "a check's result"), value);
   }
 
-  void test_kernels(const std::vector<Trial>& reference, const JobsAttention& attention) {
-    const std::vector<Trial> trials = try_kernels(rank_.stream(), rank_.memory(), attention);
+  void test_kernels(const std::vector<Trial>& reference, const JobsKernels& kernels) {
+    const std::vector<Trial> trials = try_kernels(rank_.stream(), rank_.memory(), kernels);
     std::set<std::string_view> shown;
     for (const Trial& first : trials) {
       if (!shown.insert(first.family).second) continue;
@@ -116,25 +116,25 @@ struct OwnRows {
   std::function<void(MachineCheck<B>&)> paths = [](MachineCheck<B>&) {};
 };
 
-inline JobsAttention attention_of(const Job& job) {
+inline JobsKernels kernels_of(const Job& job) {
   // Unless cuDNN is demanded, it matters whether the sequence ends within one of its tiles.
   const Index partial =
       job.flags.machine.attention == zp::AttentionKernels::cudnn ? 0 : job.flags.seq % 128;
   const auto of_model = [&](const auto& config) {
-    return JobsAttention{job.settings.products,
-                         job.model.head_size,
-                         256 + partial,
-                         config.end_of_document.has_value(),
-                         config.attention_dropout > 0.0F,
-                         job.settings.options.fp8};
+    return JobsKernels{job.settings.products,
+                       job.model.head_size,
+                       256 + partial,
+                       config.end_of_document.has_value(),
+                       config.attention_dropout > 0.0F,
+                       job.settings.options.fp8};
   };
   return std::visit(of_model, job.model.config);
 }
 
 template <zp::Backend B>
 void check_machine(const Job& job, const OwnRows<B>& own) {
-  const JobsAttention attention = attention_of(job);
-  const std::vector<Trial> reference = reference_trials(attention);
+  const JobsKernels kernels = kernels_of(job);
+  const std::vector<Trial> reference = reference_trials(kernels);
   zp::LaunchOptions options = job.launch_options();
   // The trials include problems that cuDNN never takes, so a demand for it is judged afterwards.
   if (options.attention == zp::AttentionKernels::cudnn)
@@ -148,7 +148,7 @@ void check_machine(const Job& job, const OwnRows<B>& own) {
     check.state("Mesh", concat(rank.mesh()));
     if (rank.mesh().size() > 1) check.state("Transport", rank.describe_transport());
     own.paths(check);
-    check.test_kernels(reference, attention);
+    check.test_kernels(reference, kernels);
     check.measure_products();
     check.test_links();
     check.finish();

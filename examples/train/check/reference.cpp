@@ -31,7 +31,7 @@ class ReferenceStream {
 
 }  // namespace
 
-std::vector<Trial> reference_trials(const JobsAttention& job) {
+std::vector<Trial> reference_trials(const JobsKernels& job) {
   cpu::Device host({.threads = 1});
   zp::MemoryPool memory({[&](Index bytes) { return host.allocate(bytes); },
                          [&](void* data, Index bytes) { host.release(data, bytes); },

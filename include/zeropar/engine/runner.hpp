@@ -142,7 +142,7 @@ class Runner : public TrainingState<B> {
                  autocaster),
         executor_(context_, storage(), schedule),
         batch_(make_batch()),
-        keeps_fp8_(options.fp8 && options.zero_stage < 3) {
+        uses_fp8_(options.fp8) {
     together([&] {
       for (const ParameterRecord& record : model.parameters())
         this->state().initialize(record, options.seed);
@@ -187,8 +187,9 @@ class Runner : public TrainingState<B> {
       ledger.add_sums(loss, micro);
       if (training) ledger.seed(loss, context_, this->step_state());
     };
-    const Fp8Weights::Step rounded(context_.fp8_weights(),
-                                   training && keeps_fp8_ ? model_.parameters().size() : 0);
+    const bool keeps_weights = uses_fp8_ && training && this->state().partition().elements() == 0;
+    const Fp8Memory::Step in_fp8(context_.fp8(), keeps_weights ? model_.parameters().size() : 0,
+                                 uses_fp8_ && rank_.gpu_bytes() > 0);
     storage().begin_step(training);
     executor_.run(program, pass, std::ref(forward));
     storage().end_step();
@@ -222,7 +223,7 @@ class Runner : public TrainingState<B> {
   Context<B> context_;
   Executor<B> executor_;
   StagedBatch<B> batch_;
-  bool keeps_fp8_;
+  bool uses_fp8_;
   // With accumulation they are back before the peak. A lone rank outlives a failed step, and may
   // then be asked for them.
   bool drops_gradients_ = this->micro_batches() == 1 && rank_.mesh().size() > 1;

@@ -2,29 +2,11 @@
 
 // A linear layer's three products with 8-bit operands. Each matrix has one scale, from its values.
 
+#include "zeropar/ops/fp8_operand.hpp"
 #include "zeropar/ops/local_matrix.hpp"
 #include "zeropar/ops/parameter_stack.hpp"
 
 namespace zeropar::detail {
-
-struct Fp8Forms {
-  bool straight, transposed;
-};
-
-template <Backend B>
-Fp8Matrix quantized(Context<B>& context, const Buffer& values, Index rows, Index columns,
-                    Fp8Format format, Fp8Forms forms, Use use = Use::activations) {
-  const auto codes = [&](bool wanted, Index count) {
-    return wanted ? context.template allocate<std::uint8_t>(count * columns, use) : Buffer();
-  };
-  Fp8Matrix made{codes(forms.straight, rows),
-                 codes(forms.transposed, round_up(rows, kernels::fp8_multiple)),
-                 context.template allocate<float>(1, use), format, rows};
-  context.run(kernels::QuantizeFp8{made.straight.data<std::uint8_t>(),
-                                   made.transposed.data<std::uint8_t>(), made.scale.data<float>(),
-                                   values.data<BFloat16>(), rows, columns, format});
-  return made;
-}
 
 /// As `record_product`. Backward keeps one byte for each element of x.
 template <Backend B, class Weight, class Weights>
@@ -35,12 +17,7 @@ void record_fp8_product(Context<B>& context, const LocalMatrix& x, const Weight&
   if (!context.computes()) return;
   const Index rows = x.rows, in = x.columns, out = y.columns;
   const auto rounded_weight = [=, &context](Fp8Forms forms) {
-    Fp8Matrix* kept = context.kept_in_fp8(first);
-    if (kept == nullptr) return quantized(context, weights(), out, in, e4m3, forms, Use::buffers);
-    // The same parameter may also be the first of a joint product, which has more rows.
-    if (kept->rows != out)
-      *kept = quantized(context, weights(), out, in, e4m3, {true, true}, Use::buffers);
-    return *kept;
+    return quantized_weight(context, first, out, in, forms, weights);
   };
   const bool trains = first->trainable && y.node->needs_gradient && !context.discarding();
   const Fp8Matrix w = rounded_weight({true, false});

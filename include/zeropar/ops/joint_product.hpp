@@ -52,17 +52,20 @@ class JointProduct {
     Tensor<B, T, P> y = new_output(0);
     if (!context_.computes()) return y;
     const T* gate = all_.value.data<T>();
-    context_.run(kernels::map_values(
-        Function{}, kernels::MapLayout::matrix(all_.rows, half, {half, 2 * half, 2 * half}),
-        y.data(), gate, gate + half));
+    const auto halves = kernels::MapLayout::matrix(all_.rows, half, {half, 2 * half, 2 * half});
+    run_before_product<T>(context_,
+                          kernels::map_values(Function{}, halves, y.data(), gate, gate + half),
+                          y.buffer(), y.size());
 
     context_.on_backward(y.node(), [&context = context_, all = all_, gate, half](const Buffer& dy) {
       const Buffer dall = context.reuse(all.value, all.size() * bytes_of<T>);
       const auto layout =
           kernels::MapLayout::matrix(all.rows, half, {2 * half, half, 2 * half, 2 * half});
-      context.run(kernels::map_gradients(Function{}, layout,
-                                         {dall.data<T>(), dall.data<T>() + half}, dy.data<T>(),
-                                         gate, gate + half));
+      run_before_product<T>(
+          context,
+          kernels::map_gradients(Function{}, layout, {dall.data<T>(), dall.data<T>() + half},
+                                 dy.data<T>(), gate, gate + half),
+          dall, all.size());
       context.template add_gradient<T>(*all.node, dall, all.size());
     });
     return y;

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "zeropar/ops/arithmetic.hpp"
+#include "zeropar/ops/fp8_operand.hpp"
 #include "zeropar/ops/vector_parameter.hpp"
 
 namespace zeropar {
@@ -65,9 +66,14 @@ Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsi
   const Buffer w = vector.value();
   std::array<Buffer, 2> addends;
   if (context.computes()) addends.swap(x.node()->addends);
-  context.run(kernels::RmsNormForward<T>{
-      y.data(), inverse_rms.data<float>(), addends[0] ? addends[0].data<T>() : x.data(),
-      w.data<T>(), x.rows(), x.columns(), epsilon, addends[1].data<T>(), x.data(), offset});
+  // Under sequence parallelism the product takes a gathered copy.
+  const bool feeds_product = !P::placement.sharded() || context.rank().size(Axis::tp) == 1;
+  run_before_product<T>(context,
+                        kernels::RmsNormForward<T>{y.data(), inverse_rms.data<float>(),
+                                                   addends[0] ? addends[0].data<T>() : x.data(),
+                                                   w.data<T>(), x.rows(), x.columns(), epsilon,
+                                                   addends[1].data<T>(), x.data(), offset},
+                        y.buffer(), y.size(), feeds_product && weight->in_block);
 
   // One closure for both gradients: they come from the same pass over the rows.
   context.on_backward(y.node(), weight, [=, &context](const Buffer& dy) {
@@ -75,9 +81,12 @@ Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsi
     GradientTarget<T> dx;
     if (x.needs_gradient()) dx = context.template gradient<T>(*x.node(), x.size());
     const auto write = [&](GradientTarget<float> dw) {
-      context.run(kernels::RmsNormBackward<T>{
-          dx.data, dw.data, dy.data<T>(), x.data(), inverse_rms.data<float>(), current.data<T>(),
-          x.rows(), x.columns(), dx.accumulate, dw.accumulate, offset});
+      run_before_product<T>(
+          context,
+          kernels::RmsNormBackward<T>{dx.data, dw.data, dy.data<T>(), x.data(),
+                                      inverse_rms.data<float>(), current.data<T>(), x.rows(),
+                                      x.columns(), dx.accumulate, dw.accumulate, offset},
+          x.node()->gradient, x.size(), feeds_product && dx.data != nullptr);
     };
     if (!weight->trainable) return write({});
     vector.write_gradient(write);

@@ -66,7 +66,7 @@ class Context {
 
   /// Memory for a kernel that can run in place: `saved` itself if nothing else holds it.
   Buffer reuse(const Buffer& saved, Index bytes) const {
-    return saved.unique() ? saved : allocate<std::byte>(bytes);
+    return is_writable(saved) ? saved : allocate<std::byte>(bytes);
   }
 
   template <class Kernel>
@@ -151,7 +151,7 @@ class Context {
   template <class T>
   GradientTarget<T> gradient(Node& node, Index elements) const {
     const bool exists = static_cast<bool>(node.gradient);
-    if (!exists || !node.gradient.unique()) {
+    if (!exists || !is_writable(node.gradient)) {
       Buffer own = allocate<T>(elements);
       if (exists)
         run(detail::kernels::Copy{own.data(), node.gradient.data(), elements * bytes_of<T>});
@@ -168,7 +168,7 @@ class Context {
       node.gradient = gradient;
       return;
     }
-    Buffer sum = node.gradient.unique() ? node.gradient : allocate<T>(elements);
+    Buffer sum = is_writable(node.gradient) ? node.gradient : allocate<T>(elements);
     run(detail::kernels::Add<T>{sum.data<T>(), node.gradient.data<T>(), gradient.data<T>(),
                                 elements});
     node.gradient = std::move(sum);
@@ -195,8 +195,11 @@ class Context {
   }
 
   /// Where this step keeps the 8-bit form of a weight, or null.
-  detail::Fp8Matrix* kept_in_fp8(Parameter weight) {
-    return fp8_weights_.place_of(in_use(weight).index);
+  detail::Fp8Matrix* kept_in_fp8(Parameter weight) { return fp8_.place_of(in_use(weight).index); }
+
+  /// So many elements from the start of a weight, if ZeRO-3 gathers them in 8 bits; or else empty.
+  detail::Fp8Matrix gathered_in_fp8(Parameter weight, Index elements) const {
+    return store_.codes(in_use(weight), elements);
   }
 
   /// Whether `next` is stored right after `parameter`, so that a kernel can take them as one.
@@ -295,7 +298,7 @@ class Context {
   // ---- For the step
 
   detail::Crossings& crossings() { return crossings_; }
-  detail::Fp8Weights& fp8_weights() { return fp8_weights_; }
+  detail::Fp8Memory& fp8() { return fp8_; }
 
   void use(const detail::SequenceSplit& sequence, detail::SequenceHook<B>* hook) {
     sequence_ = sequence;
@@ -331,6 +334,11 @@ class Context {
   }
 
  private:
+  bool is_writable(const Buffer& buffer) const {
+    fp8_.forget(buffer);
+    return buffer.unique();
+  }
+
   using When = detail::Tape::When;
 
   const ParameterRecord& in_use(Parameter parameter) const {
@@ -357,7 +365,7 @@ class Context {
   const detail::Autocaster<B>* policy_autocaster_;
   detail::ForwardState<B> state_;
   detail::Constants constants_;
-  detail::Fp8Weights fp8_weights_;
+  mutable detail::Fp8Memory fp8_;
   detail::Crossings crossings_;
   std::vector<std::weak_ptr<Node>> fanned_out_;
   detail::Tape* tape_ = nullptr;

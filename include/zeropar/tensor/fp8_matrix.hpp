@@ -18,29 +18,57 @@ struct Fp8Matrix {
   }
 };
 
-/// The rounded weights of one step, by the parameter's index. It has no places outside a step, and
-/// none under ZeRO-3, where no rank is to keep whole weights.
-class Fp8Weights {
+/// What a step in FP8 remembers, so that it finds nothing twice. It is empty outside a step.
+class Fp8Memory {
  public:
   class Step {
    public:
-    Step(Fp8Weights& weights, std::size_t places) : weights_(weights) {
-      weights.kept_.resize(places);
+    /// It keeps the rounded form of so many `weights`: all, or none if ZeRO-3 gathers them.
+    Step(Fp8Memory& memory, std::size_t weights, bool measures) : memory_(memory) {
+      memory.weights_.resize(weights);
+      memory.measures_ = measures;
     }
     Step(const Step&) = delete;
     Step& operator=(const Step&) = delete;
-    ~Step() { weights_.kept_.clear(); }
+    ~Step() {
+      memory_.weights_.clear();
+      memory_.last_ = {};
+      memory_.measures_ = false;
+    }
 
    private:
-    Fp8Weights& weights_;
+    Fp8Memory& memory_;
   };
 
   Fp8Matrix* place_of(int parameter) {
-    return kept_.empty() ? nullptr : &kept_[to_size(parameter)];
+    return weights_.empty() ? nullptr : &weights_[to_size(parameter)];
+  }
+
+  /// Whether kernels find the largest magnitude of their results as they write them.
+  bool measures() const { return measures_; }
+
+  /// Only the latest result is remembered, since its product follows at once. Holding its buffer
+  /// keeps operations from writing there, until they call `forget`.
+  void remember(const Buffer& values, Index count, const Buffer& largest) {
+    last_ = {values, largest, count};
+  }
+  void forget(const Buffer& values) {
+    if (values.data() == last_.values.data()) last_ = {};
+  }
+  /// Empty unless these are the remembered values.
+  Buffer largest_of(const Buffer& values, Index count) const {
+    return values.data() == last_.values.data() && count == last_.count ? last_.largest : Buffer();
   }
 
  private:
-  std::vector<Fp8Matrix> kept_;
+  struct Measurement {
+    Buffer values, largest;
+    Index count = 0;
+  };
+
+  std::vector<Fp8Matrix> weights_;  // by the parameter's index
+  Measurement last_;
+  bool measures_ = false;
 };
 
 }  // namespace zeropar::detail

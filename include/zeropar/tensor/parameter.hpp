@@ -9,6 +9,7 @@
 #include "zeropar/backend/kernels.hpp"
 #include "zeropar/comm/mesh.hpp"
 #include "zeropar/core/memory.hpp"
+#include "zeropar/tensor/fp8_matrix.hpp"
 #include "zeropar/tensor/placement.hpp"
 
 namespace zeropar {
@@ -131,6 +132,8 @@ class ParameterStore {
 
   /// This rank's tp shard in the record's dtype, ready on the compute stream.
   virtual Buffer value(const ParameterRecord& record) = 0;
+  /// So many elements from its start as straight codes, if the store has them in that form.
+  virtual Fp8Matrix codes(const ParameterRecord& /*record*/, Index /*elements*/) { return {}; }
   /// Whether the value and the gradient of `next` begin where those of `record` end.
   virtual bool adjoins(const ParameterRecord& record, const ParameterRecord& next) const = 0;
 

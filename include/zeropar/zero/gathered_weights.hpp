@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "zeropar/zero/setup.hpp"
+#include "zeropar/zero/rounded_shards.hpp"
 #include "zeropar/zero/visit_order.hpp"
 
 namespace zeropar::detail {
@@ -18,27 +18,33 @@ class GatheredWeights {
  public:
   explicit GatheredWeights(const ZeroSetup<B>& zero)
       : zero_(zero),
-        rank_(zero.rank),
-        partition_(zero.partition),
-        order_(partition_, zero.options),
-        now_(rank_, false),
-        ahead_(rank_, *zero.options.overlap),
-        copies_(partition_.flats().size()) {
-    for (const Flat& flat : partition_.flats()) {
+        order_(zero.partition, zero.options),
+        rounded_(zero),
+        now_(zero_.rank, false),
+        ahead_(zero_.rank, *zero.options.overlap),
+        copies_(zero_.partition.flats().size()) {
+    for (const Flat& flat : zero_.partition.flats()) {
       if (!flat.gathered) continue;
       Copies& copies = copies_[flat.index];
       copies.owned = zero.allocate(flat.owned.size(), flat.dtype, Use::parameters,
                                    tier_of(zero.options, Use::parameters));
       if (flat.sharding->secondary.size() > 1)
-        copies.secondary = rank_.memory().allocate(secondary_bytes(flat), Use::parameters);
+        copies.secondary = zero_.rank.memory().allocate(
+            flat.size / flat.sharding->secondary.size() * size_of(flat.dtype), Use::parameters);
     }
-    for (int unit = 0; unit < partition_.units(); ++unit) arrivals_.emplace_back(rank_.device());
+    for (int unit = 0; unit < zero_.partition.units(); ++unit)
+      arrivals_.emplace_back(zero_.rank.device());
   }
 
   Buffer value(const ParameterRecord& record) {
-    if (!order_.is_running(record.unit)) visit(record.unit);
-    return copies_[partition_.flat_of(record).index].whole.at(partition_.offset_of(record) *
-                                                              size_of(record.dtype));
+    const Flat& flat = zero_.partition.flat_of(record);
+    if (rounded_.codes(flat)) stop_rounding(flat);
+    return whole(record);
+  }
+
+  Fp8Matrix codes(const ParameterRecord& record, Index elements) {
+    const Buffer scale = rounded_.scale(record, elements);
+    return scale ? Fp8Matrix{.straight = whole(record), .scale = scale} : Fp8Matrix{};
   }
 
   Held owned(const Flat& flat) const { return copies_[flat.index].owned; }
@@ -47,6 +53,7 @@ class GatheredWeights {
     for (Arrival& arrival : arrivals_) arrival.in_secondary = false;
     order_.begin_step(training);
     release_unwanted();  // what a step left that an exception cut short
+    rounded_.round([&](const Flat& flat) { return owned(flat); });
   }
 
   void end_step() {
@@ -69,8 +76,21 @@ class GatheredWeights {
     bool in_secondary = false;  // the second partition has this step's weights
   };
 
-  static Index secondary_bytes(const Flat& flat) {
-    return flat.size / flat.sharding->secondary.size() * size_of(flat.dtype);
+  /// The bytes of a gathered element.
+  Index width_of(const Flat& flat) const { return rounded_.codes(flat) ? 1 : size_of(flat.dtype); }
+
+  Buffer whole(const ParameterRecord& record) {
+    if (!order_.is_running(record.unit)) visit(record.unit);
+    const Flat& flat = zero_.partition.flat_of(record);
+    return copies_[flat.index].whole.at(zero_.partition.offset_of(record) * width_of(flat));
+  }
+
+  /// What was gathered of the flat's unit is gathered again.
+  void stop_rounding(const Flat& flat) {
+    if (std::erase(resident_, flat.unit) > 0) release(flat.unit);
+    rounded_.withdraw(flat);
+    arrivals_[to_size(flat.unit)].in_secondary = false;
+    if (order_.is_running(flat.unit)) gather(flat.unit, flat.unit);
   }
 
   void visit(int unit) {
@@ -88,27 +108,30 @@ class GatheredWeights {
     if (flat.unit == running) return flat.name.c_str();
     std::string& name = subjects_ahead_[{flat.index, running}];
     if (name.empty())
-      name = flat.name + ", while running " + partition_.unit(running).gathered[0]->name;
+      name = flat.name + ", while running " + zero_.partition.unit(running).gathered[0]->name;
     return name.c_str();
   }
 
   void gather(int unit, int running) {
     Lane<B>& lane = unit == running ? now_ : ahead_;
     Arrival& arrival = arrivals_[to_size(unit)];
-    const Sharding& sharding = *partition_.unit(unit).gathered[0]->sharding;
+    const Sharding& sharding = *zero_.partition.unit(unit).gathered[0]->sharding;
     const bool nearby = std::exchange(arrival.in_secondary, sharding.secondary.size() > 1);
     const Group& group = nearby ? sharding.secondary : sharding.shards;
-    for (const Flat* flat : partition_.unit(unit).gathered) {
+    for (const Flat* flat : zero_.partition.unit(unit).gathered) {
       Copies& copies = copies_[flat->index];
-      const Index width = size_of(flat->dtype);
-      copies.whole = rank_.memory().allocate(flat->size * width, Use::buffers);
-      std::byte* mine = nearby ? copies.secondary.data() : copies.owned.at(0);
+      const Index width = width_of(*flat);
+      const Buffer& codes = rounded_.codes(*flat);
+      copies.whole = zero_.rank.memory().allocate(flat->size * width, Use::buffers);
+      std::byte* mine = (nearby ? copies.secondary : codes ? codes : copies.owned.buffer).data();
       if (!nearby && copies.owned.tier != Tier::device) {
         mine = copies.whole.data() + (flat->owned.begin * width);
         zero_.load(mine, copies.owned, flat->owned.size(), lane.follow());
       }
-      lane.add({Collective::Kind::all_gather, copies.whole.data(), mine, flat->size / group.size(),
-                flat->dtype, subject(*flat, running)});
+      // Codes travel in pairs, as if they were the flat's own elements.
+      const Index count = flat->size / group.size() * width / size_of(flat->dtype);
+      lane.add({Collective::Kind::all_gather, copies.whole.data(), mine, count, flat->dtype,
+                subject(*flat, running)});
     }
     lane.launch(group);
     if (arrival.in_secondary && !nearby) keep_secondary(unit, lane);
@@ -119,9 +142,9 @@ class GatheredWeights {
   }
 
   void keep_secondary(int unit, Lane<B>& lane) const {
-    for (const Flat* flat : partition_.unit(unit).gathered) {
+    for (const Flat* flat : zero_.partition.unit(unit).gathered) {
       const Copies& copies = copies_[flat->index];
-      const Index bytes = secondary_bytes(*flat);
+      const Index bytes = flat->size / flat->sharding->secondary.size() * width_of(*flat);
       lane.stream().run(
           kernels::Copy{copies.secondary.data(),
                         copies.whole.data() + (flat->sharding->secondary.index * bytes), bytes});
@@ -130,24 +153,27 @@ class GatheredWeights {
 
   void await(int unit) {
     Arrival& arrival = arrivals_[to_size(unit)];
-    if (arrival.pending) rank_.stream().wait(arrival.event);
+    if (arrival.pending) zero_.rank.stream().wait(arrival.event);
     arrival.pending = false;
+  }
+
+  void release(int unit) {
+    await(unit);  // a prefetch that was never used may still be writing
+    for (const Flat* flat : zero_.partition.unit(unit).gathered) copies_[flat->index].whole = {};
+    arrivals_[to_size(unit)].resident = false;
   }
 
   void release_unwanted() {
     std::erase_if(resident_, [&](int unit) {
       if (order_.is_wanted(unit)) return false;
-      await(unit);  // a prefetch that was never used may still be writing
-      for (const Flat* flat : partition_.unit(unit).gathered) copies_[flat->index].whole = {};
-      arrivals_[to_size(unit)].resident = false;
+      release(unit);
       return true;
     });
   }
 
   ZeroSetup<B> zero_;
-  Rank<B>& rank_;
-  const Partition& partition_;
   VisitOrder order_;
+  RoundedShards<B> rounded_;
   Lane<B> now_, ahead_;
   std::vector<Copies> copies_;    // by flat
   std::deque<Arrival> arrivals_;  // by unit

@@ -15,15 +15,15 @@ template <Backend B>
 class GradientNorm {
  public:
   GradientNorm(ShardedState<B>& state, const Grouping& grouping, float order)
-      : zero_(state.setup()), rank_(zero_.rank), storage_(state.storage()), order_(order) {
-    if (order > 2.0F && is_sum()) units_ = rank_.memory().allocate(set_bytes, Use::buffers);
+      : zero_(state.setup()), storage_(state.storage()), order_(order) {
+    if (order > 2.0F && is_sum()) units_ = zero_.rank.memory().allocate(set_bytes, Use::buffers);
     const auto& flats = state.partition().flats();
     any_split_ = std::any_of(flats.begin(), flats.end(),
                              [](const Flat& f) { return f.trainable && f.split; });
-    const bool counts_replicated = !any_split_ || rank_.index(Axis::tp) == 0;
+    const bool counts_replicated = !any_split_ || zero_.rank.index(Axis::tp) == 0;
     for (const Flat& flat : flats) {
       if (flat.trainable && (flat.split || counts_replicated) &&
-          flat.first().stages.front() == rank_.index(Axis::pp)) {
+          flat.first().stages.front() == zero_.rank.index(Axis::pp)) {
         add_runs(flat, state.partition(), grouping);
       }
     }
@@ -39,14 +39,14 @@ class GradientNorm {
     float* parts = &totals->norm_parts[0];
     if (!is_sum()) return find_largest(parts, step);
     if (units_) {  // a high power stays within fp32 only if it is of a fraction of the largest
-      rank_.stream().run(kernels::Clear{units_.data(), set_bytes});
+      zero_.rank.stream().run(kernels::Clear{units_.data(), set_bytes});
       find_largest(units_.data<float>(), step);
-      rank_.stream().run(kernels::ChooseNormUnits{{}, units_.data<float>(), step});
+      zero_.rank.stream().run(kernels::ChooseNormUnits{{}, units_.data<float>(), step});
     }
     add_parts(parts, order_, step, units());
     if (!any_split_) return;
-    rank_.communicate(Axis::tp, {Collective::Kind::all_reduce, parts, parts, kernels::max_clip_sets,
-                                 DType::fp32, subject});
+    zero_.rank.communicate(Axis::tp, {Collective::Kind::all_reduce, parts, parts,
+                                      kernels::max_clip_sets, DType::fp32, subject});
   }
 
  private:
@@ -82,10 +82,10 @@ class GradientNorm {
         const T* x = gradients.buffer.data<T>();
         float* part = parts + run.clip_set;
         if (order == 2.0F) {
-          rank_.stream().run(kernels::SquaredDistance<T>{part, x, nullptr, run.range.size()});
+          zero_.rank.stream().run(kernels::SquaredDistance<T>{part, x, nullptr, run.range.size()});
         } else {
           const float* divisor = units != nullptr ? units + run.clip_set : &step->next_loss_scale;
-          rank_.stream().run(kernels::NormPart<T>{part, x, run.range.size(), order, divisor});
+          zero_.rank.stream().run(kernels::NormPart<T>{part, x, run.range.size(), order, divisor});
         }
       });
     }
@@ -93,22 +93,21 @@ class GradientNorm {
 
   void find_largest(float* parts, const kernels::StepState* step) const {
     add_parts(parts, std::numeric_limits<float>::infinity(), step, nullptr);
-    take_largest(rank_.groups().along(Axis::tp), parts);
-    take_largest(rank_.groups().replicas(), parts);
-    take_largest(rank_.groups().along(Axis::pp), parts);
+    take_largest(zero_.rank.groups().along(Axis::tp), parts);
+    take_largest(zero_.rank.groups().replicas(), parts);
+    take_largest(zero_.rank.groups().along(Axis::pp), parts);
   }
 
   void take_largest(const Group& group, float* parts) const {
     if (group.size() == 1) return;
-    const Buffer all = rank_.memory().template allocate<float>(
+    const Buffer all = zero_.rank.memory().template allocate<float>(
         Index{group.size()} * kernels::max_clip_sets, Use::buffers);
-    rank_.communicate(group, {Collective::Kind::all_gather, all.data(), parts,
-                              kernels::max_clip_sets, DType::fp32, subject});
-    rank_.stream().run(kernels::LargestParts{{}, parts, all.data<float>(), group.size()});
+    zero_.rank.communicate(group, {Collective::Kind::all_gather, all.data(), parts,
+                                   kernels::max_clip_sets, DType::fp32, subject});
+    zero_.rank.stream().run(kernels::LargestParts{{}, parts, all.data<float>(), group.size()});
   }
 
   ZeroSetup<B> zero_;
-  Rank<B>& rank_;
   Storage& storage_;
   float order_;
   bool any_split_;

@@ -21,22 +21,20 @@ class Gradients {
  public:
   explicit Gradients(const ZeroSetup<B>& zero)
       : zero_(zero),
-        rank_(zero.rank),
-        partition_(zero.partition),
         dtype_(zero.options.gradient_dtype),
         transient_(Sharded || zero.options.gradient_dtype != DType::fp32),
-        bucket_(zero.options.reduce_bucket.value_or(partition_.trainable_elements() /
-                                                    std::max(1, partition_.units()))),
+        bucket_(zero.options.reduce_bucket.value_or(zero_.partition.trainable_elements() /
+                                                    std::max(1, zero_.partition.units()))),
         limit_(zero.options.reduce_bucket
-                   ? partition_.trainable_elements()
-                   : Partition::overlap_limit(partition_.trainable_elements())),
+                   ? zero_.partition.trainable_elements()
+                   : Partition::overlap_limit(zero_.partition.trainable_elements())),
         reducer_(zero),
-        whole_(partition_.flats().size()),
-        kept_(partition_.flats().size()),
-        offloaded_(partition_.flats().size()),
-        written_(partition_.parameters()),
-        units_(to_size(partition_.units())) {
-    for (const Flat& flat : partition_.flats()) {
+        whole_(zero_.partition.flats().size()),
+        kept_(zero_.partition.flats().size()),
+        offloaded_(zero_.partition.flats().size()),
+        written_(zero_.partition.parameters()),
+        units_(to_size(zero_.partition.units())) {
+    for (const Flat& flat : zero_.partition.flats()) {
       if (!flat.trainable) continue;
       const Tier tier = tier_of(zero.options, Use::gradients);
       (tier == Tier::device ? kept_ : offloaded_)[flat.index] =
@@ -50,9 +48,10 @@ class Gradients {
   Held owned(const Flat& flat, bool overwrites = false) {
     Held& kept = kept_[flat.index];
     if (!kept) {
-      kept = {rank_.memory().allocate(kept_size(flat) * size_of(dtype_), Use::gradients), dtype_};
+      kept = {zero_.rank.memory().allocate(kept_size(flat) * size_of(dtype_), Use::gradients),
+              dtype_};
       if (const Held& away = offloaded_[flat.index]; away && !overwrites)
-        zero_.load(kept.at(0), away, flat.owned.size(), rank_.stream());
+        zero_.load(kept.at(0), away, flat.owned.size(), zero_.rank.stream());
     }
     return kept.from(Sharded ? 0 : flat.owned.begin);
   }
@@ -64,7 +63,7 @@ class Gradients {
 
   void stow() {
     if (!zero_.options.offload_gradients) return;
-    for (const Flat& flat : partition_.flats()) {
+    for (const Flat& flat : zero_.partition.flats()) {
       if (const Held kept = std::exchange(kept_[flat.index], {}))
         zero_.save(offloaded_[flat.index], kept.at(0), flat.owned.size());
     }
@@ -79,7 +78,7 @@ class Gradients {
 
   /// This also forgets a step that an exception cut short.
   void begin_step() {
-    for (int unit = 0; unit < partition_.units(); ++unit) {
+    for (int unit = 0; unit < zero_.partition.units(); ++unit) {
       if (progress(unit).open) close(unit);
       progress(unit) = {};
     }
@@ -95,11 +94,11 @@ class Gradients {
   void expect(const ParameterRecord& record) { ++progress(record.unit).closures; }
 
   GradientTarget<float> target(const ParameterRecord& record) {
-    const Buffer& whole = whole_[partition_.flat_of(record).index];
+    const Buffer& whole = whole_[zero_.partition.flat_of(record).index];
     if (!whole) open(record.unit);
     const bool accumulate = written_[to_size(record.index)];
     written_[to_size(record.index)] = true;
-    return {whole.data<float>() + partition_.offset_of(record), accumulate};
+    return {whole.data<float>() + zero_.partition.offset_of(record), accumulate};
   }
 
   void done(const ParameterRecord& record) {
@@ -117,7 +116,7 @@ class Gradients {
   void end_step() {
     if constexpr (Sharded) {
       reductions_.clear();
-      for (int unit = 0; unit < partition_.units(); ++unit) {
+      for (int unit = 0; unit < zero_.partition.units(); ++unit) {
         if (progress(unit).complete) continue;
         list(unit);
         // One that no pass reached must not keep the step before's gradient.
@@ -127,7 +126,7 @@ class Gradients {
       }
       reducer_.across_copies(reductions_);
     } else {
-      for (int unit = 0; unit < partition_.units(); ++unit) {
+      for (int unit = 0; unit < zero_.partition.units(); ++unit) {
         if (progress(unit).complete) continue;
         if (transient_) open(unit);
         finish_pass(unit, true);
@@ -151,19 +150,19 @@ class Gradients {
 
   template <class Visit>
   void for_trainable_flats(int unit, const Visit& visit) const {
-    for (const Flat* flat : partition_.unit(unit).flats) {
+    for (const Flat* flat : zero_.partition.unit(unit).flats) {
       if (flat->trainable) visit(*flat);
     }
   }
 
   void open(int unit) {
-    const Index elements = partition_.unit(unit).trainable_elements;
+    const Index elements = zero_.partition.unit(unit).trainable_elements;
     if (open_elements_ + elements > limit_) {
       flush();
       retire();
     }
     for_trainable_flats(unit, [&](const Flat& flat) {
-      whole_[flat.index] = rank_.memory().template allocate<float>(flat.size, Use::buffers);
+      whole_[flat.index] = zero_.rank.memory().template allocate<float>(flat.size, Use::buffers);
       for (const Flat::Slot& slot : flat.slots) written_[to_size(slot.record->index)] = false;
     });
     open_elements_ += elements;
@@ -172,13 +171,14 @@ class Gradients {
 
   void close(int unit) {
     for_trainable_flats(unit, [&](const Flat& flat) { whole_[flat.index] = {}; });
-    open_elements_ -= partition_.unit(unit).trainable_elements;
+    open_elements_ -= zero_.partition.unit(unit).trainable_elements;
     progress(unit).open = false;
   }
 
   void clear(const Held& array, Range range) const {
     if (range.empty()) return;
-    rank_.stream().run(kernels::Clear{array.at(range.begin), range.size() * size_of(array.dtype)});
+    zero_.rank.stream().run(
+        kernels::Clear{array.at(range.begin), range.size() * size_of(array.dtype)});
   }
 
   /// Padding, and parameters that got no gradient.
@@ -200,15 +200,16 @@ class Gradients {
         const Held& kept = kept_[flat.index];
         auto* sum = whole_[flat.index].data<float>();
         if (progress(unit).stored)
-          accumulate(rank_.stream(), sum, kept.at(0), kept.dtype, flat.size);
-        if (!complete) convert(rank_.stream(), kept.at(0), kept.dtype, sum, DType::fp32, flat.size);
+          accumulate(zero_.rank.stream(), sum, kept.at(0), kept.dtype, flat.size);
+        if (!complete)
+          convert(zero_.rank.stream(), kept.at(0), kept.dtype, sum, DType::fp32, flat.size);
       });
       progress(unit).stored = !complete;
       if (!complete) return close(unit);
     }
     progress(unit).complete = complete;
     queued_.push_back(unit);
-    queued_elements_ += partition_.unit(unit).trainable_elements;
+    queued_elements_ += zero_.partition.unit(unit).trainable_elements;
     if (queued_elements_ >= bucket_) flush();
   }
 
@@ -244,8 +245,6 @@ class Gradients {
   }
 
   ZeroSetup<B> zero_;
-  Rank<B>& rank_;
-  const Partition& partition_;
   DType dtype_;
   bool transient_;
   Index bucket_, limit_;

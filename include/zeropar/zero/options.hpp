@@ -70,6 +70,10 @@ struct ZeroOptions {
 
 namespace detail {
 
+inline bool offloads(const ZeroOptions& options) {
+  return options.offload_optimizer || options.offload_parameters || options.offload_gradients;
+}
+
 inline void validate(const ZeroOptions& options, int stage) {
   const auto not_negative = [](std::optional<Index> size, const char* name) {
     require(size.value_or(0) >= 0, "ZeroOptions: ", name, " cannot be negative, but is ",

@@ -24,6 +24,7 @@ struct Flat {
   bool split;
   DType dtype;
   bool gathered;  // for each use; or else it is resident
+  bool in_fp8;    // It has only weights of FP8 products, and can be gathered in 8 bits.
   std::string name;
   const Sharding* sharding;  // the same for all flats of a unit
   std::vector<Slot> slots{};
@@ -59,6 +60,8 @@ class Partition {
  public:
   /// 16 bytes in a 16-bit dtype, for vector loads and tensor cores.
   static constexpr Index alignment = 8;
+  /// Of the shards that are rounded to 8 bits, as matrices of so many columns.
+  static constexpr Index fp8_alignment = 64;
 
   Partition(const std::deque<ParameterRecord>& parameters, int tp, const Sharding& dense,
             const Sharding& experts, int stage, const ZeroOptions& options)
@@ -75,7 +78,10 @@ class Partition {
       const Sharding& sharding = record.expert_rank ? experts : dense;
       const bool gathered =
           stage == 3 && !persists && (sharding.shards.size() > 1 || options.offload_parameters);
-      Flat& flat = flat_for(record, tp > 1 && record.split_dim.has_value(), gathered, sharding);
+      // Offloaded shards would have to come to the device once more, for their scales.
+      const bool in_fp8 = gathered && record.in_fp8 && !options.offload_parameters;
+      Flat& flat =
+          flat_for(record, tp > 1 && record.split_dim.has_value(), gathered, in_fp8, sharding);
       const auto leader = std::ranges::find(flat.slots, record.follows, &Flat::Slot::record);
       // A block's vectors come first, so that state which only they need is a short prefix.
       const auto place = std::ranges::find_if(flat.slots, [&](const Flat::Slot& slot) {
@@ -91,7 +97,7 @@ class Partition {
       }
       const Sharding& sharding = *flat.sharding;
       const Group& shards = sharding.shards;
-      flat.size = round_up(flat.size, alignment * shards.size());
+      flat.size = round_up(flat.size, (flat.in_fp8 ? fp8_alignment : alignment) * shards.size());
       flat.owned = share_of(flat.size, shards.size(), shards.index);
       const Range lines =
           share_of(flat.owned.size() / alignment, sharding.copies.size(), sharding.copies.index);
@@ -147,19 +153,19 @@ class Partition {
     return locations_[to_size(record.index)];
   }
 
-  Flat& flat_for(const ParameterRecord& record, bool split, bool gathered,
+  Flat& flat_for(const ParameterRecord& record, bool split, bool gathered, bool in_fp8,
                  const Sharding& sharding) {
     units_.resize(std::max(units_.size(), to_size(record.unit) + 1));
     std::vector<const Flat*>& candidates = units_[to_size(record.unit)].flats;
     for (const Flat* flat : candidates) {
       if (flat->trainable == record.trainable && flat->split == split &&
-          flat->dtype == record.dtype && flat->gathered == gathered) {
+          flat->dtype == record.dtype && flat->gathered == gathered && flat->in_fp8 == in_fp8) {
         return flats_[flat->index];
       }
     }
-    flats_.push_back({flats_.size(), record.unit, record.trainable, split, record.dtype, gathered,
-                      "the unit of " + (record.expert_rank ? record.unit_name : record.name),
-                      &sharding});
+    flats_.push_back(
+        {flats_.size(), record.unit, record.trainable, split, record.dtype, gathered, in_fp8,
+         "the unit of " + (record.expert_rank ? record.unit_name : record.name), &sharding});
     candidates.push_back(&flats_.back());
     return flats_.back();
   }

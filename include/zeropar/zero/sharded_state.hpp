@@ -50,9 +50,7 @@ class ShardedState {
   }
   const Partition& partition() const { return partition_; }
   Storage& storage() const { return *storage_; }
-  bool offloads() const {
-    return options_.offload_optimizer || options_.offload_parameters || options_.offload_gradients;
-  }
+  bool offloads() const { return detail::offloads(options_); }
   bool uses_disk() const {
     const OffloadPaths& paths = options_.offload_paths;
     return !paths.optimizer.empty() || !paths.parameters.empty() || !paths.gradients.empty();

@@ -92,6 +92,9 @@ class GatheringStorage final : public ResidentStorage<B, true> {
     return this->partition().flat_of(record).gathered ? gathered_.value(record)
                                                       : Base::value(record);
   }
+  Fp8Matrix codes(const ParameterRecord& record, Index elements) override {
+    return gathered_.codes(record, elements);
+  }
   Held owned_weights(const Flat& flat) const override {
     return flat.gathered ? gathered_.owned(flat) : Base::owned_weights(flat);
   }

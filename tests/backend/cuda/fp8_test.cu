@@ -26,15 +26,108 @@ TEST_CASE("CUDA QuantizeFp8") {
           return (forms & form) != 0 ? memory.copy_of(Codes(to_size(height * columns), 9))
                                      : nullptr;
         };
-        return kernels::QuantizeFp8{codes(1, rows),
-                                    codes(2, detail::round_up(rows, 16)),
-                                    memory.floats(1),
-                                    memory.reals<BFloat16>(rows * columns, wide),
-                                    rows,
-                                    columns,
-                                    forms == 2 ? detail::e5m2 : detail::e4m3};
+        // The last of three shards has the largest magnitude.
+        const Values by_shard = [](Index i) { return i % 2 == 0 ? static_cast<float>(i) : 1e9F; };
+        return kernels::QuantizeFp8{
+            {codes(1, rows), codes(2, detail::round_up(rows, 16)), rows, columns},
+            memory.floats(1),
+            memory.reals<BFloat16>(rows * columns, wide),
+            forms == 2 ? detail::e5m2 : detail::e4m3,
+            memory.floats(5, by_shard),
+            3,
+            2};
       });
     }
+  }
+}
+
+TEST_CASE("CUDA TransposeFp8") {
+  Harness harness;
+  for (const Shape& shape : {Shape{16, 16}, Shape{144, 208}}) {
+    Codes codes(to_size(shape.elements()));
+    for (std::size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<std::uint8_t>(i % 251);
+    harness.compare<BFloat16>(Alignment::aligned, Match::exact, [&](Memory& memory) {
+      return kernels::TransposeFp8{
+          {nullptr, memory.copy_of(Codes(codes.size())), shape[0], shape[1]},
+          memory.copy_of(codes)};
+    });
+  }
+}
+
+TEST_CASE("CUDA FindLargest") {
+  Harness harness;
+  for (const Index count : {0, 5, 20011}) {
+    for (const float extreme : {0.5F, -7.0F, INFINITY, not_a_number}) {
+      harness.compare<BFloat16>(Match::exact, [&](Memory& memory) {
+        return kernels::FindLargest{
+            memory.floats(1, constant(0.75F)),
+            memory.reals<BFloat16>(count, planted(uniform(1), count - 2, extreme)), count};
+      });
+    }
+  }
+}
+
+/// `make(memory, result)` gives a kernel that writes all `count` elements of `result`.
+template <class Make>
+void check_measured(Index count, const Make& make) {
+  Queue queue;
+  const auto run = [&](bool measured) {
+    Memory memory(&queue, Alignment::aligned);
+    float* largest = memory.floats(1, constant(0.0F));
+    auto* result = memory.reals<BFloat16>(count, uniform(9));
+    const auto kernel = make(memory, result);
+    if (measured) {
+      compute(queue, kernels::Measured<std::remove_const_t<decltype(kernel)>>{kernel, largest});
+    } else {
+      compute(queue, kernel);
+      compute(queue, kernels::FindLargest{largest, result, count});
+    }
+    return std::move(memory).finish();
+  };
+  const std::vector<Block> fused = run(true), apart = run(false);
+  CHECK(apart[0][0] > 0.0F);
+  for (std::size_t array = 0; array < apart.size(); ++array)
+    CHECK((fused[array].bytes == apart[array].bytes));
+}
+
+TEST_CASE("CUDA kernels that measure their results agree with a pass of FindLargest") {
+  using T = BFloat16;
+  for (const Index columns : {16, 272, 8208}) {
+    CAPTURE(columns);
+    const Index rows = 5, n = rows * columns;
+    const auto input = [](Memory& memory, Index count, std::size_t seed) {
+      return memory.reals<T>(count, uniform(seed));
+    };
+    check_measured(n, [&](Memory& m, T* y) {
+      return kernels::RmsNormForward<T>{
+          y, m.floats(rows), input(m, n, 1), input(m, columns, 2), rows, columns, 0.0F};
+    });
+    check_measured(n, [&](Memory& m, T* dx) {
+      return kernels::RmsNormBackward<T>{dx,
+                                         m.floats(columns),
+                                         input(m, n, 1),
+                                         input(m, n, 2),
+                                         m.floats(rows, constant(1.5F)),
+                                         input(m, columns, 3),
+                                         rows,
+                                         columns,
+                                         true,
+                                         false};
+    });
+    const detail::functions::SwiGlu swiglu;
+    check_measured(n, [&](Memory& m, T* y) {
+      const T* gate = input(m, 2 * n, 1);
+      const auto layout =
+          kernels::MapLayout::matrix(rows, columns, {columns, 2 * columns, 2 * columns});
+      return kernels::map_values(swiglu, layout, y, gate, gate + columns);
+    });
+    check_measured(2 * n, [&](Memory& m, T* dall) {
+      const T *gate = input(m, 2 * n, 1), *dy = input(m, n, 2);
+      const auto layout = kernels::MapLayout::matrix(
+          rows, columns, {2 * columns, columns, 2 * columns, 2 * columns});
+      return kernels::map_gradients(swiglu, layout, {dall, dall + columns}, dy, gate,
+                                    gate + columns);
+    });
   }
 }
 

@@ -35,6 +35,22 @@ TEST_CASE("a dry run gives every rank's peak to the byte, and its collectives, o
   }
 }
 
+TEST_CASE("under Muon, whose owners differ, the first rank of a stage stands for the fullest") {
+  zp::LlamaConfig config = LlamaJob{}.config;
+  config.layers = drawn_layers;
+  for (unsigned seed = 0; seed < layouts_to_draw(12); ++seed) {
+    const Layout layout = draw(seed).layout;
+    INFO("seed ", seed, ": ", layout.name());
+    const auto peak = [&](Ranks ranks) {
+      const zp::DryRun run = zp::dry_run(layout.mesh, {ranks}, [&](Rank& rank) {
+        take_steps<SplitLlama, zp::Fp32>(rank, layout, config, 2, [] {}, zp::Muon{});
+      });
+      return run.fullest().peak.total;
+    };
+    CHECK(peak(Ranks::stages) == peak(Ranks::all));
+  }
+}
+
 TEST_CASE("experts with a capacity are exact, and those without get an upper bound") {
   using Gpt = zp::Gpt<zp::GptTensorParallel>;
   zp::GptConfig config{.vocabulary = 13,

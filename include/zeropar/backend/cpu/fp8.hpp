@@ -11,36 +11,53 @@
 
 namespace zeropar::detail::cpu {
 
-/// The magnitudes of bf16 values are in the order of their bits, with the NaNs last.
-inline float largest_magnitude(const BFloat16* x, Index count) {
+/// Magnitudes are in the order of their bits, with the NaNs last.
+inline float larger_magnitude(float a, float b) {
+  return from_bits<std::uint32_t>(a) > from_bits<std::uint32_t>(b) ? a : b;
+}
+
+template <std::same_as<kernels::FindLargest> Find>
+void compute(Workers& /*workers*/, const Find& k) {
   std::uint16_t largest = 0;
-  for (Index i = 0; i < count; ++i)
-    largest = std::max(largest, static_cast<std::uint16_t>(x[i].bits & 0x7fffU));
-  return to_float(BFloat16{largest});
+  for (Index i = 0; i < k.count; ++i)
+    largest = std::max(largest, static_cast<std::uint16_t>(k.x[i].bits & 0x7fffU));
+  *k.largest = larger_magnitude(*k.largest, to_float(BFloat16{largest}));
+}
+
+/// `code_of(element)` gives each code.
+template <class CodeOf>
+void write_codes(Workers& workers, const kernels::Fp8Codes& to, const CodeOf& code_of) {
+  constexpr Index side = kernels::fp8_multiple;
+  workers.parallel_for(to.padded_rows() / side, 0, [to, code_of](Index band, float*) {
+    const Index top = band * side, rows = std::min(Index{side}, to.rows - top);
+    for (Index left = 0; left < to.columns; left += side) {
+      std::uint8_t tile[side][side] = {};
+      for (Index r = 0; r < rows; ++r) {
+        const Index first = ((top + r) * to.columns) + left;
+        for (Index c = 0; c < side; ++c) tile[r][c] = code_of(first + c);
+        if (to.straight != nullptr) std::copy_n(&tile[r][0], side, to.straight + first);
+      }
+      for (Index c = 0; to.transposed != nullptr && c < side; ++c) {
+        std::uint8_t* column = to.transposed + ((left + c) * to.padded_rows()) + top;
+        for (Index r = 0; r < side; ++r) column[r] = tile[r][c];
+      }
+    }
+  });
 }
 
 template <std::same_as<kernels::QuantizeFp8> Quantize>
 void compute(Workers& workers, const Quantize& k) {
-  constexpr Index side = kernels::fp8_multiple;
-  *k.scale = k.format.scale_for(largest_magnitude(k.x, k.rows * k.columns));
-  workers.parallel_for(
-      k.padded_rows() / side, 0, [k, factor = 1.0F / *k.scale](Index band, float*) {
-        const Index top = band * side, rows = std::min(Index{side}, k.rows - top);
-        for (Index left = 0; left < k.columns; left += side) {
-          std::uint8_t tile[side][side] = {};
-          for (Index r = 0; r < rows; ++r) {
-            const Index first = ((top + r) * k.columns) + left;
-            for (Index c = 0; c < side; ++c)
-              tile[r][c] =
-                  static_cast<std::uint8_t>(k.format.encode(to_float(k.x[first + c]) * factor));
-            if (k.straight != nullptr) std::copy_n(&tile[r][0], side, k.straight + first);
-          }
-          for (Index c = 0; k.transposed != nullptr && c < side; ++c) {
-            std::uint8_t* column = k.transposed + ((left + c) * k.padded_rows()) + top;
-            for (Index r = 0; r < side; ++r) column[r] = tile[r][c];
-          }
-        }
-      });
+  float largest = 0.0F;
+  for (Index s = 0; s < k.shards; ++s) largest = larger_magnitude(largest, k.largest[s * k.stride]);
+  *k.scale = k.format.scale_for(largest);
+  write_codes(workers, k.to, [x = k.x, format = k.format, factor = 1.0F / *k.scale](Index i) {
+    return static_cast<std::uint8_t>(format.encode(to_float(x[i]) * factor));
+  });
+}
+
+template <std::same_as<kernels::TransposeFp8> Transpose>
+void compute(Workers& workers, const Transpose& k) {
+  write_codes(workers, k.to, [codes = k.straight](Index i) { return codes[i]; });
 }
 
 inline void widen(Workers& workers, BFloat16* to, const kernels::Fp8Operand& from, Index count) {

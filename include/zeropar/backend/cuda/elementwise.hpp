@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "zeropar/backend/cuda/columns.hpp"
+#include "zeropar/backend/cuda/gauge.hpp"
 #include "zeropar/backend/kernels.hpp"
 
 namespace zeropar::detail::cuda {
@@ -41,8 +42,8 @@ void compute(Queue& queue, const kernels::AddMany<T>& k) {
 
 /// A thread keeps to its columns and walks down the rows. It loads an input again only if that has
 /// moved, so a bias costs one load for all of a thread's rows.
-template <class Kernel, int Width>
-__global__ void map_kernel(const __grid_constant__ Kernel k, Sweep<Width> sweep) {
+template <class Kernel, int Width, class Gauge>
+__global__ void map_kernel(const __grid_constant__ Kernel k, Sweep<Width> sweep, Gauge gauge) {
   sweep.for_each([&]<int Count>(Lanes<Count> lanes) {
     Vec<Count> x[Kernel::inputs];
     Index loaded[Kernel::inputs];
@@ -65,14 +66,17 @@ __global__ void map_kernel(const __grid_constant__ Kernel k, Sweep<Width> sweep)
       Kernel::apply(k.function, y, x);
 #pragma unroll
       for (int i = 0; i < Kernel::outputs; ++i) {
-        if (k.out[i] != nullptr) lanes.store(k.out[i] + starts[0], y[i]);
+        if (k.out[i] == nullptr) continue;
+        lanes.store(k.out[i] + starts[0], y[i]);
+        gauge.see(y[i]);
       }
     });
   });
+  gauge.finish();
 }
 
-template <kernels::Maps Kernel>
-void compute(Queue& queue, const Kernel& k) {
+template <class Kernel, class Gauge>
+void launch_map(Queue& queue, const Kernel& k, const Gauge& gauge) {
   using T = typename Kernel::Element;
   const kernels::MapLayout& layout = k.layout;
   if (layout.rows == 0 || layout.columns == 0) return;
@@ -88,10 +92,15 @@ void compute(Queue& queue, const Kernel& k) {
   };
   for (const T* array : k.out) include(array, 0);
   for (int i = 0; i < Kernel::inputs; ++i) include(k.in[i], i + 1);
-  queue.launch(map_kernel<Kernel, pack_width<T>>,
+  queue.launch(map_kernel<Kernel, pack_width<T>, Gauge>,
                layout.rows == 1 ? sweep_shape(queue, sweep.parallelism())
                                 : tiling.shape(queue, layout.rows, sweep.parallelism()),
-               k, sweep);
+               k, sweep, gauge);
+}
+
+template <kernels::Maps Kernel>
+void compute(Queue& queue, const Kernel& k) {
+  launch_map(queue, k, NoGauge{});
 }
 
 }  // namespace zeropar::detail::cuda

@@ -6,60 +6,115 @@
 #include <concepts>
 #include <cstdint>
 
+#include "zeropar/backend/cuda/elementwise.hpp"
 #include "zeropar/backend/cuda/gemm.hpp"
-#include "zeropar/backend/cuda/reduce.hpp"
+#include "zeropar/backend/cuda/norm.hpp"
 
 namespace zeropar::detail::cuda {
 
-/// A thread rounds a square of 4 by 4 values, which is four words of codes in either direction. The
-/// transposed words pass through shared memory, so that their stores run along rows too.
-/// `largest` holds the largest magnitude of each of so many `parts` of x.
-template <class Quantize>
-__global__ void __launch_bounds__(sweep_threads)
-    quantize_kernel(Quantize k, const float* largest, Index parts) {
-  constexpr int words = 16, side = 4 * words;  // of a tile
+// ---- The largest magnitude
+
+template <class Gauge>
+__global__ void find_largest_kernel(const BFloat16* x, SweepOf<BFloat16> sweep, Gauge gauge) {
+  sweep.for_each<reduction_batch>([&](auto lanes) { gauge.see(lanes.load(x)); });
+  gauge.finish();
+}
+
+template <std::same_as<kernels::FindLargest> Find>
+void compute(Queue& queue, const Find& k) {
+  const SweepOf<BFloat16> sweep(k.count, k.x);
+  queue.launch(find_largest_kernel<LargestGauge>,
+               {extents(reduction_blocks(queue, sweep.parallelism())), extents(sweep_threads)}, k.x,
+               sweep, LargestGauge{k.largest});
+}
+
+template <kernels::Maps Kernel>
+void compute(Queue& queue, const kernels::Measured<Kernel>& k) {
+  launch_map(queue, k.kernel, LargestGauge{k.largest});
+}
+
+template <class T>
+void compute(Queue& queue, const kernels::Measured<kernels::RmsNormForward<T>>& k) {
+  const kernels::RmsNormForward<T>& norm = k.kernel;
+  if (launch_in_registers(queue, norm, LargestGauge{k.largest})) return;
+  compute(queue, norm);
+  compute(queue, kernels::FindLargest{k.largest, norm.y, norm.rows * norm.columns});
+}
+
+template <class T>
+void compute(Queue& queue, const kernels::Measured<kernels::RmsNormBackward<T>>& k) {
+  const kernels::RmsNormBackward<T>& norm = k.kernel;
+  if (launch_in_registers(queue, norm, LargestGauge{k.largest})) return;
+  compute(queue, norm);
+  compute(queue, kernels::FindLargest{k.largest, norm.dx, norm.rows * norm.columns});
+}
+
+// ---- Codes
+
+inline constexpr int code_tile_words = 16, code_tile_side = 4 * code_tile_words;
+
+/// A thread takes a square of 4 by 4 codes, which is four words in either direction. `word_at(i)`
+/// gives those of four neighbours in a row. The transposed words pass through shared memory, so
+/// that their stores run along rows too.
+template <class WordAt>
+ZEROPAR_DEVICE void write_codes(const kernels::Fp8Codes& to, const WordAt& word_at) {
+  constexpr int words = code_tile_words, side = code_tile_side;
   static_assert(words * words == sweep_threads);
   __shared__ std::uint32_t turned[4][words][words + 1];
 
-  float own = 0.0F;
-  Turns::in_block().until(parts, [&](Index i) { own = kernels::larger(largest[i], own); });
-  const float scale = k.format.scale_for(
-      reduce_across(own, [](float a, float b) { return kernels::larger(a, b); }));
-  if (blockIdx.x == 0 && threadIdx.x == 0) *k.scale = scale;
-
-  const float factor = 1.0F / scale;
   const Index fast = threadIdx.x % words, slow = threadIdx.x / words;
-  const Index across = ceil_div(k.columns, side), pitch = k.padded_rows();
-  Turns{blockIdx.x, gridDim.x}.until(across * ceil_div(k.rows, side), [&](Index tile) {
+  const Index across = ceil_div(to.columns, side), pitch = to.padded_rows();
+  Turns{blockIdx.x, gridDim.x}.until(across * ceil_div(to.rows, side), [&](Index tile) {
     const Index top = tile / across * side, left = tile % across * side;
     const Index column = left + (4 * fast);
     std::uint32_t of_columns[4] = {};
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const Index row = top + (4 * slow) + r, first = (row * k.columns) + column;
-      if (row >= k.rows || column >= k.columns) continue;
-      const Vec<4> values = Lanes<4>{first}.load(k.x) * factor;
-      std::uint32_t of_row = 0;
+      const Index row = top + (4 * slow) + r, first = (row * to.columns) + column;
+      if (row >= to.rows || column >= to.columns) continue;
+      const std::uint32_t of_row = word_at(first);
 #pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        const std::uint32_t code = k.format.encode(values.values[c]);
-        of_row |= code << (8 * c);
-        of_columns[c] |= code << (8 * r);
-      }
-      if (k.straight != nullptr) *reinterpret_cast<std::uint32_t*>(k.straight + first) = of_row;
+      for (int c = 0; c < 4; ++c) of_columns[c] |= ((of_row >> (8 * c)) & 0xffU) << (8 * r);
+      if (to.straight != nullptr) *reinterpret_cast<std::uint32_t*>(to.straight + first) = of_row;
     }
-    if (k.transposed == nullptr) return;
+    if (to.transposed == nullptr) return;
 #pragma unroll
     for (int c = 0; c < 4; ++c) turned[c][fast][slow] = of_columns[c];
     __syncthreads();
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const Index row = left + (4 * slow) + c, within = top + (4 * fast);
-      if (row < k.columns && within < pitch)
-        *reinterpret_cast<std::uint32_t*>(k.transposed + (row * pitch) + within) =
+      if (row < to.columns && within < pitch)
+        *reinterpret_cast<std::uint32_t*>(to.transposed + (row * pitch) + within) =
             turned[c][slow][fast];
     }
     __syncthreads();
+  });
+}
+
+/// An empty matrix still has one block, which writes the scale.
+inline LaunchShape code_tiles(const Queue& queue, const kernels::Fp8Codes& to) {
+  const Index tiles = ceil_div(to.rows, code_tile_side) * ceil_div(to.columns, code_tile_side);
+  const Index resident = Index{resident_sweep_blocks} * queue.multiprocessors();
+  return {extents(std::clamp<Index>(tiles, 1, resident)), extents(sweep_threads)};
+}
+
+template <class Quantize>
+__global__ void __launch_bounds__(sweep_threads) quantize_kernel(Quantize k) {
+  float own = 0.0F;
+  Turns::in_block().until(k.shards,
+                          [&](Index s) { own = kernels::larger(k.largest[s * k.stride], own); });
+  const float scale = k.format.scale_for(
+      reduce_across(own, [](float a, float b) { return kernels::larger(a, b); }));
+  if (blockIdx.x == 0 && threadIdx.x == 0) *k.scale = scale;
+
+  const float factor = 1.0F / scale;
+  write_codes(k.to, [&](Index first) {
+    const Vec<4> values = Lanes<4>{first}.load(k.x) * factor;
+    std::uint32_t word = 0;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) word |= k.format.encode(values.values[c]) << (8 * c);
+    return word;
   });
 }
 
@@ -67,18 +122,22 @@ template <std::same_as<kernels::QuantizeFp8> Quantize>
 void compute(Queue& queue, const Quantize& k) {
   require(reinterpret_cast<std::uintptr_t>(k.x) % 8 == 0,
           "FP8 needs matrices that are aligned to 8 bytes");
-  const Index count = k.rows * k.columns;
-  const SweepOf<BFloat16> sweep(count, k.x);
-  const Index parts = std::max<Index>(reduction_blocks(queue, sweep.parallelism()), 1);
-  float* largest = queue.scratch(parts);
-  queue.launch(largest_kernel<BFloat16>, {extents(parts), extents(sweep_threads)}, k.x, sweep,
-               largest, nullptr);
-  // Each block joins the parts for itself, so there are few of them.
-  const Index blocks = std::clamp<Index>(ceil_div(k.rows, 64) * ceil_div(k.columns, 64), 1,
-                                         Index{8} * queue.multiprocessors());
-  queue.launch(quantize_kernel<Quantize>, {extents(blocks), extents(sweep_threads)}, k, largest,
-               parts);
+  queue.launch(quantize_kernel<Quantize>, code_tiles(queue, k.to), k);
 }
+
+template <class Transpose>
+__global__ void __launch_bounds__(sweep_threads) transpose_codes_kernel(Transpose k) {
+  write_codes(k.to, [&](Index first) {
+    return *reinterpret_cast<const std::uint32_t*>(k.straight + first);
+  });
+}
+
+template <std::same_as<kernels::TransposeFp8> Transpose>
+void compute(Queue& queue, const Transpose& k) {
+  queue.launch(transpose_codes_kernel<Transpose>, code_tiles(queue, k.to), k);
+}
+
+// ---- Products
 
 /// cuBLASLt is column-major, and takes 8-bit operands only with the first transposed. A row-major
 /// c = a b' reads there as c' = (b')' a', which is that form.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "zeropar/backend/cuda/gauge.hpp"
 #include "zeropar/backend/cuda/reduce.hpp"
 
 namespace zeropar::detail::cuda {
@@ -36,6 +37,14 @@ struct RowPart {
 #pragma unroll
     for (int p = 0; p < norm_packs; ++p) {
       if (column(p) < columns) store_pack(array + start + column(p), packs[p]);
+    }
+  }
+
+  template <class Gauge>
+  ZEROPAR_DEVICE void show(Gauge& gauge, unsigned columns) const {
+#pragma unroll
+    for (int p = 0; p < norm_packs; ++p) {
+      if (column(p) < columns) gauge.see(widen(packs[p]));
     }
   }
 
@@ -87,9 +96,9 @@ ZEROPAR_DEVICE float inverse_rms_across(float own_squares, Index columns, float 
 
 inline constexpr int resident_norm_forward_blocks = 2;
 
-template <class T>
+template <class T, class Gauge>
 __global__ void __launch_bounds__(norm_threads, resident_norm_forward_blocks)
-    rms_norm_forward_kernel(kernels::RmsNormForward<T> k) {
+    rms_norm_forward_kernel(kernels::RmsNormForward<T> k, Gauge gauge) {
   using Part = RowPart<T>;
   struct Inputs {
     Part x, residual;
@@ -115,8 +124,10 @@ __global__ void __launch_bounds__(norm_threads, resident_norm_forward_blocks)
 #pragma unroll
     for (int p = 0; p < norm_packs; ++p) x.set(p, x[p] * inverse * (weight[p] + k.offset));
     x.store(k.y, row * k.columns, columns);
+    x.show(gauge, columns);
   };
   for_prefetched_rows(k.rows, k.columns, fetch, process);
+  gauge.finish();
 }
 
 template <class T>
@@ -144,25 +155,31 @@ __global__ void __launch_bounds__(most_row_threads)
   });
 }
 
+/// False if the rows do not fit.
+template <class T, class Gauge>
+bool launch_in_registers(Queue& queue, const kernels::RmsNormForward<T>& k, const Gauge& gauge) {
+  const T* sum = k.residual != nullptr ? k.sum : nullptr;
+  if (!rows_fit_registers(k.columns, k.x, k.y, k.weight, k.residual, sum)) return false;
+  queue.launch(rms_norm_forward_kernel<T, Gauge>,
+               register_rows_shape<T>(queue, k.rows, k.columns, resident_norm_forward_blocks), k,
+               gauge);
+  return true;
+}
+
 template <class T>
 void compute(Queue& queue, const kernels::RmsNormForward<T>& k) {
-  const T* sum = k.residual != nullptr ? k.sum : nullptr;
-  if (rows_fit_registers(k.columns, k.x, k.y, k.weight, k.residual, sum)) {
-    queue.launch(rms_norm_forward_kernel<T>,
-                 register_rows_shape<T>(queue, k.rows, k.columns, resident_norm_forward_blocks), k);
-  } else {
-    queue.launch(rms_norm_forward_two_pass_kernel<T>,
-                 block_per_row(k.rows, k.columns / pack_width<T>), k);
-  }
+  if (launch_in_registers(queue, k, NoGauge{})) return;
+  queue.launch(rms_norm_forward_two_pass_kernel<T>,
+               block_per_row(k.rows, k.columns / pack_width<T>), k);
 }
 
 // ---- Backward. With n = x * inverse_rms and g = dy * weight:
 //      dx = (g - n * mean(g * n)) * inverse_rms, and dweight = the sum over rows of dy * n.
 
 /// Each block leaves the weight gradient of its rows in its own row of `partial`, unless null.
-template <class T>
+template <class T, class Gauge>
 __global__ void __launch_bounds__(norm_threads, 1)
-    rms_norm_backward_kernel(kernels::RmsNormBackward<T> k, float* partial) {
+    rms_norm_backward_kernel(kernels::RmsNormBackward<T> k, float* partial, Gauge gauge) {
   using Part = RowPart<T>;
   struct Inputs {
     Part dy, x, dx;
@@ -195,8 +212,10 @@ __global__ void __launch_bounds__(norm_threads, 1)
       dx.set(p, (((in.dy[p] * (weight[p] + k.offset)) - (in.x[p] * pull)) * in.inverse) + in.dx[p]);
     }
     dx.store(k.dx, row * k.columns, columns);
+    dx.show(gauge, columns);
   };
   for_prefetched_rows(k.rows, k.columns, fetch, process);
+  gauge.finish();
   if (partial == nullptr) return;
 
   __shared__ Pack<float, Part::width> tile[norm_threads * norm_packs];
@@ -234,25 +253,29 @@ __global__ void __launch_bounds__(most_row_threads)
   });
 }
 
-template <class T>
-void compute(Queue& queue, const kernels::RmsNormBackward<T>& k) {
-  if (!rows_fit_registers(k.columns, k.x, k.dx, k.dy, k.weight)) {
-    if (k.dweight != nullptr) {
-      sum_columns<T>(queue, {k.dweight, k.dy, k.x, k.rows, k.columns, k.accumulate_dweight},
-                     k.inverse_rms);
-    }
-    if (k.dx != nullptr) {
-      queue.launch(rms_norm_backward_two_pass_kernel<T>,
-                   block_per_row(k.rows, k.columns / pack_width<T>), k);
-    }
-    return;
-  }
+template <class T, class Gauge>
+bool launch_in_registers(Queue& queue, const kernels::RmsNormBackward<T>& k, const Gauge& gauge) {
+  if (!rows_fit_registers(k.columns, k.x, k.dx, k.dy, k.weight)) return false;
   const LaunchShape shape = register_rows_shape<T>(queue, k.rows, k.columns, 1);
   const Index bands = shape.grid.x;
   float* partial = k.dweight != nullptr ? queue.scratch(bands * k.columns) : nullptr;
-  queue.launch(rms_norm_backward_kernel<T>, shape, k, partial);
+  queue.launch(rms_norm_backward_kernel<T, Gauge>, shape, k, partial, gauge);
   if (partial != nullptr) {
     sum_bands<float>(queue, {k.dweight, partial, nullptr, bands, k.columns, k.accumulate_dweight});
+  }
+  return true;
+}
+
+template <class T>
+void compute(Queue& queue, const kernels::RmsNormBackward<T>& k) {
+  if (launch_in_registers(queue, k, NoGauge{})) return;
+  if (k.dweight != nullptr) {
+    sum_columns<T>(queue, {k.dweight, k.dy, k.x, k.rows, k.columns, k.accumulate_dweight},
+                   k.inverse_rms);
+  }
+  if (k.dx != nullptr) {
+    queue.launch(rms_norm_backward_two_pass_kernel<T>,
+                 block_per_row(k.rows, k.columns / pack_width<T>), k);
   }
 }
 
