@@ -23,6 +23,7 @@ foreach(part files cpu mpi cuda)
   endif()
 endforeach()
 zeropar_add_precompiled()
+zeropar_add_prebuilt_cuda()
 
 if(ZEROPAR_INSTALL)
   include(cmake/Packaging.cmake)

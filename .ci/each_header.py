@@ -35,7 +35,7 @@ def depth_of(header: str) -> int:
 
 
 def main() -> None:
-    headers = tracked("include", ":!:*/torch.hpp")  # tests/run.sh --peers has LibTorch
+    headers = tracked("include", ":!:*/interop/torch*")  # tests/run.sh --peers has LibTorch
     clang = {cuda: ["clang++-22", *flags(Path(sys.argv[1]), cuda)] for cuda in (False, True)}
     with tempfile.TemporaryDirectory() as folder:
         compiled = {header: f"{folder}/{number}" for number, header in enumerate(headers)}

@@ -64,6 +64,7 @@ def command(files: list[str], before: list[str], folder: str) -> list[str]:
     arguments += [f"-I{Path.cwd()}/tests/{below}" for below in ("", "gpusim", "gpusim/include")]
     arguments += [
         "-DZEROPAR_GPUSIM",
+        "-DZEROPAR_PREBUILT_CUDA",
         "-DCONFIGURED_AMOUNT=1",
         *(f'-D{name}=""' for name in DEFINITIONS),
     ]
@@ -76,7 +77,7 @@ def command(files: list[str], before: list[str], folder: str) -> list[str]:
 
 
 def main() -> None:
-    left = tracked("*.cpp", "*.cu", ":!:examples/hosts/libtorch")  # see tests/run.sh --peers
+    left = tracked("*.cpp", "*.cu", ":!:*/libtorch/*")  # see tests/run.sh --peers
     left.sort(key=lambda file: file in LAST_IN_THEIR_UNITS)
     total, commands = len(left), []
     with tempfile.TemporaryDirectory() as folder:

@@ -7,6 +7,8 @@ add_compile_options(${ZEROPAR_UNTIMED_FLAGS})
 zeropar_program(micro_benchmarks kernels.cpp collectives.cpp
                 LIBRARIES zeropar::precompiled benchmark::benchmark_main)
 
+zeropar_program(mpi_collectives mpi_collectives.cpp LIBRARIES zeropar::precompiled)
+
 zeropar_program(product_floor product_floor.cpp LIBRARIES zeropar::precompiled)
 
 zeropar_program(pipeline_schedules pipeline.cpp LIBRARIES zeropar::precompiled)

@@ -1,5 +1,6 @@
 // The update of optimizer state on a disk, as a share of that disk's own rate: the best of several
 // numbers of threads that only read and write back the same bytes, timed in turn with the update.
+// A virtual disk may need the same cores, so its rate is also taken while they are all busy.
 //
 //   disk_update FOLDER
 
@@ -77,21 +78,33 @@ int main(int argc, char** argv) try {
     // The pool's large pages make fewer and larger requests of the disk, so both sides have them.
     const zp::Buffer memory = rank.memory().allocate((8 * piece) + 4096, zp::Use::buffers);
     std::byte* aligned = memory.data() + (-reinterpret_cast<std::uintptr_t>(memory.data()) % 4096);
-    std::puts("| Update, GB/s | The disk alone, GB/s | Share |\n|--:|--:|--:|");
+    std::puts(
+        "| Update, GB/s | The disk alone, GB/s | Share | The disk beside busy cores, GB/s "
+        "|\n|--:|--:|--:|--:|");
     for (int round = -1; round < rounds; ++round) {  // The first one fills the files.
       engine.forward(
           batch, [](auto& model, auto& micro) { return zp::mse(model.blocks(micro.x), micro.y); });
       engine.backward();
       const double update =
           seconds_of([&] { require(!engine.step().skipped(), "a step was skipped"); });
-      double best = INFINITY;
-      for (const int threads : {1, 2, 4, 8})
-        best =
-            std::min(best, seconds_of([&] { read_and_write_back(plain.value, threads, aligned); }));
+      const auto fastest = [&](int busy_threads) {
+        std::vector<std::jthread> busy(zp::detail::to_size(busy_threads));
+        for (std::jthread& thread : busy) {
+          thread = std::jthread([](const std::stop_token& stop) {
+            while (!stop.stop_requested()) continue;
+          });
+        }
+        double least = INFINITY;
+        for (const int threads : {1, 2, 4, 8})
+          least = std::min(least,
+                           seconds_of([&] { read_and_write_back(plain.value, threads, aligned); }));
+        return least;
+      };
+      const double best = fastest(0), beside_work = fastest(zp::detail::available_cores());
       if (round < 0) continue;
       shares.push_back(best / update);
-      std::printf("| %.2f | %.2f | %.0f%% |\n", 2e-9 * bytes / update, 2e-9 * bytes / best,
-                  100 * shares.back());
+      std::printf("| %.2f | %.2f | %.0f%% | %.2f |\n", 2e-9 * bytes / update, 2e-9 * bytes / best,
+                  100 * shares.back(), 2e-9 * bytes / beside_work);
     }
   });
   std::ranges::sort(shares);

@@ -9,6 +9,7 @@
 #   zeropar::mpi          the headers, with MPI; all units of a program link it, or none does
 #   zeropar::zeropar      all of these that exist
 #   zeropar::precompiled  cpu and mpi, with what no model changes built once in the consumer's tree
+#   zeropar::prebuilt_cuda  the sharded optimizer on CUDA, for a host that has no CUDA files itself
 
 include(${CMAKE_CURRENT_LIST_DIR}/Nvidia.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Cudnn.cmake)
@@ -160,4 +161,16 @@ function(zeropar_add_precompiled)
   target_link_libraries(zeropar_precompiled PUBLIC zeropar::cpu $<TARGET_NAME_IF_EXISTS:zeropar::mpi>)
   zeropar_interface(precompiled zeropar_precompiled)
   target_compile_definitions(zeropar::precompiled INTERFACE ZEROPAR_PRECOMPILED)
+endfunction()
+
+# After the others. It needs CUDA among the project's languages.
+set(zeropar_prebuilt_cuda_needs "the components files and cuda, and CUDA among the project's languages")
+function(zeropar_add_prebuilt_cuda)
+  if(NOT TARGET zeropar::cuda OR NOT TARGET zeropar::files OR NOT CMAKE_CUDA_COMPILER_LOADED)
+    return()
+  endif()
+  zeropar_compiled(zeropar_prebuilt_cuda STATIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/precompiled/cuda_optimizer.cu)
+  target_link_libraries(zeropar_prebuilt_cuda PUBLIC zeropar::cuda $<TARGET_NAME_IF_EXISTS:zeropar::cpu>)
+  zeropar_interface(prebuilt_cuda zeropar_prebuilt_cuda)
+  target_compile_definitions(zeropar::prebuilt_cuda INTERFACE ZEROPAR_PREBUILT_CUDA)
 endfunction()

@@ -12,30 +12,37 @@ if(NOT demo_sources)
 endif()
 list(FILTER demo_sources EXCLUDE REGEX "/(GFDL|GPL|LGPL)$")  # links to the newest version
 set(demo_text ${CMAKE_CURRENT_BINARY_DIR}/demo.txt)
-execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${demo_sources} OUTPUT_FILE ${demo_text})
+execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${demo_sources} OUTPUT_FILE ${demo_text}.new)
+file(COPY_FILE ${demo_text}.new ${demo_text} ONLY_IF_DIFFERENT)  # A run may be reading it.
 
 # What train and plan share.
 zeropar_joined(command_line.cpp train/design.cpp train/flags.cpp train/keyed_flags.cpp
-               train/model_source.cpp train/resumption.cpp train/run.cpp train/settings.cpp)
+               train/mesh_flags.cpp train/model_source.cpp train/resumption.cpp train/run.cpp train/settings.cpp)
 add_library(command_line STATIC command_line.cpp)
 target_compile_options(command_line PRIVATE -O0)  # it runs once
 target_link_libraries(command_line PUBLIC zeropar::precompiled PRIVATE CLI11::CLI11 zeropar_warnings)
 
+# The dry runs and the search, for plan and for --mesh auto.
+zeropar_joined(planning.cpp plan/answer.cpp plan/dry_steps.cpp plan/question.cpp)
+add_library(planning STATIC planning.cpp)
+target_compile_options(planning PRIVATE -Og ${ZEROPAR_UNTIMED_FLAGS})  # It is part of train's first build.
+target_link_libraries(planning PUBLIC command_line PRIVATE zeropar_warnings)
+
 # Everything but the CUDA unit, which the tests also build for the simulator.
-zeropar_joined(train_host.cpp train/corpus.cpp train/cpu.cpp train/job.cpp train/main.cpp
-               train/trainer_options.cpp train/check/cpu.cpp train/check/findings.cpp train/check/reference.cpp)
+zeropar_joined(train_host.cpp train/auto_mesh.cpp train/corpus.cpp train/cpu.cpp train/job.cpp
+               train/main.cpp train/processes.cpp train/trainer_options.cpp
+               train/check/cpu.cpp train/check/findings.cpp train/check/reference.cpp)
 add_library(train_host OBJECT train_host.cpp)
 target_compile_definitions(train_host PRIVATE ZEROPAR_DEMO_TEXT="${demo_text}")
-target_link_libraries(train_host PUBLIC command_line PRIVATE zeropar_warnings)
+target_link_libraries(train_host PUBLIC planning PRIVATE zeropar_warnings)
 if(with_cuda)
   zeropar_program(train train/cuda.cu train/check/cuda.cu LIBRARIES train_host cuda_with_attention)
 else()
   zeropar_program(train train/no_cuda.cpp LIBRARIES train_host)
 endif()
 
-zeropar_joined(plan_host.cpp plan/answer.cpp plan/dry_steps.cpp plan/json.cpp plan/main.cpp
-               plan/page.cpp plan/question.cpp plan/text.cpp)
-zeropar_program(plan plan_host.cpp LIBRARIES command_line)
+zeropar_joined(plan_host.cpp plan/json.cpp plan/main.cpp plan/page.cpp plan/text.cpp)
+zeropar_program(plan plan_host.cpp LIBRARIES planning)
 set_source_files_properties(plan_host.cpp PROPERTIES COMPILE_OPTIONS "${ZEROPAR_UNTIMED_FLAGS}")
 if(with_cuda)
   target_sources(plan PRIVATE plan/cuda.cu)

@@ -41,8 +41,16 @@ configure_train() {
   configure "${first_time[@]}"
 }
 
+# A launcher starts this script once for each process. One of them builds, while the others wait.
+mkdir -p "$build"
+started=$(date +%s%N)
+exec {lock}>>"$build/run.lock"
+flock "$lock"
+last_built=$(<"$build/run.lock")
+needs_build=$((${last_built:-0} < started || ${last_built:-0} > $(date +%s%N)))
+
 look_for_gpus
-configure_train
+if ((needs_build)); then configure_train; fi
 if ! grep -q 'examples/train/cuda\.cu' "$build/compile_commands.json"; then
   lack=$(sed -n 's/^-- zeropar: \(.*no CUDA back end.*\)/\1/p' "$build/configure.log")
   lack=${lack:-"the CUDA back end is turned off; run cmake -DZEROPAR_CUDA=AUTO $build"}
@@ -52,7 +60,11 @@ if ! grep -q 'examples/train/cuda\.cu' "$build/compile_commands.json"; then
   fi
   if ((gpus)); then gpus=0 obstacle=$lack; fi
 fi
-build_targets train
+if ((needs_build)); then
+  build_targets train
+  date +%s%N >"$build/run.lock"
+fi
+exec {lock}>&-
 
 # train takes the last of a repeated flag, so the user's own --backend wins. Naming CUDA here turns a
 # driver that is too old into an error, where train alone would choose the CPU.
@@ -64,10 +76,12 @@ elif [[ -n $obstacle ]] || (($# == 0)); then
 fi
 [[ -z $obstacle ]] || echo "This machine has a GPU, but train cannot use it: $obstacle" >&2
 
-if (($# == 0)); then # Each layout takes 8 samples in a step.
-  case $gpus in
-    1) set -- --micro-batch 8 ;;
-    2 | 3) set -- --mesh dp=2 --micro-batch 4 ;;
+if (($# == 0)); then # Each layout takes about 8 samples in a step.
+  processes=${OMPI_COMM_WORLD_SIZE:-${PMI_SIZE:-${WORLD_SIZE:-${SLURM_STEP_NUM_TASKS:-1}}}}
+  case $processes,$gpus in
+    [2-9],* | [1-9][0-9]*,*) set -- --micro-batch $(((processes + 7) / processes)) ;;
+    *,1) set -- --micro-batch 8 ;;
+    *,2 | *,3) set -- --mesh dp=2 --micro-batch 4 ;;
     *) set -- --mesh dp=2,tp=2 --micro-batch 4 ;;
   esac
   set -- "$@" --zero 3 --lr 2e-3 --steps 300

@@ -3,8 +3,9 @@
 # tests/run.sh --sanitize address|thread [CTEST_ARGUMENTS]  the tests under ASan and UBSan, or TSan
 # tests/run.sh --peers            compares live with transformers, PEFT and LibTorch, all downloaded;
 #                                 ZEROPAR_PEER_PYTHON and ZEROPAR_TRAIN may name existing programs
+# tests/run.sh --launchers [slurm|torchrun|mpich]...  jobs under those programs, which it installs; as root
 # tests/run.sh --gpu [PHASE...]   times and tests the CUDA back end on a real GPU, with no network; the
-#                                 phases are speed, tests, programs, sanitizer and profile
+#                                 phases are speed, tests, programs, sanitizer, profile and libtorch
 # tests/run.sh --bundle           copies the headers that --gpu needs to build-deps/, to take along
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
@@ -60,7 +61,42 @@ test_against_peers() {
   done
   install_packages "${test_packages[@]}" clang-tidy-22
   "${ZEROPAR_PEER_PYTHON:-$build/peers/bin/python}" "$root/tests/peers/libtorch.py" "$build/libtorch"
-  clang-tidy-22 -p "$build/libtorch" --quiet "$root/examples/hosts/libtorch/trainer.cpp"
+  jq -r '.[].file | select(test("/libtorch/[a-z_]+\\.cpp$"))' "$build/libtorch/compile_commands.json" |
+    xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy-22 -p "$build/libtorch" --quiet
+}
+
+# Slurm and torchrun run in network namespaces, and start the simulator's train.
+test_under_launchers() {
+  (($#)) || set -- slurm torchrun mpich
+  local launcher fixtures=$root/tests/fixtures simulated=$build/tests/simulated_train
+  install_packages "${test_packages[@]}"
+  if [[ $* != mpich ]]; then
+    install_packages "${simulator_packages[@]}"
+    configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_{CUDA,GPUSIM,MPI}=ON
+    build_targets simulated_train
+  fi
+  for launcher; do
+    case $launcher in
+      slurm)
+        install_packages slurm-wlm munge
+        "$root/tests/launchers/slurm_test.sh" "$simulated" "$fixtures"
+        ;;
+      torchrun)
+        [[ -n ${ZEROPAR_PEER_PYTHON-} ]] || python_environment peers "$root/tests/peers/requirements.txt"
+        "$root/tests/launchers/torchrun_test.sh" "$simulated" "$fixtures" \
+          "$(dirname "${ZEROPAR_PEER_PYTHON:-$build/peers/bin/python}")/torchrun"
+        ;;
+      mpich) (
+        install_packages mpich libmpich-dev
+        build=$build/mpich
+        configure -DMPI_EXECUTABLE_SUFFIX=.mpich -DZEROPAR_MPI=ON -DZEROPAR_{CUDA,BUILD_BENCHMARKS}=OFF \
+          -DCMAKE_BUILD_TYPE=None -DZEROPAR_UNTIMED_FLAGS=-O0
+        build_targets train mpi_cases attach_cases
+        "$root/tests/launchers/mpich_test.sh" "$build/examples/train" "$fixtures" "$build/tests"
+      ) ;;
+      *) echo "Usage: $0 --launchers [slurm|torchrun|mpich]..." >&2 && exit 2 ;;
+    esac
+  done
 }
 
 make_bundle() {
@@ -83,6 +119,7 @@ make_bundle() {
 case ${1-} in
   --sanitize) test_sanitized "${@:2}" ;;
   --peers) test_against_peers ;;
+  --launchers) test_under_launchers "${@:2}" ;;
   --gpu) exec "$root/tests/gpu/phases.sh" "${@:2}" ;;
   --bundle) make_bundle ;;
   *) test_everything "$@" ;;

@@ -14,7 +14,8 @@ using zp::Index;
 
 /// What the flags ask about.
 struct Question : train::Design {
-  explicit Question(const train::Flags& requested);
+  /// `known` takes the place of --hardware, for `train --mesh auto`.
+  explicit Question(const train::Flags& requested, const std::optional<zp::Hardware>& known = {});
 
   /// Of `--memory` or the hardware, in bytes.
   std::optional<double> memory() const;

@@ -27,10 +27,10 @@ zp::deepspeed::Settings settings_to_search_from(train::Flags flags, zp::deepspee
 
 }  // namespace
 
-Question::Question(const train::Flags& requested)
-    : Design(requested), on_cpu(flags.machine.backend == "cpu") {
+Question::Question(const train::Flags& requested, const std::optional<zp::Hardware>& known)
+    : Design(requested), hardware(known), on_cpu(flags.machine.backend == "cpu") {
   const train::PlanFlags& own = *flags.plan;
-  if (!own.hardware.empty() || !on_cpu)
+  if (!known && (!own.hardware.empty() || !on_cpu))
     hardware = zp::read_hardware(own.hardware.empty() ? "h100" : own.hardware);
   if (hardware) {
     require(flags.machine.backend.empty() || on_cpu == hardware->is_cpu, "--backend ",
@@ -42,11 +42,12 @@ Question::Question(const train::Flags& requested)
   require(flags.threads == 0,
           "--threads is for --calibrate; a plan takes its rates from --hardware");
 
-  zp::deepspeed::Caller known =
+  zp::deepspeed::Caller defaults =
       caller(!on_cpu || zp::Cpu::prefers_bf16() ? zp::DType::bf16 : zp::DType::fp32);
-  known.total_steps = flags.steps.value_or(100);
-  settings =
-      own.ranks ? settings_to_search_from(flags, known) : train::resolve_settings(flags, known);
+  defaults.total_steps = flags.steps.value_or(100);
+  settings = own.ranks ? settings_to_search_from(flags, defaults)
+                       : train::resolve_settings(flags, defaults);
+  if (known) return;  // train gives these warnings itself.
   std::vector<std::string> warnings;
   warnings.reserve(settings.warnings.size());
   for (const zp::deepspeed::Warning& warning : settings.warnings)

@@ -11,14 +11,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "zeropar/comm/process/place.hpp"
-
 namespace train {
-
-inline bool is_first_process() {
-  const auto place = zeropar::detail::process_place();
-  return !place || place->process == 0;
-}
 
 inline void print(const std::string& text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) < text.size() || std::fflush(stdout) != 0)

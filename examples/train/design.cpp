@@ -1,5 +1,7 @@
 #include "design.hpp"
 
+#include <stdexcept>
+
 #include "zeropar/huggingface/peft_import.hpp"
 
 namespace train {
@@ -7,6 +9,35 @@ namespace train {
 namespace zp = zeropar;
 
 namespace {
+
+/// Throws if a flag was given without the one that it depends on, which a checkpoint may supply.
+void require_companions(const Flags& flags) {
+  const auto require = [&](const char* companion, bool present,
+                           std::initializer_list<const char*> dependents) {
+    for (const char* flag : dependents) {
+      if (flags.names(flag) && !present)
+        throw std::runtime_error(
+            zp::detail::concat(flag, " requires ", companion, " (see --help)"));
+    }
+  };
+  require("--teacher", !flags.teacher.name.empty(), {"--distill"});
+  require("a run with no --teacher", flags.teacher.name.empty(), {"--label-smoothing", "--z-loss"});
+  require("a run with no --dpo", !flags.dpo,
+          {"--teacher", "--label-smoothing", "--z-loss", "--dropout", "--attention-dropout"});
+  require("a run with no --dpo",
+          !flags.dpo || !flags.layout.lora || flags.layout.lora->dropout == 0.0F,
+          {"--lora dropout"});
+  require("a run with no --dpo", !flags.dpo || flags.packing != Packing::stream, {"--packing"});
+  require("a share below 1, and no --eval-data", flags.eval_split < 1.0 && flags.eval_data.empty(),
+          {"--eval-split"});
+  require("--eval-data or --eval-split", flags.validates(),
+          {"--eval-every", "--eval-every-epochs", "--eval-batches"});
+  require("--save", !flags.outputs.save.empty(),
+          {"--save-every", "--save-every-epochs", "--save-interval", "--stop-after",
+           "--save-foreground", "--copy-to", "--keep"});
+  require("--export", !flags.outputs.export_to.empty(),
+          {"--export-merged", "--export-dtype", "--overwrite"});
+}
 
 /// Those for DPO are the ones that TRL recommends.
 double tuning_rate(const Flags& flags) {

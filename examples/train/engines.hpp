@@ -54,7 +54,7 @@ int train_on(const Job& job) {
         job.flags.generation ? &generate_on_rank<Policy, Model, B> : &train_rank<Policy, Model, B>;
   });
   std::atomic<int> status = 0;  // all ranks give the same
-  zp::launch<B>(job.settings.mesh, job.launch_options(), [&](zp::Rank<B>& rank) {
+  zp::launch<B>(job.settings.mesh, launch_options(job.flags), [&](zp::Rank<B>& rank) {
     if (!job.flags.generation) report_attention(rank, job.flags.machine.attention);
     status = run(job, rank);
   });

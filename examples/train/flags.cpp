@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "keyed_flags.hpp"
+#include "mesh_flags.hpp"
 #include "plan_flags.hpp"
 #include "validators.hpp"
 #include "zeropar/core/version.hpp"
@@ -22,28 +23,6 @@ namespace {
 
 namespace zp = zeropar;
 using zp::detail::concat;
-
-std::optional<zp::Axis> axis_named(const std::string& name) {
-  for (const zp::Axis axis : zp::detail::all_axes) {
-    if (to_string(axis) == name) return axis;
-  }
-  return std::nullopt;
-}
-
-/// The named axes come last, in that order.
-void parse_axis_order(const std::vector<std::string>& names, zp::Mesh& mesh) {
-  std::set<std::string> seen;
-  for (const std::string& name : names) {
-    const std::optional<zp::Axis> axis = axis_named(CLI::detail::trim_copy(name));
-    if (!axis || !seen.insert(to_string(*axis)).second) {
-      throw std::runtime_error(
-          concat("--axis-order takes dp, tp, pp and cp, each at most once, but got ",
-                 CLI::detail::join(names, ",")));
-    }
-    auto* const place = std::find(mesh.order.begin(), mesh.order.end(), *axis);
-    std::rotate(place, place + 1, mesh.order.end());
-  }
-}
 
 std::pair<std::string, std::string> parse_tensor(const std::string& text) {
   const std::size_t equals = text.find('=');
@@ -62,38 +41,6 @@ std::chrono::milliseconds parse_duration(const char* flag, const std::string& te
   if (unit == units.end() || !in_range)
     throw std::runtime_error(concat(flag, " ", text, ": write a duration as in 90s, 30m or 1.5h"));
   return std::chrono::milliseconds(static_cast<Index>(std::ceil(number * unit->second)));
-}
-
-void parse_mesh(const std::string& text, Flags& flags) {
-  const auto refuse = [&](const std::string& cause) {
-    throw std::runtime_error(concat("--mesh ", text, ": ", cause, "; write it as in dp=2,tp=2"));
-  };
-  zp::Mesh& mesh = flags.mesh;
-  mesh = {.order = mesh.order};
-  std::set<std::string> seen;
-  for (const std::string& item : CLI::detail::split(text, ',')) {
-    const std::size_t equals = item.find('=');
-    if (equals == std::string::npos) refuse(concat('"', item, "\" has no ="));
-    const std::string axis = CLI::detail::trim_copy(item.substr(0, equals));
-    const std::string digits = CLI::detail::trim_copy(item.substr(equals + 1));
-    int extent = 0;
-    const char* end = digits.data() + digits.size();
-    if (std::from_chars(digits.data(), end, extent).ptr != end || extent < 1) {
-      refuse(concat("the extent of ", axis, " must be a positive integer"));
-    }
-    if (!seen.insert(axis).second) refuse(concat(axis, " is given twice"));
-    if (const std::optional<zp::Axis> known = axis_named(axis)) {
-      mesh.size(*known) = extent;
-    } else if (axis == "ep") {
-      mesh.ep = extent;
-    } else {
-      refuse(concat("there is no axis ", axis, ", only dp, tp, pp, cp and ep"));
-    }
-  }
-  mesh.validate();
-  if (!seen.contains("tp")) return;
-  flags.keys.push_back(
-      {"--mesh", "tensor_parallel.autotp_size", concat(std::exchange(mesh.tp, 1))});
 }
 
 void parse_offload(const std::vector<std::string>& parts, Flags& flags) {
@@ -118,7 +65,7 @@ void refuse_flags_of_training(const CLI::App& app) {
   for (const CLI::Option* option : app.parse_order()) {
     const std::string name = option->get_name();
     const bool applies =
-        zp::detail::matches_any({"Layout", "CUDA", "DeepSpeed config"}, option->get_group()) ||
+        zp::detail::matches_any({"Layout", "CUDA", "DeepSpeed config", ""}, option->get_group()) ||
         zp::detail::matches_any({"--generate", "--model", "--from-scratch", "--tensor", "--seed",
                                  "--experts", "--lora", "--adapter", "--resume", "--weights-only"},
                                 name);
@@ -356,8 +303,11 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
                  "Keep what is offloaded in this folder, on the CPU too")
       ->type_name("DIR")
       ->check(not_empty);
-  app.add_option("--mesh", mesh, "Ranks along each axis; missing axes are 1, and ep divides dp")
-      ->type_name("dp=N,tp=N,pp=N,cp=N,ep=N");
+  app.add_option(
+         "--mesh", mesh,
+         "Ranks along each axis, where ep divides dp; auto asks the planner. A missing axis "
+         "is 1, but dp takes a launcher's remaining processes")
+      ->type_name("dp=N,tp=N,pp=N,cp=N,ep=N|auto");
   app.add_option("--axis-order", axis_order,
                  "Neighbouring ranks differ in the last axis. Default: pp,dp,cp,tp")
       ->type_name("AXIS,...")
@@ -399,6 +349,24 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   app.add_flag("--check", flags.check,
                "Test this machine and the ranks of --mesh, print a table, and stop");
 
+  PlanFlags automatic;
+  if (program == Program::train) {
+    count("--ranks", automatic.ranks, 1, zp::Mesh::max_ranks,
+          "For --mesh auto. Default: the launcher's processes, or else the GPUs");
+    app.add_option("--hardware", automatic.hardware,
+                   "For --mesh auto, as for plan. Default: the preset nearest to the device")
+        ->type_name("a100|h100|FILE");
+    app.add_option("--memory", automatic.memory,
+                   "For --mesh auto, per rank. Default: the device's, less a margin")
+        ->type_name("GIB")
+        ->check(not_negative());
+    one_of(
+        "--launcher", flags.ignores_launcher, {{"auto", false}, {"none", true}},
+        "none ignores the variables of mpirun, srun and torchrun, and runs the ranks as threads");
+    // DeepSpeed's launcher adds it. LOCAL_RANK says the same.
+    app.add_option("--local_rank,--local-rank")->group("");
+  }
+
   app.option_defaults()->group("CUDA");
   app.add_flag("--share-device", flags.machine.share_device, "Put all ranks on the first GPU");
   app.add_flag("--capture", flags.machine.capture, "Replay the step as a CUDA graph");
@@ -408,7 +376,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
           {"builtin", zp::AttentionKernels::builtin}},
          "Whose attention kernels run. Default: auto, which prefers cuDNN's");
   app.add_option("--rendezvous", flags.rendezvous,
-                 "Where CUDA processes meet if not through MPI: a path on shared storage")
+                 "Where CUDA processes on several hosts meet if not through MPI: a path on shared "
+                 "storage. Default: in the --save folder")
       ->type_name("FILE");
 
   app.option_defaults()->group("Checkpoints");
@@ -499,39 +468,21 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   if (precision) std::tie(flags.precision, flags.fp8) = *precision;
   if (flags.names("--model")) flags.model = {model};
   if (flags.names("--teacher")) flags.teacher = {teacher};
-  if (flags.names("--mesh")) parse_mesh(mesh, flags);
+  if (mesh == "auto" && program == Program::train) {
+    flags.plan = automatic;
+  } else if (flags.names("--mesh")) {
+    parse_mesh(mesh, flags);
+  }
+  const auto& meshes = app.get_option("--mesh")->results();
+  for (const char* flag : {"--ranks", "--hardware", "--memory"}) {
+    if (program == Program::train && flags.names(flag) && std::ranges::count(meshes, "auto") == 0)
+      throw std::runtime_error(concat(flag, " requires --mesh auto (see --help)"));
+  }
   if (layout.recompute.region == zp::Region::none) layout.recompute.region.reset();
   parse_offload(offload, flags);
   parse_axis_order(axis_order, flags.mesh);
   for (const std::string& text : tensors) flags.tensors.push_back(parse_tensor(text));
   return flags;
-}
-
-void require_companions(const Flags& flags) {
-  const auto require = [&](const char* companion, bool present,
-                           std::initializer_list<const char*> dependents) {
-    for (const char* flag : dependents) {
-      if (flags.names(flag) && !present)
-        throw std::runtime_error(concat(flag, " requires ", companion, " (see --help)"));
-    }
-  };
-  require("--teacher", !flags.teacher.name.empty(), {"--distill"});
-  require("a run with no --teacher", flags.teacher.name.empty(), {"--label-smoothing", "--z-loss"});
-  require("a run with no --dpo", !flags.dpo,
-          {"--teacher", "--label-smoothing", "--z-loss", "--dropout", "--attention-dropout"});
-  require("a run with no --dpo",
-          !flags.dpo || !flags.layout.lora || flags.layout.lora->dropout == 0.0F,
-          {"--lora dropout"});
-  require("a run with no --dpo", !flags.dpo || flags.packing != Packing::stream, {"--packing"});
-  require("a share below 1, and no --eval-data", flags.eval_split < 1.0 && flags.eval_data.empty(),
-          {"--eval-split"});
-  require("--eval-data or --eval-split", flags.validates(),
-          {"--eval-every", "--eval-every-epochs", "--eval-batches"});
-  require("--save", !flags.outputs.save.empty(),
-          {"--save-every", "--save-every-epochs", "--save-interval", "--stop-after",
-           "--save-foreground", "--copy-to", "--keep"});
-  require("--export", !flags.outputs.export_to.empty(),
-          {"--export-merged", "--export-dtype", "--overwrite"});
 }
 
 }  // namespace train

@@ -24,7 +24,7 @@ struct KeyFlag {
   std::string flag, path, value;
 };
 
-/// What only `plan` takes.
+/// What `plan` takes, and of which `--mesh auto` takes the ranks, the hardware and the memory.
 struct PlanFlags {
   std::string hardware, calibrate, report;
   std::optional<double> memory;
@@ -40,8 +40,16 @@ struct Flags : Run {
     return std::ranges::any_of(keys, [&](const KeyFlag& key) { return key.flag == flag; });
   }
   bool names(const char* flag) const { return named.contains(flag); }
+  /// Nothing if this process is on its own.
+  std::optional<zeropar::detail::ProcessPlace> launcher() const {
+    return ignores_launcher ? std::nullopt : zeropar::detail::process_place();
+  }
+  bool is_first_process() const {
+    const auto place = launcher();
+    return !place || place->process == 0;
+  }
 
-  /// The flags that were given. A key of --lora or --experts stands as in "--lora alpha".
+  /// The flags that were given. A key of --lora, --experts or --mesh stands as in "--lora alpha".
   std::set<std::string> named;
   std::string config;
   std::vector<KeyFlag> keys;  // The tp of a --mesh is among them, and not in `mesh`.
@@ -68,7 +76,9 @@ struct Flags : Run {
   int threads = 0;
   int deadline = 600;
   std::string rendezvous;
-  std::optional<PlanFlags> plan;  // if the program is `plan`
+  bool ignores_launcher = false;
+  bool on_cuda = false;           // The program decides this, since it depends on the machine.
+  std::optional<PlanFlags> plan;  // if the program is `plan`, or under --mesh auto
 };
 
 enum class Program : std::uint8_t { train, plan };
@@ -77,8 +87,5 @@ enum class Program : std::uint8_t { train, plan };
 /// printed.
 std::optional<Flags> parse_flags(int argc, const char* const* argv,
                                  Program program = Program::train, const Run& earlier = {});
-
-/// Throws if a flag was given without the one that it depends on, which a checkpoint may supply.
-void require_companions(const Flags& flags);
 
 }  // namespace train

@@ -108,8 +108,7 @@ void Job::open_data() {
         flags.dpo ? zp::TokenFiles::of_preferences(paths, model.vocabulary)
                   : zp::TokenFiles(data_files(model, paths), model.vocabulary));
     // The training data decides for the validation data too.
-    if (!flags.packing)
-      flags.packing = files->has_masked_examples() ? Packing::documents : Packing::stream;
+    if (!flags.packing) flags.packing = packing_for(*files);
     return files;
   };
   if (flags.steps != 0 || !flags.data.empty() || flags.eval_split > 0.0) {
@@ -210,6 +209,7 @@ void Job::describe(const std::optional<Run>& earlier) {
 
 Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.flags) {
   if (!flags.epochs) flags.steps = flags.steps.value_or(default_steps);
+  spread_over_processes(flags);
   training = trainer_options(flags);
   open_data();
   loading.last_batch =
@@ -222,6 +222,7 @@ Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.fl
   settings = resolve_settings(flags, known);
   for (const zp::deepspeed::Warning& warning : settings.warnings)
     warnings.push_back(warning.message);
+  if (first_process_runs_all(flags)) settings.mesh.require_size(flags.launcher()->size);
   loading.global_batch = settings.global_batch;
   training.steps_per_print = settings.steps_per_print;
   if (!flags.names("--tensorboard") && !settings.tensorboard.empty())
@@ -251,14 +252,6 @@ Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.fl
                                     " exceeds the limit of ", max_tokens_per_rank,
                                     " tokens per rank and step"));
   }
-}
-
-zp::LaunchOptions Job::launch_options() const {
-  return {.threads = flags.threads,
-          .deadline = std::chrono::seconds(flags.deadline),
-          .share_device = flags.machine.share_device,
-          .rendezvous = flags.rendezvous,
-          .attention = flags.machine.attention};
 }
 
 std::vector<zp::Token> Job::prompt_in(const std::string& line) const {

@@ -7,6 +7,7 @@
 
 #include "corpus.hpp"
 #include "design.hpp"
+#include "processes.hpp"
 #include "resumption.hpp"
 #include "settings.hpp"
 #include "zeropar/comm/launch.hpp"
@@ -28,6 +29,10 @@ struct TrainingSamples {
   std::string identity() const { return corpus ? corpus->identity() : "no data"; }
 };
 
+inline Packing packing_for(const zeropar::TokenFiles& files) {
+  return files.has_masked_examples() ? Packing::documents : Packing::stream;
+}
+
 /// A run's model, data and settings, opened and checked before any rank starts.
 struct Job : Design {
   /// `precision` is the back end's favourite.
@@ -37,7 +42,6 @@ struct Job : Design {
   bool exports_adapter() const {
     return exports() && flags.layout.lora && !flags.outputs.export_merged;
   }
-  zeropar::LaunchOptions launch_options() const;
   /// The ids of a line for --generate. Throws on a word that is none of the model's.
   std::vector<zeropar::Token> prompt_in(const std::string& line) const;
   void print_summary(const std::deque<zeropar::ParameterRecord>& parameters,

@@ -1,32 +1,77 @@
 #include <cstdio>
 #include <exception>
+#include <optional>
 #include <string>
+#include <vector>
 
+#include "auto_mesh.hpp"
 #include "backends.hpp"
 #include "console.hpp"
 #include "job.hpp"
 
+namespace train {
+namespace {
+
+std::optional<Resumption> read_for_this_machine(const std::vector<const char*>& arguments) {
+  auto command = read_command(static_cast<int>(arguments.size()), arguments.data(), count_gpus);
+  if (!command) return std::nullopt;
+  const std::string& backend = command->flags.machine.backend;
+  command->flags.on_cuda = backend.empty() ? count_gpus() > 0 : backend == "cuda";
+  return command;
+}
+
+Job job_of(const Resumption& command) {
+  const bool bf16 = command.flags.on_cuda || cpu_prefers_bf16();
+  return {command, bf16 ? zeropar::DType::bf16 : zeropar::DType::fp32};
+}
+
+/// The job of the same command, with the planner's flags after its own.
+Job job_with_chosen_layout(const Resumption& command, std::vector<const char*> arguments) {
+  const ChosenLayout chosen = choose_layout(command);
+  std::string line = "--mesh auto chose:";
+  for (const std::string& flag : chosen.flags) {
+    arguments.push_back(flag.c_str());
+    line += " " + flag;
+  }
+  if (command.flags.is_first_process() && !command.flags.print_config) print(line + "\n");
+  Job job = job_of(read_for_this_machine(arguments).value());
+  zeropar::detail::require(job.settings.global_batch == chosen.global_batch,
+                           "-o undoes the layout of --mesh auto; set the batch with "
+                           "--micro-batch and --accum, or with train_batch_size alone");
+  return job;
+}
+
+int run_command(const std::vector<const char*>& arguments) {
+  const std::optional<Resumption> command = read_for_this_machine(arguments);
+  if (!command) return 0;
+  const Flags& flags = command->flags;
+  if (first_process_runs_all(flags)) {
+    if (!flags.is_first_process()) return 0;
+    std::fputs(
+        "train: this launcher serves no MPI, so the CPU's ranks are threads of its first process\n",
+        stderr);
+  }
+  const Job job = flags.plan ? job_with_chosen_layout(*command, arguments) : job_of(*command);
+  if (flags.is_first_process()) {
+    for (const std::string& warning : job.warnings)
+      std::fprintf(stderr, "train: warning: %s\n", warning.c_str());
+  }
+  if (flags.print_config) {
+    if (flags.is_first_process()) print(job.settings.json);
+  } else if (flags.check) {
+    flags.on_cuda ? check_cuda(job) : check_cpu(job);
+  } else {
+    return flags.on_cuda ? train_on_cuda(job) : train_on_cpu(job);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace train
+
 int main(int argc, char** argv) {
   try {
-    const auto command = train::read_command(argc, argv, train::count_gpus);
-    if (!command) return 0;
-    const train::Flags& flags = command->flags;
-    const std::string& backend = flags.machine.backend;
-    const bool cuda = backend.empty() ? train::count_gpus() > 0 : backend == "cuda";
-    const bool bf16 = cuda || train::cpu_prefers_bf16();
-    const train::Job job(*command, bf16 ? zeropar::DType::bf16 : zeropar::DType::fp32);
-    if (train::is_first_process()) {
-      for (const std::string& warning : job.warnings)
-        std::fprintf(stderr, "train: warning: %s\n", warning.c_str());
-    }
-    if (flags.print_config) {
-      if (train::is_first_process()) train::print(job.settings.json);
-    } else if (flags.check) {
-      cuda ? train::check_cuda(job) : train::check_cpu(job);
-    } else {
-      return cuda ? train::train_on_cuda(job) : train::train_on_cpu(job);
-    }
-    return 0;
+    return train::run_command({argv, argv + argc});
   } catch (const std::exception& error) {
     return train::report_error("train", error);
   }

@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <stdexcept>
 
-#include "zeropar/comm/process/place.hpp"
 #include "zeropar/huggingface/export_owner.hpp"
 #include "zeropar/io/json_text.hpp"
 #include "zeropar/train/checkpoints.hpp"
@@ -49,17 +48,18 @@ bool names_another_mesh(const Flags& given, const zp::Mesh& stored) {
   for (const KeyFlag& key : given.keys) {
     if (key.flag == "--mesh") named.tp = std::stoi(key.value);
   }
+  if (const auto place = given.launcher(); place && !given.names("--mesh dp"))
+    named.dp = place->size / named.tp / named.pp / named.cp;
   return given.names("--mesh") && concat(named) != concat(stored);
 }
 
 /// A command that takes no step may run on any machine, and needs only its validation data.
 void forget_training(Run& run, const Flags& given, int (*gpus)()) {
-  const auto launched = zp::detail::process_place();
+  const auto launched = given.launcher();
   const int ranks = run.mesh.size();
   const bool fits =
       launched ? launched->size == ranks : given.machine.backend != "cpu" && gpus() >= ranks;
   if (!fits) forget_layout(run);
-  if (!fits && launched) run.mesh.dp = launched->size;
   run.machine = {};
   if (given.names("--export")) {
     run.eval_data.clear();

@@ -174,7 +174,7 @@ void let_named_win(ds::Config& config, const Flags& flags) {
     config.set(peak, "auto");
 }
 
-ds::Config layered(const Flags& flags) {
+ds::Config overlaid(const Flags& flags) {
   ds::Config config;
   for (const auto& [path, value] : flags.settings) config.set(path, value, checkpoint_origin);
   if (!flags.config.empty()) config.overlay(ds::Config::read(flags.config));
@@ -184,6 +184,11 @@ ds::Config layered(const Flags& flags) {
   apply_precision_flags(config, flags);
   apply_offload_path(config, flags, disk);
   for (const std::string& assignment : flags.overrides) config.assign(assignment);
+  return config;
+}
+
+ds::Config layered(const Flags& flags) {
+  ds::Config config = overlaid(flags);
   if (!flags.settings.empty()) let_named_win(config, flags);
   // DeepSpeed's own default knows nothing of the weights.
   if (!config.has("optimizer.params.lr")) config.set("optimizer.params.lr", "auto");
@@ -203,6 +208,12 @@ void review_idle_keys(const ds::Config& config, const Flags& flags, ds::Settings
 }
 
 }  // namespace
+
+int tp_of(const Flags& flags) {
+  const double given = number_at(overlaid(flags), "tensor_parallel.autotp_size").value_or(0.0);
+  return given >= 1.0 && given <= zeropar::Mesh::max_ranks ? static_cast<int>(given)
+                                                           : flags.mesh.tp;
+}
 
 ResolvedSettings resolve_settings(const Flags& flags, const ds::Caller& caller) {
   const ds::Config config = layered(flags);

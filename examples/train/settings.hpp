@@ -10,6 +10,9 @@ struct ResolvedSettings : zeropar::deepspeed::Settings {
   std::optional<Index> inherited_decay_end{};  // if only the checkpoint fixes it
 };
 
+/// That of --mesh, the config or the checkpoint.
+int tp_of(const Flags& flags);
+
 /// Lays a resumed run's settings, the config file, the flags and the overrides over the caller's
 /// defaults, in that order.
 ResolvedSettings resolve_settings(const Flags& flags, const zeropar::deepspeed::Caller& caller);

@@ -12,6 +12,7 @@
 #include "zeropar/finetuning/adapters.hpp"
 #include "zeropar/finetuning/distillation.hpp"
 #include "zeropar/finetuning/dpo.hpp"
+#include "zeropar/hosted/prebuilt.hpp"
 #include "zeropar/hosted/sharded_optimizer.hpp"
 #include "zeropar/hosted/standalone_layer.hpp"
 #include "zeropar/io/npy.hpp"

@@ -116,7 +116,13 @@ zeropar_test(gpusim.back_end ${CMAKE_CURRENT_SOURCE_DIR}/gpu/every_kernel.sh
 zeropar_test(gpusim.processes ${two_processes} $<TARGET_FILE:simulated_tests>)
 zeropar_test(gpusim.processes_on_one_gpu ${CMAKE_COMMAND} -E env GPUSIM_DEVICES=1
              ${two_processes} $<TARGET_FILE:simulated_tests>)
-set(simulated gpusim.back_end gpusim.processes gpusim.processes_on_one_gpu)
+zeropar_gpusim_executable(simulated_prebuilt SOURCES gpu/prebuilt_test.cpp
+                          ${PROJECT_SOURCE_DIR}/cmake/precompiled/cuda_optimizer.cu
+                          LIBRARIES zeropar::headers test_main HOST_OPTIONS -O0)
+target_compile_definitions(simulated_prebuilt PRIVATE ZEROPAR_PREBUILT_CUDA)
+target_compile_options(simulated_prebuilt PRIVATE -O0)
+zeropar_test(gpusim.prebuilt simulated_prebuilt)
+set(simulated gpusim.back_end gpusim.processes gpusim.processes_on_one_gpu gpusim.prebuilt)
 if(TARGET train)
   zeropar_gpusim_library(simulated_train_cuda SOURCES ${PROJECT_SOURCE_DIR}/examples/train/cuda.cu
                          ${PROJECT_SOURCE_DIR}/examples/train/check/cuda.cu

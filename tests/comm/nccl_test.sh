@@ -122,9 +122,11 @@ test_rules() {
 
   NCCL_LAUNCH_ORDER_IMPLICIT=1 ends 0 "$turns" -- "$cases" attached_groups
   ends 0 "$turns" -- "$cases" attached_per_thread_stream
-  GPUSIM_DEVICES=1 CUDA_VISIBLE_DEVICES=0 processes 2 1 "NCCL failed" "--gpus-per-node" -- \
-    "$cases" transport 2 1 3600
-  ends 1 "NCCL failed" '!--gpus-per-node' -- "$cases" breaks_a_link 2 1 3600
+  local hidden=("see only one GPU each" "--gpus-per-node" -- "$cases" transport 2 1 3600)
+  export GPUSIM_DEVICES=1 CUDA_VISIBLE_DEVICES=0
+  processes 2 1 "${hidden[@]}"
+  only_last=CUDA_VISIBLE_DEVICES=1 SLURM_GPUS_PER_TASK=1 processes 2 1 "${hidden[@]}"
+  only_last=CUDA_VISIBLE_DEVICES=1 processes 2 0 NCCL -- "$cases" transport 2 1 3600
 }
 
 "test_$2"

@@ -5,7 +5,7 @@ set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../cmake/setup.sh"
 
-all_phases=(speed tests programs sanitizer profile)
+all_phases=(speed tests programs sanitizer profile libtorch)
 build=$(realpath -m "${ZEROPAR_GPU_BUILD:-$root/build-gpu}")
 logs=$(realpath -m "${OUT:-$build/logs}")
 train=$build/examples/train
@@ -155,6 +155,16 @@ run_profile() {
   prepare train || return 0
   step profile shown "$phase_seconds" env STEPS="${STEPS:-8}" python3 "$root/benchmarks/cuda/by_kernel.py" \
     "$train" "$logs" --run-seconds "$step_seconds"
+}
+
+run_libtorch() {
+  local python=${ZEROPAR_PEER_PYTHON:-python3}
+  if ! "$python" -c 'import torch; assert torch.version.cuda' 2>>"$log"; then
+    say "libtorch: skipped, since $python has no PyTorch with CUDA"
+    skipped+=(libtorch)
+    return
+  fi
+  step libtorch shown "$phase_seconds" "$python" "$root/tests/peers/libtorch.py" "$build/libtorch" --cuda
 }
 
 (($#)) || set -- "${all_phases[@]}"

@@ -208,6 +208,12 @@ class Phases(unittest.TestCase):
         self.assertIn("    a hazard\n", output)
         self.assertTrue(output.endswith("\nFAILED: racecheck of the kernels\n"), output)
 
+    def test_libtorch_needs_a_python_that_has_it(self) -> None:
+        self.mock("peer", "exit 1")
+        self.assertIn("Skipped: libtorch", self.run_phases("libtorch"))
+        self.mock("peer", '[[ $1 == -c ]] || { echo "$*"; exit 1; }')
+        self.assertRegex(self.run_phases("libtorch", status=1), r"libtorch\.py \S+ --cuda\n")
+
     def test_profile_adds_up_to_the_step(self) -> None:
         output = self.run_phases("profile")
         self.assertIn("nsys gave no table: no profiler here", output)

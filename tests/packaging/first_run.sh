@@ -28,7 +28,8 @@ runs() {
 {
   mock bin/cmake 'echo cmake version 3.22.1'
   mock train 'echo "$*"'
-  mock wheel_cmake "[[ \$1 == --build ]] || exec '$real_cmake' \"\$@\"; cp $work/train build/examples"
+  mock wheel_cmake "[[ \$1 == --build ]] || exec '$real_cmake' \"\$@\"; echo >>builds; sleep \${BUILD_SECONDS:-0}
+    install $work/train build/examples"
   mock bin/python3 '[[ $* == *install* ]] || exit 0
     [[ $* == *requirements-cmake.txt ]] || { echo "no network" >&2; exit 1; }
     [[ $* =~ --target\ ([^ ]*) ]] && install -D wheel_cmake "${BASH_REMATCH[1]}/cmake/data/bin/cmake"'
@@ -58,6 +59,13 @@ CUDA_VISIBLE_DEVICES=1,3 runs "--backend cuda --mesh dp=2 --micro-batch 4 *"
 CUDA_VISIBLE_DEVICES=GPU-1a-1b,GPU-2c,-1,3 runs "--backend cuda --mesh dp=2 --micro-batch 4 *"
 CUDA_VISIBLE_DEVICES=-1 runs "--backend cpu --steps 1" --steps 1
 says "CUDA_VISIBLE_DEVICES hides it"
+
+# Under a launcher, one process builds and all run.
+: >builds
+for _ in 1 2 3; do BUILD_SECONDS=1 OMPI_COMM_WORLD_SIZE=3 runs "--backend cuda --micro-batch 3 --zero 3 *" & done
+for job in $(jobs -p); do wait "$job"; done
+[[ $(wc -l <builds) == 1 ]] || fail "three processes made $(wc -l <builds) builds"
+
 gpus 7.5
 runs "--backend cpu *"
 says "compute capability 8.0 or more, and it has 7.5"

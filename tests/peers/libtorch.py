@@ -1,6 +1,7 @@
-"""Builds the LibTorch example, and compares its sharded runs with torch::optim::AdamW.
+"""Builds the LibTorch examples, and compares their sharded runs with torch::optim::AdamW.
 
-libtorch.py BUILD_FOLDER
+libtorch.py BUILD_FOLDER          on the CPU, with the adapter's tests; the CUDA form is only built
+libtorch.py BUILD_FOLDER --cuda   on this machine's GPUs
 """
 
 import os
@@ -12,54 +13,69 @@ from pathlib import Path
 
 import torch
 
-SOURCE = Path(__file__).resolve().parents[2] / "examples/hosts/libtorch"
-TOLERANCE = 1e-5
+SOURCE = Path(__file__).resolve().parent / "libtorch"
+TOLERANCE, STATE_AT_STAGE_3 = 1e-5, 0.35
 
 
-def build(folder: Path) -> Path:
+def build(folder: Path, targets: list[str]) -> None:
     options = [
         f"-DCMAKE_PREFIX_PATH={Path(torch.__file__).parent}",
-        "-DCMAKE_CXX_FLAGS=-O1 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror",
+        "-DCMAKE_CXX_FLAGS=-O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror",
         "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
     ]
     subprocess.run(["cmake", "-S", SOURCE, "-B", folder, *options], check=True, stdout=sys.stderr)
-    subprocess.run(["cmake", "--build", folder], check=True, stdout=sys.stderr)
-    return folder / "libtorch_trainer"
+    command = ["cmake", "--build", folder, "--parallel", str(os.cpu_count()), "--target", *targets]
+    subprocess.run(command, check=True, stdout=sys.stderr)
 
 
-def train(program: Path, ranks: int, mode: str) -> tuple[torch.Tensor, list[torch.Tensor], int]:
-    """Each step's loss and norm, the final weights, and a rank's peak memory in MiB."""
-    environment = os.environ | {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "MALLOC_MMAP_THRESHOLD_": "65536",  # so that a freed tensor leaves the process
-    }
+def train(command: list[str], mode: str) -> tuple[torch.Tensor, list[torch.Tensor], str]:
+    """Each step's loss and norm, the final weights, and all that it printed."""
+    environment = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     with tempfile.TemporaryDirectory() as folder:
         saved = f"{folder}/weights.pt"
-        command = ["mpirun", "--oversubscribe", "-np", str(ranks), str(program), mode, saved]
-        output = subprocess.check_output(command, env=environment, text=True, timeout=300)
-        weights = [tensor.detach() for tensor in torch.load(saved, weights_only=False)]
+        output = subprocess.check_output([*command, mode, saved], env=environment, text=True, timeout=300)
+        weights = list(torch.load(saved, weights_only=False))
     curve = [[float(a), float(b)] for a, b in re.findall(r"loss (\S+) norm (\S+)", output)]
-    return torch.tensor(curve, dtype=torch.float64), weights, int(output.split()[-2])
+    return torch.tensor(curve, dtype=torch.float64), weights, output
 
 
-def main() -> None:
-    program = build(Path(sys.argv[1]))
-    curve, weights, memory = train(program, 1, "alone")
-    assert len(curve) == 5 and curve[-1, 0] < curve[0, 0] and weights
-    print(f"torch::optim::AdamW: {memory} MiB")
-    for ranks, stage in [(2, "0"), (2, "2"), (4, "1"), (4, "2")]:
-        own_curve, own_weights, own_memory = train(program, ranks, stage)
+def compare(launcher: list[str], program: Path, layouts: list[tuple[int, str]]) -> None:
+    """The launcher takes the number of processes last."""
+    curve, weights, _ = train([*launcher, "1", str(program)], "alone")
+    assert len(curve) == 6 and curve[-1, 0] < curve[0, 0] and weights
+    whole_state = 16 * sum(tensor.numel() for tensor in weights)
+    for ranks, stage in layouts:
+        own_curve, own_weights, output = train([*launcher, str(ranks), str(program)], stage)
         steps = float((own_curve / curve - 1).abs().max())
         pairs = list(zip(own_weights, weights, strict=True))
         apart = max(float((own - theirs).norm() / theirs.norm()) for own, theirs in pairs)
         largest = max(float((own - theirs).abs().max()) for own, theirs in pairs)
+        held = int(output.split()[-2]) / whole_state
         print(
-            f"stage {stage} on {ranks} ranks: {own_memory} MiB; losses and norms apart by "
-            f"{steps:.1e}, each tensor by {apart:.1e} of its norm, no weight by over {largest:.1e}"
+            f"stage {stage} on {ranks} ranks: {held:.3f} of the model's state; losses and norms apart "
+            f"by {steps:.1e}, each tensor by {apart:.1e} of its norm, and no weight by over {largest:.1e}"
         )
         assert steps <= TOLERANCE and apart <= TOLERANCE
-        assert stage == "0" or own_memory < memory
+        assert (ranks, stage) != (4, "3") or held <= STATE_AT_STAGE_3
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    on_cuda = folder / "examples/libtorch_cuda_trainer"
+    if sys.argv[2:] == ["--cuda"]:
+        build(folder, [on_cuda.name])
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
+        ranks = min(torch.cuda.device_count(), 4)
+        compare([*torchrun, "--nproc-per-node"], on_cuda, [(ranks, "2"), (ranks, "3")])
+    else:
+        build(folder, ["all"])
+        subprocess.run([folder / "adapter_tests"], check=True, timeout=300)
+        layouts = [(2, "0"), (4, "1"), (4, "2"), (4, "3")]
+        compare(["mpirun", "--oversubscribe", "-np"], folder / "examples/libtorch_trainer", layouts)
+        if on_cuda.exists():
+            started = subprocess.run([on_cuda], capture_output=True, text=True, timeout=60)
+            assert started.stderr.startswith("usage"), started.stderr
+        print("the CUDA form", "links and loads" if on_cuda.exists() else "was not built")
     print("all comparisons passed")
 
 

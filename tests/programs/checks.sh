@@ -27,3 +27,20 @@ agree() {
       fail "$name differs between $1 and $2"
   done
 }
+
+# eventually SECONDS COMMAND...: the command comes to succeed within that time.
+eventually() {
+  local limit=$((SECONDS + $1))
+  until "${@:2}"; do
+    ((SECONDS < limit)) || fail "after $1 seconds, still not: ${*:2}"
+    sleep 0.1
+  done
+}
+
+has_lines() { [[ -e $2 ]] && (($(wc -l <"$2") >= $1)); }
+
+# Token ids below 37, in ids.bin.
+write_ids() {
+  local i
+  for ((i = 0; i < 200; ++i)); do printf '%b\0' "$(printf '\\x%02x' $((i * i % 37)))"; done >ids.bin
+}

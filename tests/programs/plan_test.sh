@@ -35,7 +35,7 @@ says '.policy == "zp::Policy<zp::Zero<0>, zp::Fp16, zp::Accumulate<8>>"' --confi
 "$plan" "${large[@]}" --mesh dp=64 --zero 1 | grep -q 'Too large: .*--zero 3 would need' || fail "no remedy for stage 1"
 
 # What a search lists fits, and train takes its flags.
-for ((i = 0; i < 200; ++i)); do printf '%b\0' "$(printf '\\x%02x' $((i * i % 37)))"; done >ids.bin
+write_ids
 mkdir '<img src=x>&'
 cp "$3/llama_biased/config.json" '<img src=x>&'
 small=(--model '<img src=x>&' --seq 8)

@@ -16,7 +16,7 @@ short=3
 # The launcher ends no process and sees no failure, so that what ends a job is the library.
 cat >process <<'EOF'
 #!/bin/bash
-me=${OMPI_COMM_WORLD_RANK:-$SLURM_PROCID}
+me=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$SLURM_PROCID}}
 "$@" >"output.$me" 2>"error.$me" &
 echo $! >"pid.$me"
 wait $! 2>/dev/null
@@ -145,7 +145,7 @@ test_failures() {
   start gathers_less 2 1 $never
   all_end 1 "rank 0 issued all-gather of 4" "rank 1 issued all-gather of 3"
   start sends_instead 2 1 $never
-  all_end 1 "rank 0 issued all-gather" "rank 1 issued send"
+  all_end 1 "wait for each other" "rank 0 waits in all-gather" "rank 1 waits in send"
   start all_send 2 1 $never
   all_end 1 "wait for each other" "rank 0 waits in send" "rank 1 waits in send"
   start wait_in_a_ring 2 2 $never

@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
 
-for ((i = 0; i < 200; ++i)); do printf '%b\0' "$(printf '\\x%02x' $((i * i % 37)))"; done >ids.bin
+write_ids
 job=(--model "$2/llama_biased" --data ids.bin --seq 8 --threads 1 --steps 4 --backend "$3" --zero 3
   -o zero_optimization.overlap_comm=true)
 holds() { jq -e ".traceEvents | $1" trace.json >/dev/null || fail "the trace lacks: $1"; }

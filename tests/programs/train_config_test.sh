@@ -5,7 +5,7 @@ set -euo pipefail
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
 
-for ((i = 0; i < 200; ++i)); do printf '%b\0' "$(printf '\\x%02x' $((i * i % 37)))"; done >ids.bin
+write_ids
 job=(--model "$2/llama_biased" --data ids.bin --seq 8 --steps 4 --backend cpu)
 
 # One file as it is written by hand, and one as for Hugging Face's trainer.

@@ -24,7 +24,7 @@ cuda_layouts=(
   "4 --mesh pp=2,cp=2 --zero 1"
 )
 
-for ((i = 0; i < 200; ++i)); do printf '%b\0' "$(printf '\\x%02x' $((i * i % 37)))"; done >ids.bin
+write_ids
 job=(--model "$2/llama_biased" --data ids.bin --seq 8 --accum 2 --threads 1)
 
 # MPI sums in the order that threads do, so the CPU's numbers are equal.

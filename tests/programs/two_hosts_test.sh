@@ -1,38 +1,19 @@
 #!/usr/bin/env bash
-# two_hosts_test.sh TRAIN FIXTURES CASES: one job on two hosts, which are network namespaces with
-# names of their own and only a veth pair between them. Skipped without the right to make those.
+# two_hosts_test.sh TRAIN FIXTURES CASES: one job under mpirun on two hosts.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=tests/programs/checks.sh
 source "$here/checks.sh"
 # shellcheck source=tests/programs/mpirun.sh
 source "$here/mpirun.sh"
+# shellcheck source=tests/programs/two_hosts.sh
+source "$here/two_hosts.sh"
 
-space=zeropar-$$
-trap 'set +e; ip netns delete $space-1 2>/dev/null; ip netns delete $space-2 2>/dev/null; rm -rf "$PWD"' EXIT
-if ! { ip netns add $space-1 && ip netns add $space-2 && unshare --uts true &&
-  ip -n $space-1 link add wire type veth peer name wire netns $space-2; } 2>error; then
-  echo "skipped: $(<error)"
-  exit 77
-fi
-for host in 1 2; do
-  ip -n $space-$host address add 192.0.2.$host/24 dev wire
-  ip -n $space-$host link set wire up
-  ip -n $space-$host link set lo up
-done
-
-# Stands in for ssh: on_host ADDRESS COMMAND...
-cat >on_host <<EOF
-#!/bin/bash
-host=\${1##*.}
-shift
-exec ip netns exec $space-\$host unshare --uts sh -c "hostname host\$host; \$*"
-EOF
 cat >mpirun_on_host <<EOF
 #!/bin/bash
 exec $PWD/on_host 192.0.2.1 exec ${MPIEXEC:-mpirun} "\$@"
 EOF
-chmod +x on_host mpirun_on_host
+chmod +x mpirun_on_host
 
 # Processes are dealt round-robin, the worst order for tp.
 on_two_hosts() {
@@ -46,7 +27,7 @@ order=$(on_two_hosts "$3" hosts 2 2 600 | sort | cut -d: -f1 | paste -sd,)
 [[ $order == "rank 0 on host1,rank 1 on host1,rank 2 on host2,rank 3 on host2" ]] || fail "$order"
 
 job=(--model "$2/llama_biased" --data ids.bin --seq 8 --backend cpu --precision fp32 --threads 1 --zero 0)
-for ((i = 0; i < 200; ++i)); do printf '%b\0' "$(printf '\\x%02x' $((i * i % 37)))"; done >ids.bin
+write_ids
 
 # bytes_of STEPS: what crossed the wire to the second host in a run that agrees with threads.
 bytes_of() {

@@ -135,7 +135,7 @@ template <zp::Backend B>
 void check_machine(const Job& job, const OwnRows<B>& own) {
   const JobsKernels kernels = kernels_of(job);
   const std::vector<Trial> reference = reference_trials(kernels);
-  zp::LaunchOptions options = job.launch_options();
+  zp::LaunchOptions options = launch_options(job.flags);
   // The trials include problems that cuDNN never takes, so a demand for it is judged afterwards.
   if (options.attention == zp::AttentionKernels::cudnn)
     options.attention = zp::AttentionKernels::automatic;

@@ -1,33 +1,13 @@
 #pragma once
 
-#include <chrono>
-#include <exception>
-#include <functional>
 #include <memory>
 #include <optional>
 
+#include "zeropar/comm/cuda_attach_options.hpp"
 #include "zeropar/comm/nccl.hpp"
 #include "zeropar/comm/rank.hpp"
 
 namespace zeropar {
-
-/// What a rank borrows beside the NCCL communicator.
-struct CudaAttachOptions {
-  /// On which the rank computes, in order with the caller's own work there.
-  cudaStream_t stream = nullptr;
-  /// The default is one of the rank's own.
-  cublasHandle_t cublas = nullptr;
-  /// The default is `cudaMalloc`.
-  Allocator allocator{};
-  /// The default is data parallelism over the whole communicator.
-  std::optional<Mesh> mesh{};
-  /// How long a collective may take before the rank fails.
-  std::chrono::milliseconds deadline = std::chrono::minutes(10);
-  /// Called once, on another thread, when the rank fails: the place to call `ncclCommAbort`.
-  std::function<void()> on_failure{};
-  /// Whose attention kernels run.
-  AttentionKernels attention = AttentionKernels::automatic;
-};
 
 namespace detail {
 

@@ -21,7 +21,7 @@ struct Launcher<Cuda> {
   static void run(const Mesh& mesh, const LaunchOptions& options, const Body& body) {
     // Also for a job that needs no NCCL: once a GPU is in use, it is too late for later jobs.
     const bool ordered = request_launch_order();
-    if (const std::optional<ProcessPlace> place = process_place()) {
+    if (const std::optional<ProcessPlace> place = process_place(options)) {
       run_process(*place, mesh, options, ordered, body);
     } else if (mesh.size() == 1 || options.share_device) {
       run_on_threads<Cuda>(mesh, options, body);
@@ -61,63 +61,78 @@ struct Launcher<Cuda> {
     NcclVersion().require_supported();
     require(!options.share_device, "only ranks that are threads can share a GPU, but ", place.size,
             " processes were started");
-    if (!options.rendezvous.empty()) {
-      const DeviceOptions device = checked_device(place, options);
-      FilePost post(place, options.rendezvous, options.deadline);
-      return run_connected(post, place, device, mesh, options, ordered, body);
+    const char* obstacle = why_no_mpi(place);
+    if (!options.rendezvous.empty() || (obstacle != nullptr && place.on_one_host)) {
+      require_gpu(place, options);
+      FilePost post(place,
+                    options.rendezvous.empty() ? local_rendezvous(place) : options.rendezvous,
+                    options.deadline);
+      return run_connected(post, place, mesh, options, ordered, body);
     }
-    if (const char* obstacle = why_no_mpi(place)) {
+    if (obstacle != nullptr) {
       fail(place.size, " processes need a path on shared storage to meet at (rendezvous, ",
            "--rendezvous), because ", obstacle);
     }
 #ifdef ZEROPAR_WITH_MPI
-    const DeviceOptions device = checked_device(place, options);
+    require_gpu(place, options);
     MpiSession session(place, options.deadline);
     MpiPost post(session);
-    run_connected(post, place, device, mesh, options, ordered, body);
-    MpiSession::close();
+    run_connected(post, place, mesh, options, ordered, body);
+    session.close();
 #endif
   }
 
   /// A scheduler may show each process only its own GPU.
   static bool sees_only_its_own_gpu() {
-    return std::getenv("CUDA_VISIBLE_DEVICES") != nullptr && Cuda::device_count() == 1;
+    return is_set("CUDA_VISIBLE_DEVICES") && Cuda::device_count() == 1;
   }
 
-  static const char* advice_on_hidden_gpus(const Monitor& monitor) {
-    if (!sees_only_its_own_gpu() || monitor.roster()[monitor.rank()].local_ranks == 1) return "";
-    return "; this process sees only one GPU, but NCCL needs to see all that the job has on the "
-           "host, so with srun use --gpus-per-node instead of --gpus-per-task";
+  /// NCCL reaches a GPU that CUDA_VISIBLE_DEVICES leaves out, but not one that a control group
+  /// hides. There every process calls its own GPU 0. Slurm does that when it binds GPUs to tasks.
+  static std::string sole_gpu() {
+    if (!sees_only_its_own_gpu()) return "";
+    const auto text = [](const char* name) { return is_set(name) ? std::getenv(name) : ""; };
+    const bool is_bound =
+        is_set("SLURM_GPUS_PER_TASK") ||
+        std::string_view(text("SLURM_TRES_PER_TASK")).find("gpu") != std::string_view::npos;
+    return concat(text("NCCL_HOSTID"), "/", is_bound ? "bound" : text("CUDA_VISIBLE_DEVICES"));
+  }
+
+  static DeviceOptions device_of(int local_rank, const LaunchOptions& launch) {
+    const int ordinal = sees_only_its_own_gpu() ? 0 : local_rank;
+    return {.local_rank = ordinal, .local_ranks = ordinal + 1, .attention = launch.attention};
   }
 
   /// Checked before the meeting, where NCCL would fail with a worse message.
-  static DeviceOptions checked_device(const ProcessPlace& place, const LaunchOptions& launch) {
-    const int ordinal = sees_only_its_own_gpu() ? 0 : place.local_rank;
-    const DeviceOptions options{
-        .local_rank = ordinal, .local_ranks = ordinal + 1, .attention = launch.attention};
-    const Cuda::Device device(options);
-    return options;
+  static void require_gpu(const ProcessPlace& place, const LaunchOptions& launch) {
+    if (!place.local_rank && place.process != 0 && Cuda::device_count() > 0) return;
+    const Cuda::Device device(device_of(place.local_rank.value_or(0), launch));
   }
 
-  static void run_connected(Post& post, const ProcessPlace& place, const DeviceOptions& gpu,
-                            const Mesh& mesh, const LaunchOptions& options, bool ordered,
-                            const Body& body) {
+  static void run_connected(Post& post, const ProcessPlace& place, const Mesh& mesh,
+                            const LaunchOptions& options, bool ordered, const Body& body) {
     ncclUniqueId id = place.process == 0 ? new_id() : ncclUniqueId{};
     std::string greeting(id.internal, sizeof id.internal);
-    Monitor monitor(post, draw_up_roster(post, place, greeting, options.deadline), place.process,
-                    options.deadline, /*audits=*/true);
+    Monitor monitor(post, draw_up_roster(post, place, greeting, options.deadline, sole_gpu()),
+                    place.process, options.deadline, /*audits=*/true);
     greeting.copy(id.internal, sizeof id.internal);
+    const Roster& roster = monitor.roster();
+    const int rank = monitor.rank();
     const auto connect = [&](Cuda::Device& device, int /*thread*/) {
-      const int rank = monitor.rank();
-      const NcclWatchdog::Options watching{.rank = rank,
-                                           .deadline = options.deadline,
-                                           .monitor = &monitor,
-                                           .ends_process = true,
-                                           .advice = advice_on_hidden_gpus(monitor)};
+      const auto hiding = std::ranges::find(roster.ranks, true, &Roster::Entry::hides_gpu);
+      if (hiding != roster.ranks.end()) {
+        fail("the processes on ", roster.hosts[to_size(hiding->host)],
+             " see only one GPU each, but NCCL needs to see all that the job has on a host; with "
+             "srun use --gpus-per-node in place of --gpus-per-task, and otherwise let "
+             "CUDA_VISIBLE_DEVICES list them all");
+      }
+      const NcclWatchdog::Options watching{
+          .rank = rank, .deadline = options.deadline, .monitor = &monitor, .ends_process = true};
       return std::make_unique<Nccl>(std::make_shared<NcclWatchdog>(monitor.job(), device, watching),
                                     id, rank, place.size, nullptr, ordered);
     };
-    run_as_process<Cuda>(monitor, mesh, gpu, connect, body);
+    const int local_rank = place.local_rank.value_or(roster[rank].local_rank);
+    run_as_process<Cuda>(monitor, mesh, device_of(local_rank, options), connect, body);
   }
 };
 

@@ -31,12 +31,19 @@ struct LaunchOptions {
   /// CUDA: put all ranks on the first GPU, so that one GPU can run any layout.
   bool share_device = false;
   /// CUDA: a path on shared storage at which ranks that are processes meet, instead of using MPI.
+  /// Processes of one host need none.
   std::string rendezvous{};
   /// CUDA: whose attention kernels run.
   AttentionKernels attention = AttentionKernels::automatic;
+  /// Runs all ranks as threads of this process, whatever a launcher's variables say.
+  bool ignores_launcher = false;
 };
 
 namespace detail {
+
+inline std::optional<ProcessPlace> process_place(const LaunchOptions& options) {
+  return options.ignores_launcher ? std::nullopt : process_place();
+}
 
 /// One device for each rank, when all of them are threads of this process.
 inline std::vector<DeviceOptions> thread_devices(const Mesh& mesh, const LaunchOptions& options) {
@@ -141,13 +148,13 @@ void run_on_mpi(const ProcessPlace& place, const Mesh& mesh,
   Monitor monitor(post, draw_up_roster(post, place, no_greeting, options.deadline), place.process,
                   options.deadline, /*audits=*/false);
   const Roster::Entry& mine = monitor.roster()[monitor.rank()];
-  const DeviceOptions device{.local_rank = place.local_rank,
+  const DeviceOptions device{.local_rank = place.local_rank.value_or(mine.local_rank),
                              .local_ranks = mine.local_ranks,
                              .threads = options.threads,
                              .cores = std::max(mine.cores, 1)};
   const auto connect = [&](auto&, int) { return std::make_unique<Mpi<B>>(session, monitor); };
   run_as_process<B>(monitor, mesh, device, connect, body);
-  MpiSession::close();
+  session.close();
 #endif
 }
 
@@ -160,7 +167,7 @@ struct Launcher {
     require(options.rendezvous.empty(),
             "a rendezvous is for CUDA processes; on this back end ranks are threads, or processes "
             "that MPI connects");
-    if (const std::optional<ProcessPlace> place = process_place()) {
+    if (const std::optional<ProcessPlace> place = process_place(options)) {
       run_on_mpi<B>(*place, mesh, options, body);
     } else {
       run_on_threads<B>(mesh, options, body);

@@ -29,8 +29,6 @@ class NcclWatchdog {
     Monitor* monitor = nullptr;
     /// Whether the process may be ended if an abort does not free the rank.
     bool ends_process = false;
-    /// Added to the text of NCCL's errors.
-    std::string advice{};
     /// Runs beside the aborts.
     std::function<void()> on_failure{};
   };
@@ -40,7 +38,6 @@ class NcclWatchdog {
         monitor_(options.monitor),
         device_(device),
         rank_(options.rank),
-        advice_(options.advice),
         launches_(device, call_, monitor_ != nullptr ? &monitor_->journal() : nullptr),
         aborts_(device, inside_, options.on_failure),
         timekeeper_({job, call_, launches_, aborts_}, rank_, options.deadline,
@@ -128,7 +125,7 @@ class NcclWatchdog {
     if (status == ncclSuccess || status == ncclInProgress) return;
     const std::string symptom =
         concat("rank ", rank_, ": NCCL failed in ", what, ": ", ncclGetErrorString(status), " (",
-               ncclGetLastError(nullptr), ")", advice_);
+               ncclGetLastError(nullptr), ")");
     if (monitor_ != nullptr) monitor_->investigate(symptom);
     fail(symptom);
   }
@@ -179,7 +176,6 @@ class NcclWatchdog {
   Monitor* monitor_;
   cuda::Device& device_;
   int rank_;
-  std::string advice_;
   std::timed_mutex inside_;  // NCCL
   BlockingCall call_;
   NcclLaunches launches_;

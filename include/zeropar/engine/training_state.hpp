@@ -261,6 +261,12 @@ struct StateAccess {
       return owner.training();
     }
   }
+
+  /// For an owner that keeps copies of some of the state.
+  template <class Owner>
+  static void after_load([[maybe_unused]] Owner& owner) {
+    if constexpr (requires { owner.after_load(); }) owner.after_load();
+  }
 };
 
 }  // namespace detail

@@ -25,7 +25,8 @@ class GradientIntake {
         missing_(to_size(partition_.units())),
         weight_and_sum_(rank_.memory().template allocate<float>(2, Use::buffers)) {}
 
-  void begin(float weight, float loss) {
+  /// The loss is `loss` times *`on_device`, if that is given.
+  void begin(float weight, float loss, const float* on_device = nullptr) {
     require(std::isfinite(weight) && weight >= 0.0F,
             "the weight of a micro-batch must be finite and not negative, but is ", weight);
     training_.require_room_for_pass();
@@ -34,7 +35,10 @@ class GradientIntake {
     training_.together([&] {
       const LossTerm term{weight_and_sum_.at(bytes_of<float>), weight_and_sum_, nullptr};
       rank_.stream().run(kernels::Fill{term.weight.data<float>(), 1, weight});
-      rank_.stream().run(kernels::Fill{term.sum.data<float>(), 1, weighs_ ? weight * loss : 0.0F});
+      auto* sum = term.sum.data<float>();
+      rank_.stream().run(kernels::Fill{sum, 1, weighs_ ? weight * loss : 0.0F});
+      if (weighs_ && on_device != nullptr)
+        rank_.stream().run(kernels::Weigh<float, float>{sum, sum, on_device, 1});
       training_.open_step();
       training_.add_pass(Loss(term), weight);
       training_.begin_backward();

@@ -30,6 +30,9 @@ struct BorrowedParameter {
   const float* master = nullptr;
   /// None, or all of the optimizer's: for Adam the first moment and the second.
   std::vector<const float*> moments{};
+
+  /// A checkpoint that lacks it still loads, and leaves it as it is.
+  bool may_be_unsaved = false;
 };
 
 }  // namespace zeropar

@@ -120,6 +120,7 @@ class Registry {
     ParameterRecord& record = model.declare(given.name, given.block, given.shape, {}, placement, 1);
     record.dtype = given.dtype;
     record.trainable = given.trainable;
+    record.may_be_unsaved = given.may_be_unsaved;
     return record;
   }
 

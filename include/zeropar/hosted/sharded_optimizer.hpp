@@ -47,6 +47,12 @@ class ShardedOptimizer {
     parts_->intake->begin(weight, loss);
   }
 
+  /// The same for a loss on the device, which is read in the order of the rank's stream.
+  void begin_backward_at(float weight, const float* loss) {
+    detail::require_usable(rank().device(), loss, 1, DType::fp32, "loss", "a micro-batch");
+    parts_->intake->begin(weight, 1.0F, loss);
+  }
+
   /// The gradient is complete. Later work on the rank's stream may overwrite it, unless a tied name
   /// that was registered with the same gradient is still to come.
   void ready(std::string_view name) {

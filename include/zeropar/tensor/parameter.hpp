@@ -57,6 +57,7 @@ struct ParameterRecord {
   /// Under `EngineOptions::keeps_reference`, a trainable parameter has this frozen copy.
   const ParameterRecord* reference = nullptr;
   bool is_reference = false;
+  bool may_be_unsaved = false;  // A checkpoint need not have it.
   bool in_block = false;
   bool of_linear = false;  // It is the weight of a linear layer.
   bool in_fp8 = false;     // Its products take 8-bit operands.

@@ -52,7 +52,7 @@ enum class Save : std::uint8_t {
 /// Saves checkpoints into a folder that all ranks share, and keeps other jobs out of it. All
 /// calls are collective. If one fails, every rank gets the error, earlier checkpoints stay as they
 /// are, and the engine can go on.
-template <Backend B>
+template <class B>
 class CheckpointSaver {
  public:
   /// Creates the folder, and checks that every rank can write in it and is seen there. Throws if

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "zeropar/train/checkpoint_saver.hpp"
+#include "zeropar/train/prebuilt_saver.hpp"
 
 namespace zeropar {
 
@@ -103,6 +104,9 @@ RunPosition load_checkpoint_into(TrainingState<B>& training, const std::string& 
   return reader->manifest().position;
 }
 
+RunPosition load_checkpoint_into(PrebuiltOptimizer& optimizer, const std::string& path,
+                                 Restore what);
+
 }  // namespace detail
 
 /// Loads `find_checkpoint(path)` into whatever can be saved, under any layout and back
@@ -112,7 +116,9 @@ RunPosition load_checkpoint_into(TrainingState<B>& training, const std::string& 
 template <class Model>
 RunPosition load_checkpoint(Model& model, const std::string& path,
                             Restore what = Restore::everything) {
-  return detail::load_checkpoint_into(detail::StateAccess::of(model), path, what);
+  RunPosition position = detail::load_checkpoint_into(detail::StateAccess::of(model), path, what);
+  detail::StateAccess::after_load(model);
+  return position;
 }
 
 }  // namespace zeropar

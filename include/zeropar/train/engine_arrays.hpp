@@ -123,8 +123,9 @@ class EngineArrays {
     }
     for (const ParameterRecord& record : model.parameters()) {
       const auto found = saved.parameters.find(record.name);
-      if (found == saved.parameters.end() && !record.is_of_base_model() && !with_optimizer)
-        continue;
+      const bool may_lack =
+          record.may_be_unsaved || (!record.is_of_base_model() && !with_optimizer);
+      if (found == saved.parameters.end() && may_lack) continue;
       require(found != saved.parameters.end(), path, foreign, "it lacks the parameter ",
               record.name, cure);
       require(found->second.shape == record.shape, path, foreign, "its ", record.name, " is ",

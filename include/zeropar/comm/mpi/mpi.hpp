@@ -1,7 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <utility>
@@ -14,10 +17,10 @@ namespace zeropar {
 
 /// Collectives between processes, for a back end whose memory is the host's.
 ///
-/// They are made of MPI's non-blocking sends and receives, because its collectives cannot be
-/// abandoned, do not fix the order of a sum, and would round bf16 at every hop. Ranks first compare
-/// their calls, so no data moves unless they agree. Sums run in fp32 and in rank order, so every
-/// rank and every run gets the same bits, which are also those of `Threads`.
+/// MPI's non-blocking collectives move the data, but its reductions do not fix the order of a sum,
+/// and would round bf16 at every hop. So each rank gets the summands of its part, and adds them in
+/// fp32 and in rank order. Every rank and every run then has the same bits, which are also those of
+/// `Threads`. Ranks first compare their calls, and write no result unless they agree.
 template <Backend B>
 class Mpi final : public Communicator<B> {
  public:
@@ -42,7 +45,7 @@ class Mpi final : public Communicator<B> {
     }
   }
 
-  /// It needs no word from the others: a header tells which group its data is for.
+  /// It needs no word from the others until its first collective.
   std::unique_ptr<Communicator<B>> subgroup(std::span<const int> members) override {
     return std::unique_ptr<Mpi>(new Mpi(shared_, shared_->monitor.journal().split(team_, members)));
   }
@@ -63,9 +66,10 @@ class Mpi final : public Communicator<B> {
 
   /// What a rank's communicators share, since they take turns.
   struct Shared {
-    Shared(detail::MpiSession& session, detail::Monitor& watcher)
-        : monitor(watcher), requests(session, watcher) {}
+    Shared(detail::MpiSession& own, detail::Monitor& watcher)
+        : session(own), monitor(watcher), requests(own, watcher) {}
 
+    detail::MpiSession& session;
     detail::Monitor& monitor;
     detail::MpiRequests requests;
     std::vector<detail::Operation> headers;
@@ -76,9 +80,13 @@ class Mpi final : public Communicator<B> {
   /// Up to this many bytes for all ranks together, an all-reduce saves a round by summing it all on
   /// every rank.
   static constexpr Index small_bytes = Index{1} << 14;
+  static constexpr Index longest = detail::MpiRequests::max_message_bytes;
 
   Mpi(std::shared_ptr<Shared> shared, detail::Team& team)
-      : shared_(std::move(shared)), requests_(shared_->requests), team_(team) {}
+      : shared_(std::move(shared)),
+        requests_(shared_->requests),
+        team_(team),
+        communicator_(shared_->session.of_team(team.id)) {}
 
   template <class Work>
   void supervised(std::span<const Collective> calls, const Work& work) {
@@ -131,23 +139,27 @@ class Mpi final : public Communicator<B> {
   }
 
   void collective(const Collective& call, Stream& stream) {
-    require_agreement(call);
     const Index n = call.count;
-    const auto nth = [n](int member) { return Range{member * n, (member + 1) * n}; };
-    const auto whole = [n](int /*member*/) { return Range{0, n}; };
-    const auto piece = [&](int member) { return share_of(n, size(), member); };
-    if (call.kind == Kind::all_gather) {
-      exchange(call, input(call, 0), whole, nth, stream);
+    if (const std::byte* all = agree_on(call)) {
+      if (call.kind == Kind::all_reduce) return sum(call, output(call, 0), all, n, stream);
+      std::copy_n(all, bytes(call, n * size()), output(call, 0));
+    } else if (call.kind == Kind::all_gather) {
+      gather(call, output(call, 0), input(call, 0), n, stream);
     } else if (call.kind == Kind::all_to_all) {
-      exchange(call, input(call, 0), nth, nth, stream);
+      const Index pitch = bytes(call, n);
+      stream.run(detail::kernels::Copy{output(call, rank() * n), input(call, rank() * n), pitch});
+      in_rounds(pitch, most_per_member(), [&](Index done, Index part) {
+        requests_.trade(team_, communicator_, output(call, 0) + done, pitch, input(call, 0) + done,
+                        pitch, part);
+      });
     } else if (call.kind == Kind::reduce_scatter) {
-      reduce(call, nth, 0, n, stream);
-    } else if (bytes(call, n) * size() <= small_bytes) {
-      reduce(call, whole, 0, n, stream);
+      reduce(call, output(call, 0), n, stream);
     } else {
-      const Range mine = piece(rank());
-      reduce(call, piece, mine.begin, detail::ceil_div(n, size()), stream);
-      exchange(call, output(call, 0), [&](int) { return mine; }, piece, stream);
+      const Index share = bytes(call, n) * size() <= small_bytes ? 0 : n / size();
+      std::byte* mine = output(call, rank() * share);
+      reduce(call, mine, share, stream);
+      gather(call, output(call, 0), mine, share, stream);
+      reduce_everywhere(call, share * size(), stream);
     }
   }
 
@@ -157,7 +169,32 @@ class Mpi final : public Communicator<B> {
     for (int step = 1; step < size(); ++step) visit((rank() + step) % size());
   }
 
-  void require_agreement(const Collective& call) {
+  /// The members merge envelopes of one size, whatever their calls, in a time that grows with the
+  /// logarithm of their number. Each puts in its call's fingerprint and the complement, which share
+  /// no bit unless the calls differ. A short gather or all-reduce sends its input along, and this
+  /// then returns all members' inputs.
+  const std::byte* agree_on(const Collective& call) {
+    if (communicator_ == MPI_COMM_NULL) {
+      compare_headers(call);
+      requests_.connect(team_, communicator_);
+    }
+    const std::uint64_t fingerprint = detail::Operation::of(team_, call).fingerprint;
+    std::array marks{fingerprint, ~fingerprint};
+    const Index room = std::min<Index>(Index{256} * size(), small_bytes),
+                own = bytes(call, call.count);
+    const bool fits =
+        (call.kind == Kind::all_gather || call.kind == Kind::all_reduce) && own * size() <= room;
+    std::byte* envelope = requests_.blank_envelope(room + bytes_of<decltype(marks)>);
+    std::memcpy(envelope + room, marks.data(), sizeof marks);
+    if (fits) std::copy_n(input(call, 0), own, envelope + (rank() * own));
+    requests_.merge(communicator_);
+    std::memcpy(marks.data(), envelope + room, sizeof marks);
+    if ((marks[0] & marks[1]) != 0) compare_headers(call);
+    return fits ? envelope : nullptr;
+  }
+
+  /// Each member writes to every other, and so can name the calls that differ.
+  void compare_headers(const Collective& call) {
     std::vector<detail::Operation>& headers = shared_->headers;
     headers.resize(detail::to_size(size()));
     const detail::Operation& mine = headers.back() = detail::Operation::of(team_, call);
@@ -171,46 +208,56 @@ class Mpi final : public Communicator<B> {
     });
   }
 
-  /// Member `m` gets the elements `sent(m)` of `source`, and fills `received(m)` of the output.
-  template <class Sent, class Received>
-  void exchange(const Collective& call, const std::byte* source, const Sent& sent,
-                const Received& received, Stream& stream) {
-    const auto from = [&](int m) { return source + bytes(call, sent(m).begin); };
-    const auto to = [&](int m) { return output(call, received(m).begin); };
-    for_peers([&](int m) { requests_.receive(team_[m], to(m), bytes(call, received(m).size())); });
-    for_peers([&](int m) { requests_.send(team_[m], from(m), bytes(call, sent(m).size())); });
-    if (to(rank()) != from(rank())) {
-      stream.run(detail::kernels::Copy{to(rank()), from(rank()), bytes(call, sent(rank()).size())});
-    }
-    requests_.wait();
+  Index most_per_member() const { return std::max(longest / size(), small_bytes); }
+
+  template <class Round>
+  static void in_rounds(Index total, Index most, const Round& round) {
+    for (Index done = 0; done < total; done += most) round(done, std::min(most, total - done));
   }
 
-  /// Member `m` sums everyone's elements `part(m)`, of which none has more than `longest`. This
-  /// rank's go to `offset` in the output. It works in rounds, to bound the working memory.
-  template <class Part>
-  void reduce(const Collective& call, const Part& part, Index offset, Index longest,
+  void gather(const Collective& call, std::byte* all, const std::byte* mine, Index count,
               Stream& stream) {
-    constexpr Index budget = detail::MpiRequests::max_message_bytes;
-    const Index round = std::min(longest, std::max(budget / bytes(call, size()), Index{4096}));
-    std::vector<std::byte>& summands = shared_->summands;
-    summands.resize(std::max(summands.size(), detail::to_size(bytes(call, round * size()))));
-    const auto slot = [&](int m) { return summands.data() + bytes(call, m * round); };
-    for (Index done = 0; done < longest; done += round) {
-      const auto from = [&](int m) {
-        return input(call, std::min(part(m).begin + done, part(m).end));
-      };
-      const auto count = [&](int m) { return std::clamp(part(m).size() - done, Index{0}, round); };
-      for_peers([&](int m) { requests_.receive(team_[m], slot(m), bytes(call, count(rank()))); });
-      for_peers([&](int m) { requests_.send(team_[m], from(m), bytes(call, count(m))); });
-      requests_.wait();
-      if (count(rank()) == 0) continue;
-      const auto summand = [&](int m) { return m == rank() ? from(m) : slot(m); };
-      sum(call.dtype, output(call, offset + done), summand, count(rank()), stream);
-    }
+    const Index pitch = bytes(call, count);
+    std::byte* place = all + (rank() * pitch);
+    if (place != mine && count > 0) stream.run(detail::kernels::Copy{place, mine, pitch});
+    in_rounds(pitch, longest, [&](Index done, Index part) {
+      requests_.gather(communicator_, all + done, part, pitch);
+    });
   }
 
-  template <class Summand>
-  void sum(DType dtype, std::byte* to, const Summand& summand, Index count, Stream& stream) const {
+  std::byte* room_for_summands(Index bytes_of_each) {
+    std::vector<std::byte>& summands = shared_->summands;
+    summands.resize(std::max(summands.size(), detail::to_size(bytes_of_each * size())));
+    return summands.data();
+  }
+
+  /// Member m sums everyone's m-th run of `count` elements. Rounds bound the working memory.
+  void reduce(const Collective& call, std::byte* to, Index count, Stream& stream) {
+    in_rounds(count, most_per_member() / size_of(call.dtype), [&](Index done, Index part) {
+      const Index pitch = bytes(call, part);
+      std::byte* summands = room_for_summands(pitch);
+      requests_.trade(team_, communicator_, summands, pitch, input(call, done), bytes(call, count),
+                      pitch);
+      sum(call, to + bytes(call, done), summands, part, stream,
+          input(call, (rank() * count) + done));
+    });
+  }
+
+  /// Every member sums the elements from `first` on.
+  void reduce_everywhere(const Collective& call, Index first, Stream& stream) {
+    const Index count = call.count - first;
+    if (count == 0) return;
+    std::byte* summands = room_for_summands(bytes(call, count));
+    gather(call, summands, input(call, first), count, stream);
+    sum(call, output(call, first), summands, count, stream);
+  }
+
+  /// `summands` is [members, count]. This member's may lie elsewhere, at `own`.
+  void sum(const Collective& call, std::byte* to, const std::byte* summands, Index count,
+           Stream& stream, const std::byte* own = nullptr) const {
+    const auto summand = [&](int m) {
+      return m == rank() && own != nullptr ? own : summands + bytes(call, m * count);
+    };
     const auto in_a_loop = [&]<class T>(T* sums) {
       for (Index i = 0; i < count; ++i) {
         const auto term = [&](int m) {
@@ -222,7 +269,7 @@ class Mpi final : public Communicator<B> {
       }
     };
     // The kernel takes a limited number of summands.
-    detail::visit_dtype(dtype, [&]<class T>(T) {
+    detail::visit_dtype(call.dtype, [&]<class T>(T) {
       if (size() > detail::kernels::max_summands) return in_a_loop(reinterpret_cast<T*>(to));
       detail::kernels::AddMany<T> kernel{reinterpret_cast<T*>(to), {}, size(), count};
       for (int m = 0; m < size(); ++m) kernel.x[m] = reinterpret_cast<const T*>(summand(m));
@@ -241,6 +288,7 @@ class Mpi final : public Communicator<B> {
   std::shared_ptr<Shared> shared_;
   detail::MpiRequests& requests_;
   detail::Team& team_;
+  MPI_Comm& communicator_;
   detail::StagedCalls staged_;
 };
 

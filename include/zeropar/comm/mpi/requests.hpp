@@ -2,8 +2,13 @@
 
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <thread>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "zeropar/comm/mpi/session.hpp"
@@ -40,6 +45,81 @@ class MpiRequests {
     start(MPI_Irecv, to, bytes, rank, MpiSession::data, true);
   }
 
+  // Collectives, which wait for their end. Member m's `bytes` lie at m * `pitch`, and are at most
+  // `max_message_bytes`.
+
+  /// Memory for `merge`, filled with zeros.
+  std::byte* blank_envelope(Index bytes) {
+    envelope_->assign(to_size(bytes) / sizeof(std::uint64_t), 0);
+    return reinterpret_cast<std::byte*>(envelope_->data());
+  }
+
+  /// Gives the envelope the bitwise or of all members'. MPI does that along a tree.
+  void merge(MPI_Comm team) {
+    collective([&](MPI_Request* request) {
+      return MPI_Iallreduce(MPI_IN_PLACE, envelope_->data(), static_cast<int>(envelope_->size()),
+                            MPI_UINT64_T, MPI_BOR, team, request);
+    });
+  }
+
+  /// This member's part is already in its place.
+  void gather(MPI_Comm team, std::byte* all, Index bytes, Index pitch) {
+    collective([&](MPI_Request* request) {
+      const Parts parts(bytes, pitch);
+      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, all, parts.count, parts.type, team,
+                            request);
+    });
+  }
+
+  /// An all-to-all that leaves out this member's own part.
+  void trade(const Team& team, MPI_Comm among, std::byte* to, Index to_pitch, const std::byte* from,
+             Index from_pitch, Index bytes) {
+    collective([&](MPI_Request* request) {
+      const Parts sent(bytes, from_pitch), received(bytes, to_pitch);
+      const Index n = team.size();
+      places_.resize(to_size(4 * n));
+      int* const places = places_.data();  // the counts and starts of each side
+      for (int m = 0; m < n; ++m) {
+        for (int* side = places; const Parts* parts : {&sent, &received}) {
+          side[m] = m == team.index ? 0 : parts->count;
+          side[n + m] = m * parts->count;
+          side += 2 * n;
+        }
+      }
+      return MPI_Ialltoallv(from, places, places + n, sent.type, to, places + (2 * n),
+                            places + (3 * n), received.type, among, request);
+    });
+  }
+
+  /// MPI has only a blocking call for this, so every member must be known to be about to make it.
+  /// If one dies just then, nothing but the end of the process can free the others.
+  void connect(const Team& team, MPI_Comm& made) {
+    std::vector<int> processes;
+    for (const int rank : team.members) processes.push_back(monitor_.roster()[rank].process);
+    const std::jthread guard([this](const std::stop_token& connected) {
+      std::mutex mutex;
+      std::unique_lock lock(mutex);
+      std::condition_variable_any never;
+      for (Deadline limit(session_.deadline()); !limit.expired();) {
+        never.wait_for(lock, connected, std::chrono::milliseconds(20), [] { return false; });
+        if (connected.stop_requested()) return;
+      }
+      monitor_.job().fail(std::make_exception_ptr(Error(
+          concat("rank ", monitor_.rank(), " could not connect a group within the deadline"))));
+      end_failed_process(monitor_.job(), "the process ends, because MPI cannot give that up");
+    });
+    locked([&] {
+      MPI_Group all = MPI_GROUP_NULL, part = MPI_GROUP_NULL;
+      MPI_Comm_group(session_.communicator(), &all);
+      MPI_Group_incl(all, team.size(), processes.data(), &part);
+      const int status = MPI_Comm_create_group(session_.communicator(), part,
+                                               session_.tag(MpiSession::groups), &made);
+      MPI_Group_free(&part);
+      MPI_Group_free(&all);
+      return status == MPI_SUCCESS ? MPI_Comm_set_errhandler(made, MPI_ERRORS_RETURN) : status;
+    });
+  }
+
   /// Polls until all have ended, or the job fails. `ended(number)` may start more.
   template <class Ended>
   void wait(const Ended& ended) {
@@ -60,9 +140,12 @@ class MpiRequests {
     wait([](std::size_t) {});
   }
 
-  /// After a failure. MPI cannot take back a send, but moves no data unless it is called again.
+  /// After a failure. MPI cannot take back a send or a collective, but moves no data unless it is
+  /// called again. A program with an MPI of its own may do so, and an envelope is then still on its
+  /// way.
   void abandon() noexcept {
     const std::lock_guard lock(session_.mutex());
+    if (!requests_.empty()) std::ignore = envelope_.release();
     for (std::size_t i = 0; i < requests_.size(); ++i) {
       if (receiving_[i] && requests_[i] != MPI_REQUEST_NULL) MPI_Cancel(&requests_[i]);
     }
@@ -72,6 +155,34 @@ class MpiRequests {
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  /// One member's part as MPI's count and type. A type may be freed while a request uses it.
+  struct Parts {
+    Parts(Index bytes, Index pitch) : count(static_cast<int>(bytes)) {
+      if (pitch == bytes) return;
+      MPI_Datatype dense = MPI_DATATYPE_NULL;
+      MPI_Type_contiguous(std::exchange(count, 1), MPI_BYTE, &dense);
+      MPI_Type_create_resized(dense, 0, pitch, &type);
+      MPI_Type_commit(&type);
+      MPI_Type_free(&dense);
+    }
+    Parts(const Parts&) = delete;
+    Parts& operator=(const Parts&) = delete;
+    ~Parts() {
+      if (type != MPI_BYTE) MPI_Type_free(&type);
+    }
+
+    int count;
+    MPI_Datatype type = MPI_BYTE;
+  };
+
+  template <class Start>
+  void collective(const Start& begin) {
+    receiving_.push_back(false);
+    MPI_Request& request = requests_.emplace_back(MPI_REQUEST_NULL);
+    locked([&] { return begin(&request); });
+    wait();
+  }
 
   template <class Call, class Byte>
   void start(Call call, Byte* data, Index bytes, int rank, MpiSession::Channel channel,
@@ -121,9 +232,11 @@ class MpiRequests {
   MpiSession& session_;
   Monitor& monitor_;
   std::chrono::microseconds spin_;
+  std::unique_ptr<std::vector<std::uint64_t>> envelope_ =
+      std::make_unique<std::vector<std::uint64_t>>();
   std::vector<MPI_Request> requests_;
   std::vector<bool> receiving_;
-  std::vector<int> indices_;
+  std::vector<int> indices_, places_;
 };
 
 }  // namespace zeropar::detail

@@ -15,6 +15,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -39,7 +40,7 @@ inline std::string mpi_error_text(int status) {
 /// gone: MPI is then neither used again nor finalised, which could hang.
 class MpiSession {
  public:
-  enum Channel : int { letters, headers, data, channels };
+  enum Channel : int { letters, headers, data, groups, channels };
 
   MpiSession(const ProcessPlace& place, std::chrono::milliseconds deadline)
       : place_(place), deadline_(deadline) {
@@ -80,10 +81,22 @@ class MpiSession {
   MpiSession& operator=(const MpiSession&) = delete;
 
   /// Declares that the launch succeeded on every rank.
-  static void close() { process().in_use = false; }
+  void close() {
+    free_teams();
+    process().in_use = false;
+  }
 
   /// The same for a session on the caller's communicator.
-  void free_copy() { MPI_Comm_free(&communicator_); }
+  void free_copy() {
+    free_teams();
+    MPI_Comm_free(&communicator_);
+  }
+
+  /// The communicator of a team of ranks. It is null until that team's first collective.
+  MPI_Comm& of_team(std::uint64_t id) {
+    return teams_.try_emplace(id, MPI_COMM_NULL).first->second;
+  }
+  std::chrono::milliseconds deadline() const { return deadline_; }
 
   MPI_Comm communicator() const { return communicator_; }
   const ProcessPlace& place() const { return place_; }
@@ -109,6 +122,12 @@ class MpiSession {
   static Process& process() {
     static Process one;
     return one;
+  }
+
+  void free_teams() {
+    for (auto& [id, team] : teams_) {
+      if (team != MPI_COMM_NULL) MPI_Comm_free(&team);
+    }
   }
 
   void connect() {
@@ -198,6 +217,7 @@ class MpiSession {
 
   ProcessPlace place_{};
   MPI_Comm communicator_ = MPI_COMM_NULL;
+  std::map<std::uint64_t, MPI_Comm> teams_;
   std::chrono::milliseconds deadline_;
   int first_tag_ = 0;
   std::mutex mutex_;

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
+#include <filesystem>
 #include <map>
 #include <random>
 #include <set>
@@ -49,6 +50,17 @@ inline bool write_whole(const std::string& path, const std::string& bytes) {
 inline std::string random_word() {
   std::random_device entropy;
   return concat(entropy(), "-", entropy(), "_");
+}
+
+/// Where the processes of a job on one host meet, in a folder that only this user can enter.
+inline std::string local_rendezvous(const ProcessPlace& place) {
+  const std::string folder = std::filesystem::temp_directory_path() / concat("zeropar-", geteuid());
+  mkdir(folder.c_str(), S_IRWXU);
+  struct stat found{};
+  require(lstat(folder.c_str(), &found) == 0 && S_ISDIR(found.st_mode) && found.st_uid == geteuid(),
+          "the processes cannot meet in ", folder,
+          ", which is no folder of this user's; set TMPDIR, or name a rendezvous (--rendezvous)");
+  return concat(folder, "/", place.job);
 }
 
 /// Hands a few bytes from process 0 to every other, through files named `<path>.<process>.*`. Each

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,9 +18,20 @@ namespace zeropar::detail {
 /// Where the launcher put this process. `process` becomes its rank only if the launcher numbered
 /// the processes host by host.
 struct ProcessPlace {
-  int process, size, local_rank;
-  bool serves_mpi;  // the launcher can connect its processes through MPI
+  int process, size;
+  std::optional<int> local_rank;  // Not every launcher tells it.
+  bool serves_mpi;                // The launcher can connect its processes through MPI.
+  bool on_one_host = false;       // The launcher says so.
+  std::string job{};              // It differs between jobs that run at once. It may be empty.
+  bool by_torch = false;          // The launcher is torchrun, or imitates it.
 };
+
+inline bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
+
+inline bool has_value(const char* variable, int value) {
+  const char* text = std::getenv(variable);
+  return text != nullptr && text == std::to_string(value);
+}
 
 inline int launcher_variable(const char* name) {
   const char* text = std::getenv(name);
@@ -32,37 +46,71 @@ inline int launcher_variable(const char* name) {
 /// MPI_Init ends a process that srun started without a PMI, and torchrun's children inherit the
 /// variables of whatever started torchrun.
 inline bool launcher_serves_mpi(int process) {
-  const auto names_it = [&](const char* name) {
-    const char* text = std::getenv(name);
-    return text != nullptr && text == std::to_string(process);
-  };
-  return std::getenv("TORCHELASTIC_RUN_ID") == nullptr &&
-         std::ranges::any_of(std::array{"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}, names_it);
+  return !is_set("TORCHELASTIC_RUN_ID") &&
+         std::ranges::any_of(std::array{"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"},
+                             [&](const char* name) { return has_value(name, process); });
 }
 
-/// From the variables of torchrun, mpirun or srun. Nothing if this process is on its own.
+/// Whether this process was typed into the shell of `srun --pty bash`, whose step it is no part of.
+/// The steps that such a shell starts inherit SLURM_PTY_PORT, but their tasks have no terminal.
+inline bool is_typed_into_slurm_shell() {
+  if (!is_set("SLURM_PTY_PORT") || !has_value("SLURM_PROCID", 0)) return false;
+  if (!is_set("SLURM_TASK_PID")) return true;
+  const int task = launcher_variable("SLURM_TASK_PID");
+  std::error_code hidden;
+  const auto input = std::filesystem::read_symlink(concat("/proc/", task, "/fd/0"), hidden);
+  return task != getpid() && input.parent_path() == "/dev/pts";
+}
+
+struct LauncherVariables {
+  const char *present, *process, *size;
+  const char* local_rank;  // null if it has none
+  bool is_torchs = false;  // They are torchrun's, or those of a launcher that imitates it.
+};
+
+/// Innermost first. srun may have started mpirun's daemons, either may have started torchrun, and
+/// all may run in a pod that has a RANK of its own.
+inline constexpr std::array<LauncherVariables, 6> launchers{
+    {{"LOCAL_RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", true},
+     {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+      "OMPI_COMM_WORLD_LOCAL_RANK"},
+     {"MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
+     {"PMI_SIZE", "PMI_RANK", "PMI_SIZE", nullptr},
+     {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
+     {"WORLD_SIZE", "RANK", "WORLD_SIZE", nullptr, true}}};
+
+inline ProcessPlace place_by(const LauncherVariables& names, int size) {
+  const int process = launcher_variable(names.process);
+  require(process < size, names.process, " is ", process, ", but ", names.size, " is ", size);
+  ProcessPlace place{process, size, std::nullopt, launcher_serves_mpi(process)};
+  place.by_torch = names.is_torchs;
+  if (names.local_rank != nullptr) place.local_rank = launcher_variable(names.local_rank);
+  if (names.is_torchs && is_set("MASTER_PORT")) {
+    place.job = concat("port-", launcher_variable("MASTER_PORT"));
+    place.on_one_host = has_value("LOCAL_WORLD_SIZE", size) || has_value("LOCAL_SIZE", size);
+  } else if (has_value("SLURM_STEP_NUM_TASKS", size) && is_set("SLURM_STEP_ID")) {
+    place.job =
+        concat("slurm-", launcher_variable("SLURM_JOB_ID"), "-", std::getenv("SLURM_STEP_ID"));
+    place.on_one_host = has_value("SLURM_STEP_NUM_NODES", 1);
+  }
+  return place;
+}
+
+/// From the variables of torchrun, mpirun, srun or another launcher with a PMI. Nothing if this
+/// process is on its own.
 inline std::optional<ProcessPlace> process_place() {
-  struct Variables {
-    const char *present, *process, *size, *local_rank;
-  };
-  // Innermost first: srun may have started mpirun's daemons, and either may have started torchrun.
-  constexpr std::array<Variables, 4> launchers{
-      {{"WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK"},
-       {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK"},
-       {"MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
-       {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"}}};
-  for (const Variables& names : launchers) {
-    if (std::getenv(names.present) == nullptr || std::getenv(names.process) == nullptr) continue;
+  for (const LauncherVariables& names : launchers) {
+    if (!is_set(names.present) || !is_set(names.process) ||
+        (names.is_torchs && !is_set(names.size)))
+      continue;
     const int size = launcher_variable(names.size);
     // A WORLD_SIZE of 1 that torchrun did not set is a leftover, and must not hide mpirun or srun.
-    const bool stray = &names == launchers.data() && std::getenv("TORCHELASTIC_RUN_ID") == nullptr;
-    if (size == 1 && stray) continue;
-    if (size == 1) break;
-    const int process = launcher_variable(names.process);
-    require(process < size, names.process, " is ", process, ", but ", names.size, " is ", size);
-    return ProcessPlace{process, size, launcher_variable(names.local_rank),
-                        launcher_serves_mpi(process)};
+    if (size == 1 && names.is_torchs && !is_set("TORCHELASTIC_RUN_ID")) continue;
+    const bool is_srun =
+        names.present == std::string_view("SLURM_STEP_NUM_TASKS") ||
+        (names.present == std::string_view("PMI_SIZE") && has_value("SLURM_STEP_NUM_TASKS", size));
+    if (size == 1 || (is_srun && is_typed_into_slurm_shell())) break;
+    return place_by(names, size);
   }
   return std::nullopt;
 }

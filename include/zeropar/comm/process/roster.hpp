@@ -22,6 +22,7 @@ struct Introduction {
   std::string host;
   std::vector<int> cores;  // that it may run on, ascending
   int quota;               // of cores, for all processes of its host
+  std::string sole_gpu{};  // Neighbours with the same text cannot reach each other's GPUs.
 };
 
 /// Which process is which rank. Ranks are numbered host by host, however the launcher dealt the
@@ -31,6 +32,8 @@ struct Roster {
     int process, host;
     int local_ranks;
     int cores;  // its share of those it may run on, rounded down
+    int local_rank = 0;
+    bool hides_gpu = false;  // from another process of its host
   };
 
   std::vector<std::string> hosts;
@@ -50,12 +53,15 @@ struct Roster {
       for (const int p : local) {
         for (const int core : processes[to_size(p)].cores) ++users[core];
       }
-      for (const int p : local) {
+      for (int local_rank = 0; const int p : local) {
+        const std::string& gpu = processes[to_size(p)].sole_gpu;
+        const auto alike = [&](int other) { return processes[to_size(other)].sole_gpu == gpu; };
         double share = 1e-6;  // so that three thirds make one
         for (const int core : processes[to_size(p)].cores) share += 1.0 / users[core];
         const auto ranks = static_cast<int>(local.size());
         const int cores = std::min(static_cast<int>(share), processes[to_size(p)].quota / ranks);
-        roster.ranks.push_back({p, static_cast<int>(host), ranks, cores});
+        roster.ranks.push_back({p, static_cast<int>(host), ranks, cores, local_rank++,
+                                !gpu.empty() && std::ranges::count_if(local, alike) > 1});
       }
     }
     return roster;
@@ -91,12 +97,12 @@ inline Letter await_letter(Post& post, const ProcessPlace& place, int process,
 
 /// Collective. It also gives every process the `greeting` of process 0.
 inline Roster draw_up_roster(Post& post, const ProcessPlace& place, std::string& greeting,
-                             std::chrono::milliseconds deadline) {
+                             std::chrono::milliseconds deadline, const std::string& sole_gpu = "") {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
-  const Introduction mine{host.data(), allowed_cores(), core_quota()};
+  const Introduction mine{host.data(), allowed_cores(), core_quota(), sole_gpu};
   if (place.process != 0) {
-    post.send(0, Letter::of(mine.host, mine.cores, mine.quota));
+    post.send(0, Letter::of(mine.host, mine.cores, mine.quota, mine.sole_gpu));
     Letter answer = await_letter(post, place, 0, deadline);
     greeting = answer.get<std::string>();
     return {answer.get<std::vector<std::string>>(), answer.get<std::vector<Roster::Entry>>()};
@@ -104,7 +110,8 @@ inline Roster draw_up_roster(Post& post, const ProcessPlace& place, std::string&
   std::vector<Introduction> all{mine};
   for (int process = 1; process < place.size; ++process) {
     Letter letter = await_letter(post, place, process, deadline);
-    all.push_back({letter.get<std::string>(), letter.get<std::vector<int>>(), letter.get<int>()});
+    all.push_back({letter.get<std::string>(), letter.get<std::vector<int>>(), letter.get<int>(),
+                   letter.get<std::string>()});
   }
   Roster roster = Roster::of(all);
   const Letter answer = Letter::of(greeting, roster.hosts, roster.ranks);

@@ -1,0 +1,88 @@
+#pragma once
+
+// A LibTorch module has no hooks around its forward pass, so stage 3 needs a wrapper.
+
+#include <torch/types.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <ranges>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+namespace zeropar {
+namespace detail {
+
+/// One run of a wrapped module. The times count the beginnings and ends of all such runs.
+struct ModuleCall {
+  std::size_t unit;
+  std::uint64_t begin, end;
+};
+
+class GatherHooks {
+ public:
+  GatherHooks() = default;
+  GatherHooks(const GatherHooks&) = delete;
+  GatherHooks& operator=(const GatherHooks&) = delete;
+  virtual ~GatherHooks() = default;
+
+  virtual ModuleCall enter(std::size_t unit) = 0;
+  /// Has the unit gathered again before backward reaches what made this result.
+  virtual void watch(const std::shared_ptr<ModuleCall>& call, torch::Tensor& result) = 0;
+  virtual void leave(ModuleCall& call) = 0;
+};
+
+/// What the optimizer knows of any `Gathered` module.
+struct GatherPoint {
+  std::weak_ptr<GatherHooks> gather_hooks;
+  std::size_t gather_unit = 0;
+};
+
+template <class Result, class Visit>
+void for_each_tensor(Result& result, const Visit& visit) {
+  if constexpr (std::is_same_v<Result, torch::Tensor>) {
+    if (result.defined()) visit(result);
+  } else if constexpr (requires { *result, result.has_value(); }) {
+    if (result) for_each_tensor(*result, visit);
+  } else if constexpr (std::ranges::range<Result>) {
+    for (auto& element : result) for_each_tensor(element, visit);
+  } else if constexpr (requires { std::tuple_size<Result>::value; }) {
+    std::apply([&](auto&... element) { (for_each_tensor(element, visit), ...); }, result);
+  } else {
+    static_assert(std::is_arithmetic_v<Result>,
+                  "zeropar: a Gathered module must return tensors, or tuples, vectors or optionals "
+                  "of them, so that backward can be seen to reach it");
+  }
+}
+
+}  // namespace detail
+
+/// `Module`, whose weights at stage 3 exist only during its forward and backward passes. Its
+/// parameters keep their names. Below stage 3, and without an optimizer, it is just `Module`.
+template <class Module>
+class Gathered : public Module, public detail::GatherPoint {
+ public:
+  using Module::Module;
+
+  template <class... Inputs>
+  auto forward(Inputs&&... inputs) {
+    return with_weights([&] { return Module::forward(std::forward<Inputs>(inputs)...); });
+  }
+
+  /// For any other use of its weights. `work()` must return every tensor that backward will pass.
+  template <class Work>
+  auto with_weights(const Work& work) {
+    const std::shared_ptr<detail::GatherHooks> hooks = gather_hooks.lock();
+    if (!hooks) return work();
+    const auto call = std::make_shared<detail::ModuleCall>(hooks->enter(gather_unit));
+    const auto leave = [&](detail::ModuleCall* running) { hooks->leave(*running); };
+    const std::unique_ptr<detail::ModuleCall, decltype(leave)> running(call.get(), leave);
+    auto result = work();
+    detail::for_each_tensor(result, [&](torch::Tensor& tensor) { hooks->watch(call, tensor); });
+    return result;
+  }
+};
+
+}  // namespace zeropar
