@@ -45,7 +45,7 @@ configure_train() {
 mkdir -p "$build"
 started=$(date +%s%N)
 exec {lock}>>"$build/run.lock"
-flock "$lock"
+flock "$lock" || echo "Going on without a lock on $build" >&2
 last_built=$(<"$build/run.lock")
 needs_build=$((${last_built:-0} < started || ${last_built:-0} > $(date +%s%N)))
 
@@ -77,7 +77,9 @@ fi
 [[ -z $obstacle ]] || echo "This machine has a GPU, but train cannot use it: $obstacle" >&2
 
 if (($# == 0)); then # Each layout takes about 8 samples in a step.
-  processes=${OMPI_COMM_WORLD_SIZE:-${PMI_SIZE:-${WORLD_SIZE:-${SLURM_STEP_NUM_TASKS:-1}}}}
+  tasks=${PMI_SIZE:-${SLURM_STEP_NUM_TASKS:-1}}
+  if [[ -v SLURM_PTY_PORT && -t 0 ]]; then tasks=1; fi # It was typed into srun's shell.
+  processes=${OMPI_COMM_WORLD_SIZE:-${WORLD_SIZE:-$tasks}}
   case $processes,$gpus in
     [2-9],* | [1-9][0-9]*,*) set -- --micro-batch $(((processes + 7) / processes)) ;;
     *,1) set -- --micro-batch 8 ;;

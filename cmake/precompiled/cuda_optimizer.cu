@@ -53,6 +53,10 @@ void PrebuiltOptimizer::add_gradients(float weight, float loss) {
   parts().add_gradients(weight, loss);
 }
 StepReport PrebuiltOptimizer::step() { return parts().step(); }
+void PrebuiltOptimizer::abandon_step(const std::exception_ptr& cause) {
+  parts().abandon_step(cause);
+}
+void PrebuiltOptimizer::observe(detail::StateObserver* observer) { parts().observe(observer); }
 void PrebuiltOptimizer::acquire(std::string_view block) { parts().acquire(block); }
 void PrebuiltOptimizer::release(std::string_view block) { parts().release(block); }
 const void* PrebuiltOptimizer::data(std::string_view name, Index bytes) const {

@@ -1,5 +1,7 @@
 #include "auto_mesh.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 #include <iterator>
 #include <sstream>
@@ -17,8 +19,6 @@ using zp::detail::concat;
 using zp::detail::require;
 
 constexpr const char* batch_key = "train_batch_size";
-constexpr const char* micro_batch_key = "train_micro_batch_size_per_gpu";
-constexpr const char* accum_key = "gradient_accumulation_steps";
 
 /// The rates are assumed and not timed, so that the same command always takes the same layout.
 zp::Hardware nearest_preset(const Survey& survey) {
@@ -48,23 +48,26 @@ double certain_room(const Survey& survey) {
   return survey.capability > 0 ? std::max((0.9 * memory) - 0x1p31, memory / 2) : memory / 2;
 }
 
-/// The global batch, and then the flags.
-std::string words_of(const zp::LayoutChoice& choice, bool splits_sequence) {
-  return concat(
-      choice.mesh.dp * choice.micro_batch * choice.micro_batches, " --mesh ", choice.mesh,
-      " --zero ", choice.zero_stage, " --micro-batch ", choice.micro_batch, " --accum ",
-      choice.micro_batches, splits_sequence ? " --sequence-parallel" : "",
-      choice.recompute != zp::Region::none ? concat(" --recompute ", choice.recompute) : "",
-      choice.mesh.pp > 1 ? concat(" --schedule ", choice.schedule) : "");
+/// The global batch, and then the flags. They also undo what a resumed run had.
+std::string words_of(const zp::LayoutChoice& choice, const std::optional<Run>& earlier) {
+  const bool names_region =
+      choice.recompute != zp::Region::none || (earlier && earlier->layout.recompute.region);
+  const char* splitting = choice.mesh.tp > 1 ? " --sequence-parallel" : "";
+  return concat(choice.mesh.dp * choice.micro_batch * choice.micro_batches, " --mesh ", choice.mesh,
+                " --zero ", choice.zero_stage, " --micro-batch ", choice.micro_batch, " --accum ",
+                choice.micro_batches, splitting,
+                names_region ? concat(" --recompute ", choice.recompute) : "",
+                choice.mesh.pp > 1 ? concat(" --schedule ", choice.schedule) : "");
 }
 
-std::string words_of(const Run& earlier) {
-  const auto number = [&](const char* key) { return std::stoi(earlier.settings.at(key)); };
-  const zp::EngineOptions& layout = earlier.layout;
-  return words_of({earlier.mesh, number("zero_optimization.stage"), number(micro_batch_key),
-                   number(accum_key), layout.recompute.region.value_or(zp::Region::none),
-                   layout.pipeline.schedule.value_or(zp::ScheduleKind::one_f_one_b)},
-                  earlier.sequence_parallel);
+/// Whether nothing in the command could ask for another layout than the resumed run's.
+bool keeps_layout(const Resumption& command, int ranks) {
+  const auto is_named = [&](const char* flag) { return command.flags.names(flag); };
+  return command.earlier && command.earlier->mesh.size() == ranks &&
+         std::ranges::none_of(std::array{"--zero", "--micro-batch", "--accum", "--recompute",
+                                         "--schedule", "--memory", "--hardware", "--config", "-o",
+                                         "--seq", "--precision", "--offload"},
+                              is_named);
 }
 
 Flags question_for_plan(const Resumption& command, int ranks) {
@@ -76,17 +79,21 @@ Flags question_for_plan(const Resumption& command, int ranks) {
   flags.plan->top = 1;
   if (!flags.packing && !flags.data.empty() && !flags.dpo)
     flags.packing = packing_for(zp::TokenFiles(flags.data, Design(flags).model.vocabulary));
+  auto& region = flags.layout.recompute.region;
+  region =
+      flags.names("--recompute") ? region.value_or(zp::Region::none) : std::optional<zp::Region>();
+  if (!flags.names("--schedule")) flags.layout.pipeline.schedule.reset();
   if (command.earlier) {
-    flags.plan->global_batch = std::stoll(command.earlier->settings.at(batch_key));
-    for (const char* key : {batch_key, micro_batch_key, accum_key}) flags.settings.erase(key);
-    std::erase_if(flags.keys, [](const KeyFlag& key) {
-      return key.path == micro_batch_key || key.path == accum_key;
-    });
+    if (!flags.names("--accum"))
+      flags.plan->global_batch = std::stoll(command.earlier->settings.at(batch_key));
+    for (const char* key :
+         {batch_key, "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"})
+      flags.settings.erase(key);
   }
   return flags;
 }
 
-std::string search_for(const Flags& flags, const Survey& survey) {
+zp::LayoutChoice search_for(const Flags& flags, const Survey& survey) {
   const PlanFlags& own = *flags.plan;
   zp::Hardware hardware =
       own.hardware.empty() ? nearest_preset(survey) : zp::read_hardware(own.hardware);
@@ -101,7 +108,7 @@ std::string search_for(const Flags& flags, const Survey& survey) {
         "train: warning: no layout leaves a safe margin of memory, so this is the smallest\n",
         stderr);
   }
-  return words_of(answer.choice, question.splits_sequence(answer.choice));
+  return answer.choice;
 }
 
 }  // namespace
@@ -117,12 +124,13 @@ ChosenLayout choose_layout(const Resumption& command) {
           " processes were started");
 
   const Decision search = [&](const Survey& survey) {
-    return search_for(question_for_plan(command, ranks), survey);
+    return words_of(search_for(question_for_plan(command, ranks), survey), command.earlier);
   };
   const auto decide = flags.on_cuda ? decide_on_cuda : decide_on_cpu;
-  const bool keeps_layout = command.earlier && command.earlier->mesh.size() == ranks;
-  std::istringstream words(keeps_layout ? words_of(*command.earlier)
-                                        : decide(ranks, launch_options(flags), search));
+  std::istringstream words(
+      keeps_layout(command, ranks)
+          ? concat(command.earlier->settings.at(batch_key), " --mesh ", command.earlier->mesh)
+          : decide(ranks, launch_options(flags), search));
   ChosenLayout chosen{};
   words >> chosen.global_batch;
   chosen.flags.assign(std::istream_iterator<std::string>(words), {});

@@ -8,12 +8,11 @@
 namespace train {
 
 struct ChosenLayout {
-  std::vector<std::string> flags;  // to follow the command's own
+  std::vector<std::string> flags;  // to follow the command's own; --mesh and its value come first
   Index global_batch;
 };
 
-/// What --mesh auto stands for. Collective over a launcher's processes. A resumed run keeps its
-/// global batch, and on as many ranks its layout too.
+/// What --mesh auto stands for. Collective over a launcher's processes.
 ChosenLayout choose_layout(const Resumption& command);
 
 }  // namespace train

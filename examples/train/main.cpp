@@ -35,9 +35,10 @@ Job job_with_chosen_layout(const Resumption& command, std::vector<const char*> a
   }
   if (command.flags.is_first_process() && !command.flags.print_config) print(line + "\n");
   Job job = job_of(read_for_this_machine(arguments).value());
-  zeropar::detail::require(job.settings.global_batch == chosen.global_batch,
-                           "-o undoes the layout of --mesh auto; set the batch with "
-                           "--micro-batch and --accum, or with train_batch_size alone");
+  zeropar::detail::require(job.settings.global_batch == chosen.global_batch &&
+                               to_string(job.settings.mesh) == chosen.flags.at(1),
+                           "-o undoes the layout of --mesh auto; leave out its keys of the mesh "
+                           "and of the micro-batches");
   return job;
 }
 

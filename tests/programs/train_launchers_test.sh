@@ -56,6 +56,8 @@ env "${shell[@]}" "$train" "${job[@]}" >output
 ran_on dp=1,tp=1
 env "${shell[@]}" PMI_RANK=0 PMI_SIZE=4 "$train" "${job[@]}" >output
 ran_on dp=1,tp=1
+# That shell's PMI does not hide a step that is started from it.
+SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=2 PMI_RANK=0 PMI_SIZE=1 refuses "2 processes" "${job[@]}"
 RANK=1 LOCAL_RANK=1 WORLD_SIZE=4 run none "${job[@]}" --launcher none --mesh dp=2
 agree threads none 0
 
@@ -81,12 +83,14 @@ by_mpirun 4 auto_processes "${job[@]}" --mesh auto --accum 2 --save planned --au
 [[ -n $of_threads && $(chosen) == "$of_threads" ]] || fail "threads took $of_threads, and processes $(chosen)"
 agree global auto_processes $tolerance
 
-# A restart keeps its layout, although the planner would now refuse; fewer ranks keep the global batch.
-again=("${job[@]}" --mesh auto --accum 2 --save planned --auto-resume)
-run auto_processes "${again[@]}" --ranks 4 --memory 0.00001 --steps 4
+# The same command takes the same layout again. A resume keeps it, and on fewer ranks the global batch.
+run auto_processes "${job[@]}" --mesh auto --accum 2 --save planned --auto-resume --ranks 4 --steps 4
 [[ $(chosen) == "$of_threads" ]] || fail "the restart took $(chosen)"
-run auto_processes "${again[@]}" --ranks 2 --steps 5
-run global "${job[@]}" --micro-batch 8 --steps 5
+run auto_processes --resume planned --mesh auto --ranks 4 --steps 5
+[[ $of_threads == "$(chosen) --zero"* && $(grep -c 'changes from' output) == 1 ]] || fail "the resume: $(<output)"
+run auto_processes --resume planned --mesh auto --ranks 2 --steps 6 --zero 3 --micro-batch 1 --recompute full
+[[ $(chosen) == *"--zero 3 --micro-batch 1 "*"--recompute full"* ]] || fail "the flags gave $(chosen)"
+run global "${job[@]}" --micro-batch 8 --steps 6
 agree global auto_processes $tolerance
 
 # The state of llama-small takes 256 MiB in fp32, so on four ranks of 200 MiB it must be split.
@@ -95,6 +99,7 @@ small=(--model llama-small --precision fp32 --seq 8 --backend "$3" --mesh auto -
 jq -e '.zero_optimization.stage > 0 or .tensor_parallel.autotp_size > 1' config.json >/dev/null ||
   fail "that cannot fit: $(<config.json)"
 refuses "nothing fits" "${small[@]}" --memory 0.01
+refuses "-o undoes" "${job[@]}" --mesh auto --ranks 2 --micro-batch 1 -o tensor_parallel.autotp_size=4
 refuses "--ranks requires --mesh auto" "${job[@]}" --ranks 2
 RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 refuses "--ranks is 4, but 2 processes" "${small[@]}"
 echo passed

@@ -18,9 +18,16 @@ if(TORCH_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_ARCHITECTURES 80 CACHE STRING "")  # Newer GPUs compile its PTX.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)            # as torch has it
   enable_language(CUDA)
+  # A program has one copy of each NVIDIA library, and torch's wheel needs those that came with it.
+  file(REAL_PATH ${TORCH_HEADERS}/../../nvidia wheels)
+  if(EXISTS ${wheels}/nccl)
+    set(ENV{NCCL_HOME} ${wheels}/nccl)
+    file(GLOB CMAKE_BUILD_RPATH ${wheels}/*/lib)
+  endif()
 endif()
 
-set(ZEROPAR_ONEDNN OFF)  # torch multiplies the matrices.
+set(ZEROPAR_ONEDNN OFF)  # torch runs the layers.
+set(ZEROPAR_CUDNN OFF)
 add_subdirectory(../../.. zeropar)
 
 if(TARGET zeropar::mpi)

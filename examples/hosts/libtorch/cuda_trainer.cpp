@@ -47,14 +47,14 @@ int main(int argc, char** argv) try {
   if (c10::cuda::device_count() == 0) throw std::runtime_error("there is no GPU");
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(variable("LOCAL_RANK", 0)), true);
   torch::manual_seed(1);
-  Transformer model;
+  gpt::Transformer model;
   model.to(torch::kCUDA);
   const std::string mode = argv[1];
-  if (mode == "alone") return train_alone(model, argv[2]), 0;
+  if (mode == "alone") return gpt::train_alone(model, argv[2]), 0;
   ncclComm_t communicator = connect(std::string(argv[2]) + ".nccl");
   {
     const auto rank = zp::attach(communicator, zp::torch_attach_options());
-    train_sharded(*rank, model, std::stoi(mode), argv[2]);
+    gpt::train_sharded(*rank, model, std::stoi(mode), argv[2]);
   }
   check(ncclCommDestroy(communicator));
 } catch (const std::exception& error) {

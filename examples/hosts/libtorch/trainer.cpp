@@ -16,12 +16,12 @@ int main(int argc, char** argv) {
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &threading);
   at::set_num_threads(1);
   torch::manual_seed(1);
-  Transformer model;
+  gpt::Transformer model;
   if (const std::string mode = argv[1]; mode == "alone") {
-    train_alone(model, argv[2]);
+    gpt::train_alone(model, argv[2]);
   } else {
     const auto rank = zp::attach(MPI_COMM_WORLD, {.threads = 1});
-    train_sharded(*rank, model, std::stoi(mode), argv[2]);
+    gpt::train_sharded(*rank, model, std::stoi(mode), argv[2]);
   }
   MPI_Finalize();
 }

@@ -12,6 +12,8 @@
 
 #include "transformer.hpp"
 
+namespace gpt {
+
 constexpr int rows = 8, steps = 6;
 
 inline torch::Tensor global_batch(int step, torch::Device device) {
@@ -72,3 +74,5 @@ void train_sharded(Rank& rank, Transformer& model, int stage, const char* path) 
   std::printf("state %ld bytes\n", held);
   write_weights(model, path);
 }
+
+}  // namespace gpt

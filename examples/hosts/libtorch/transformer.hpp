@@ -16,6 +16,8 @@
 namespace nn = torch::nn;
 namespace zp = zeropar;
 
+namespace gpt {
+
 constexpr int vocabulary = 512, hidden = 384, heads = 6, layers = 24, length = 32;
 
 struct Block : nn::Module {
@@ -61,3 +63,5 @@ struct Transformer : nn::Module {
                                          (tokens.flatten() * 7 + 3) % vocabulary);
   }
 };
+
+}  // namespace gpt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -31,8 +32,26 @@ struct BorrowedParameter {
   /// None, or all of the optimizer's: for Adam the first moment and the second.
   std::vector<const float*> moments{};
 
-  /// A checkpoint that lacks it still loads, and leaves it as it is.
+  /// A checkpoint that lacks it, or has it in another shape, still loads, and leaves it as it is.
   bool may_be_unsaved = false;
 };
 
+namespace detail {
+
+/// For an adapter whose host keeps copies of some of an optimizer's state.
+class StateObserver {
+ public:
+  enum class Change : std::uint8_t { step, weights, checkpoint };
+
+  StateObserver() = default;
+  StateObserver(const StateObserver&) = delete;
+  StateObserver& operator=(const StateObserver&) = delete;
+  virtual ~StateObserver() = default;
+
+  /// `before` a checkpoint is also before a save.
+  virtual void before(Change change) = 0;
+  virtual void after(Change change) = 0;
+};
+
+}  // namespace detail
 }  // namespace zeropar

@@ -3,6 +3,7 @@
 // The sharded optimizer on CUDA, for a host whose own files a plain C++ compiler builds. The target
 // zeropar::prebuilt_cuda has the definitions.
 
+#include <exception>
 #include <functional>
 #include <memory>
 #include <string>
@@ -55,6 +56,7 @@ class PrebuiltOptimizer {
   void end_backward();
   void add_gradients(float weight = 1.0F, float loss = 0.0F);
   StepReport step();
+  void abandon_step(const std::exception_ptr& cause);
   void acquire(std::string_view block);
   void release(std::string_view block);
   template <class T>
@@ -70,6 +72,7 @@ class PrebuiltOptimizer {
   HostTensor<float> gradient(std::string_view name);
   void assign(std::string_view name, const HostTensor<float>& values);
   PrebuiltRank& rank() const { return *rank_; }
+  void observe(detail::StateObserver* observer);
 
   struct Parts;
   Parts& parts() const { return *parts_; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
@@ -85,10 +86,19 @@ class ShardedOptimizer {
 
   /// Applies the weighted mean of the gradients of all micro-batches and ranks.
   StepReport step() {
+    tell(&Observer::before, Change::step);
     require_released("step");
     end_backward();
     detail::adopt_caller_writes(rank(), parts_->training->state());
-    return parts_->training->close_step();
+    StepReport report = parts_->training->close_step();
+    tell(&Observer::after, Change::step);
+    return report;
+  }
+
+  /// For a backward pass that has failed halfway. A lone rank forgets the step's gradients, and any
+  /// other ends the job. It throws `cause`.
+  void abandon_step(const std::exception_ptr& cause) {
+    parts_->training->together([&] { std::rethrow_exception(cause); });
   }
 
   /// Gathers a block's weights at stage 3, for `data` until `release`. Below it both only check.
@@ -138,7 +148,7 @@ class ShardedOptimizer {
   /// How many updates the registered moments have seen, for bias correction and the schedule.
   void set_updates(Index updates) {
     detail::require(updates >= 0, "the number of updates cannot be ", updates);
-    detail::TrainingState<B>& state = training();
+    detail::TrainingState<B>& state = between_steps();
     detail::kernels::StepState counters = state.read_step_state();
     counters.applied_updates = counters.attempted_steps = updates;
     state.resume(counters, state.noise_seed());
@@ -146,23 +156,36 @@ class ShardedOptimizer {
 
   // Between steps, as those of an `Engine`.
   HostTensor<float> weights(std::string_view name) {
-    return training().state().weights(record(name));
+    return between_steps().state().weights(record(name));
   }
-  HostTensor<float> gradient(std::string_view name) { return training().gradient(record(name)); }
+  HostTensor<float> gradient(std::string_view name) {
+    return between_steps().gradient(record(name));
+  }
   void assign(std::string_view name, const HostTensor<float>& values) {
-    training().assign(record(name), values);
+    tell(&Observer::before, Change::weights);
+    between_steps().assign(record(name), values);
+    tell(&Observer::after, Change::weights);
   }
   template <WeightSource Source>
   void load(const Source& source) {
     std::vector<std::string> names;
-    for (const ParameterRecord& each : parts_->model.parameters()) names.push_back(each.name);
-    training().load(source, names);
+    for (const ParameterRecord& each : parts_->model.parameters()) {
+      if (!each.may_be_unsaved) names.push_back(each.name);
+    }
+    tell(&Observer::before, Change::weights);
+    between_steps().load(source, names);
+    tell(&Observer::after, Change::weights);
   }
 
   Rank<B>& rank() const { return parts_->training->rank(); }
 
+  /// For the library's own adapters.
+  void observe(detail::StateObserver* observer) { parts_->observer = observer; }
+
  private:
   friend struct detail::StateAccess;
+  using Observer = detail::StateObserver;
+  using Change = Observer::Change;
 
   struct Parts {
     explicit Parts(Rank<B>& rank)
@@ -174,6 +197,7 @@ class ShardedOptimizer {
     std::optional<detail::TrainingState<B>> training;
     std::optional<detail::GradientIntake<B>> intake;
     std::vector<std::optional<Buffer>> acquired;  // by entry
+    Observer* observer = nullptr;
   };
 
   static void require_applicable(const Mesh& mesh, const EngineOptions& options) {
@@ -206,8 +230,19 @@ class ShardedOptimizer {
     }
   }
 
-  /// For what reads or writes whole parameters. The caller may have changed its weights.
+  void tell(void (Observer::*moment)(Change), Change change) const {
+    if (parts_->observer != nullptr) (parts_->observer->*moment)(change);
+  }
+
+  // For checkpoints.
   detail::TrainingState<B>& training() const {
+    tell(&Observer::before, Change::checkpoint);
+    return between_steps();
+  }
+  void after_load() const { tell(&Observer::after, Change::checkpoint); }
+
+  /// For what reads or writes whole parameters. The caller may have changed its weights.
+  detail::TrainingState<B>& between_steps() const {
     constexpr const char* action = "reading or writing the optimizer's state";
     require_released(action);
     parts_->training->require_between_steps(action);

@@ -2,15 +2,15 @@
 
 // Optional: it needs LibTorch.
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <string>
-#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "zeropar/hosted/prebuilt.hpp"
@@ -39,7 +39,7 @@ struct ShardedTypes<PrebuiltCuda> {
 /// as autograd has it. `CheckpointSaver` and `load_checkpoint` take it in place of an engine. Made
 /// by `shard_optimizer`.
 template <class ThePolicy, class B>
-class TorchOptimizer {
+class TorchOptimizer final : private detail::StateObserver {
   using OwnRank = typename detail::ShardedTypes<B>::OwnRank;
   using Sharded = typename detail::ShardedTypes<B>::Sharded;
 
@@ -53,56 +53,56 @@ class TorchOptimizer {
                                 torch::device(device()).dtype(torch::kFloat))) {
     if (is_stage_3(options)) {
       gatherer_ = std::make_shared<detail::Gatherer<Sharded>>(sharded_, units_);
-      gatherer_->take_over();
+      buffers_.free_parameters();
     }
-    for (const detail::ModuleUnit& unit : units_) {
-      for (const detail::ModuleParameter& parameter : unit.parameters) watch(parameter);
+    for (std::size_t u = 0; u < units_.size(); ++u) {
+      if (units_[u].wrapper != nullptr) *units_[u].wrapper = {gatherer_, u};
+      for (const detail::ModuleParameter& parameter : units_[u].parameters) {
+        if (parameter.trainable && !gatherer_) watch(parameter);
+      }
     }
+    drop_gradients();
+    sharded_.observe(this);
   }
   TorchOptimizer(const TorchOptimizer&) = delete;
   TorchOptimizer& operator=(const TorchOptimizer&) = delete;
 
-  ~TorchOptimizer() {
+  ~TorchOptimizer() override {
     for (const Hook& hook : hooks_) hook.accumulator->del_post_hook(hook.key);
-    if (gatherer_) gatherer_->end_backward();
+    if (gatherer_) gatherer_->leave_backward();
   }
 
   /// In place of `loss.backward()`, for a mean over `weight` samples or tokens. It applies the loss
-  /// scale, and does not wait for the device.
+  /// scale, and does not wait for the device. If autograd throws, the step is abandoned.
   void backward(const torch::Tensor& loss, float weight = 1.0F) {
     detail::require(loss.numel() == 1, "backward takes one number, but the loss has ",
                     loss.numel());
-    require_own_stream(sharded_.rank());
+    detail::require_own_stream(sharded_.rank(), device());
+    require_untouched_gradients();
     const torch::Tensor wide = loss.to(device(), torch::kFloat);
     sharded_.begin_backward_at(weight, wide.template data_ptr<float>());
-    (wide * scale_).backward();
-    if (gatherer_) gatherer_->end_backward();
+    try {
+      const auto run_autograd = [&] { (wide * scale_).backward(); };
+      gatherer_ ? gatherer_->run_pass(run_autograd) : run_autograd();
+    } catch (...) {
+      if (gatherer_) gatherer_->leave_backward();
+      drop_gradients();
+      sharded_.abandon_step(std::current_exception());
+    }
     sharded_.end_backward();
   }
 
-  StepReport step() {
-    require_own_stream(sharded_.rank());
-    settle();
-    StepReport report = sharded_.step();
-    if (gatherer_) gatherer_->refresh(false);
-    return report;
-  }
+  StepReport step() { return sharded_.step(); }
 
-  /// At stage 3, gives the module all its weights until the next step, as for `torch::save`. They
-  /// outlast the optimizer. Collective.
+  /// At stage 3, gives the module all its weights until they next change, as for `torch::save`.
+  /// They outlast the optimizer. Collective.
   void gather_weights() {
-    settle();
-    if (gatherer_) gatherer_->make_whole();
+    if (!gatherer_) return;
+    gatherer_->leave_backward();
+    gatherer_->weights().make_whole();
   }
 
-  /// Replaces a parameter's values, at any stage. Collective.
-  void assign(std::string_view name, const HostTensor<float>& values) {
-    settle();
-    sharded_.assign(name, values);
-    if (gatherer_) gatherer_->refresh(true);
-  }
-
-  /// For the learning rate, gradients and the rest.
+  /// For the learning rate, gradients, `assign` and the rest.
   Sharded& sharded() { return sharded_; }
 
  private:
@@ -127,38 +127,21 @@ class TorchOptimizer {
       const detail::ModuleInventory inventory(module);
       units_ = is_stage_3(options) ? inventory.by_wrapper() : inventory.by_layer();
       detail::require(!units_.empty(), "there are no parameters to optimize");
-      require_own_stream(rank);
+      detail::require_own_stream(rank, device());
       for (const detail::ModuleUnit& unit : units_) {
-        for (const auto& [name, tensor] : unit.parameters)
-          list.push_back(detail::borrowed(name, tensor, unit.block));
+        for (const detail::ModuleParameter& parameter : unit.parameters)
+          list.push_back(detail::borrowed(parameter.name, parameter.tensor, unit.block));
       }
       buffers_.describe(module, device(), list);
     });
     return list;
   }
 
-  /// Only the order of one stream keeps torch's kernels and the rank's from racing.
-  void require_own_stream([[maybe_unused]] OwnRank& rank) const {
-    if (!device().is_cuda()) return;
-    void* own = nullptr;
-    if constexpr (std::is_same_v<B, PrebuiltCuda>) {
-      own = rank.stream();
-    } else if constexpr (!B::is_host) {
-      own = rank.stream().handle();
-    }
-    const c10::Stream current = c10::impl::VirtualGuardImpl(device().type()).getStream(device());
-    detail::require(current.native_handle() == own,
-                    "torch's current stream is not the rank's; attach with torch_attach_options(), "
-                    "and train on the stream that was current then");
-  }
-
   void watch(const detail::ModuleParameter& parameter) {
-    if (!parameter.tensor.requires_grad()) return;
-    parameter.tensor.mutable_grad().reset();
     const auto accumulator = torch::autograd::impl::grad_accumulator(parameter.tensor);
     const auto hook = [this, &parameter](const torch::autograd::variable_list& outputs,
                                          const torch::autograd::variable_list& /*inputs*/) {
-      take_gradient(parameter);
+      detail::take_gradient(sharded_, parameter);
       return outputs;
     };
     hooks_.push_back(
@@ -166,32 +149,49 @@ class TorchOptimizer {
                           std::make_unique<torch::autograd::utils::LambdaPostHook>(hook))});
   }
 
-  void take_gradient(const detail::ModuleParameter& parameter) {
-    torch::Tensor& gradient = parameter.tensor.mutable_grad();
-    if (!gradient.defined()) return sharded_.ready(parameter.name, nullptr);
-    const torch::Tensor dense =
-        (gradient.is_sparse() ? gradient.to_dense() : gradient).contiguous();
-    sharded_.ready(parameter.name, dense.data_ptr());
-    gradient.reset();
+  void drop_gradients() const {
+    for (const detail::ModuleUnit& unit : units_) {
+      for (const detail::ModuleParameter& parameter : unit.parameters)
+        parameter.tensor.mutable_grad().reset();
+    }
   }
 
-  /// A backward pass that threw may have left units gathered.
-  void settle() {
-    if (!gatherer_) return;
-    gatherer_->end_backward();
-    gatherer_->require_unwritten();
+  void require_untouched_gradients() const {
+    for (const detail::ModuleUnit& unit : units_) {
+      for (const auto& [name, tensor, trainable] : unit.parameters) {
+        detail::require(
+            trainable || !tensor.requires_grad(), name,
+            " was frozen when the optimizer was made, so it needs a new optimizer to train");
+        if (!tensor.grad().defined()) continue;
+        drop_gradients();
+        detail::fail(
+            name,
+            " has a gradient from elsewhere; call the optimizer's backward, and not the loss's");
+      }
+    }
   }
 
-  auto& training() {
-    settle();
+  void before(Change change) override {
+    detail::require_own_stream(sharded_.rank(), device());
+    if (gatherer_) gatherer_->leave_backward();
+    for (std::size_t u = 0; gatherer_ && change == Change::step && u < units_.size(); ++u)
+      gatherer_->weights().require_unwritten(u);
+    if (change != Change::checkpoint) return;
+    // A buffer's parameter is no weight of the module, so assigning it needs no `after`.
+    const auto observe_again = [](TorchOptimizer* self) { self->sharded_.observe(self); };
+    const std::unique_ptr<TorchOptimizer, decltype(observe_again)> unobserved(this);
+    sharded_.observe(nullptr);
     buffers_.store(sharded_);
-    return detail::StateAccess::of(sharded_);
   }
 
-  void after_load() {
-    buffers_.restore(sharded_);
-    if (gatherer_) gatherer_->refresh(true);
+  void after(Change change) override {
+    if (change == Change::checkpoint) buffers_.restore(sharded_);
+    if (gatherer_) gatherer_->weights().refresh(change != Change::step);
   }
+
+  // For checkpoints.
+  auto& training() { return detail::StateAccess::of(sharded_); }
+  void after_load() { detail::StateAccess::after_load(sharded_); }
 
   // These two come first, because they are filled while `sharded_` is made.
   std::vector<detail::ModuleUnit> units_;

@@ -2,6 +2,7 @@
 
 // Optional: it needs a LibTorch with CUDA.
 
+#include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -12,6 +13,7 @@ namespace zeropar {
 /// For `attach`: torch's current stream, and memory from its caching allocator.
 inline CudaAttachOptions torch_attach_options() {
   namespace caching = c10::cuda::CUDACachingAllocator;
+  at::globalContext().lazyInitDevice(at::kCUDA);  // The allocator does not start by itself.
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
   const auto allocate = [stream](Index bytes) -> void* {
     try {

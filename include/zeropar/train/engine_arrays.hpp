@@ -41,6 +41,11 @@ inline std::map<std::string, std::string> defining_settings(const ModelDescripti
   return all;
 }
 
+inline bool has_fitting(const Manifest& saved, const ParameterRecord& record) {
+  const auto found = saved.parameters.find(record.name);
+  return found != saved.parameters.end() && found->second.shape == record.shape;
+}
+
 template <Backend B>
 class EngineArrays {
  public:
@@ -123,9 +128,9 @@ class EngineArrays {
     }
     for (const ParameterRecord& record : model.parameters()) {
       const auto found = saved.parameters.find(record.name);
-      const bool may_lack =
-          record.may_be_unsaved || (!record.is_of_base_model() && !with_optimizer);
-      if (found == saved.parameters.end() && may_lack) continue;
+      if (record.may_be_unsaved && !has_fitting(saved, record)) continue;
+      if (found == saved.parameters.end() && !record.is_of_base_model() && !with_optimizer)
+        continue;
       require(found != saved.parameters.end(), path, foreign, "it lacks the parameter ",
               record.name, cure);
       require(found->second.shape == record.shape, path, foreign, "its ", record.name, " is ",
@@ -142,7 +147,7 @@ class EngineArrays {
   /// Throws what `load` would, and changes nothing.
   void verify(CheckpointReader& reader, bool with_optimizer) const {
     for (const ParameterRecord& record : training_.model().parameters()) {
-      if (!record.held || !reader.manifest().parameters.contains(record.name)) continue;
+      if (!record.held || !has_fitting(reader.manifest(), record)) continue;
       const Range owned = state_.partition().owned_piece(record).local;
       for (int array = 0; array < (with_optimizer ? arrays_of(record) : 1); ++array) {
         record.shard_map().for_each_run(owned, [&](Index /*local*/, Index first, Index count) {
@@ -155,7 +160,7 @@ class EngineArrays {
   /// Each rank reads what it owns. The weights must be published afterwards.
   void load(CheckpointReader& reader, bool with_optimizer) const {
     for (const ParameterRecord& record : training_.model().parameters()) {
-      if (!record.held || !reader.manifest().parameters.contains(record.name)) continue;
+      if (!record.held || !has_fitting(reader.manifest(), record)) continue;
       for (int array = 0; array < (with_optimizer ? arrays_of(record) : 1); ++array) {
         const Held states =
             array > 0 ? held_array(state_.partition().flat_of(record), array) : Held{};

@@ -121,7 +121,7 @@ class GatheredWeights {
     for (const Flat* flat : zero_.partition.unit(unit).gathered) {
       Copies& copies = copies_[flat->index];
       const Index width = width_of(*flat);
-      const Buffer& codes = rounded_.codes(*flat);
+      const Buffer codes = rounded_.codes(*flat);
       copies.whole = zero_.rank.memory().allocate(flat->size * width, Use::buffers);
       std::byte* mine = (nearby ? copies.secondary : codes ? codes : copies.owned.buffer).data();
       if (!nearby && copies.owned.tier != Tier::device) {

@@ -16,6 +16,7 @@ class RoundedShards {
   explicit RoundedShards(const ZeroSetup<B>& zero)
       : zero_(zero),
         codes_(zero.partition.flats().size()),
+        withdrawn_(codes_.size()),
         matrix_of_(zero.partition.parameters()) {
     for (const Flat& flat : zero.partition.flats()) {
       if (!flat.in_fp8) continue;
@@ -33,10 +34,13 @@ class RoundedShards {
   }
 
   /// Empty if the flat is gathered as it is.
-  const Buffer& codes(const Flat& flat) const { return codes_[flat.index]; }
+  Buffer codes(const Flat& flat) const {
+    return withdrawn_[flat.index] ? Buffer() : codes_[flat.index];
+  }
 
-  /// An operation needs the flat's values themselves, and will in later steps too.
-  void withdraw(const Flat& flat) { codes_[flat.index] = {}; }
+  /// An operation needs the flat's values themselves, and will in later steps too. The codes keep
+  /// their memory, which a captured step may still use.
+  void withdraw(const Flat& flat) { withdrawn_[flat.index] = true; }
 
   /// Empty unless so many elements from the start of this weight are rounded with one scale.
   Buffer scale(const ParameterRecord& record, Index elements) const {
@@ -111,6 +115,7 @@ class RoundedShards {
 
   ZeroSetup<B> zero_;
   std::vector<Buffer> codes_;           // by flat
+  std::vector<bool> withdrawn_;         // by flat
   std::vector<std::size_t> matrix_of_;  // by parameter
   std::vector<Matrix> matrices_;
   std::vector<std::size_t> chosen_;

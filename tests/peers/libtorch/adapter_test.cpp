@@ -66,7 +66,7 @@ struct Model : nn::Module {
 
   /// x is [rows, 2, width], so each linear layer's result is a view.
   torch::Tensor loss(const torch::Tensor& x) {
-    statistics(x.flatten(0, 1).to(torch::kFloat));
+    statistics(torch::cat({x, -x * x}).flatten(0, 1).to(torch::kFloat));
     torch::Tensor y = twice->forward(first(x)).tanh_();
     y = twice->forward(frozen->forward(y).tanh());
     y = tied->with_weights([&] { return tied->forward(y) * twice->bias; });
@@ -216,7 +216,10 @@ TEST_CASE("a checkpoint has the buffers too, and resumes at another stage and si
     zp::launch<zp::Cpu>({.dp = 3}, [&](Rank& rank) {
       Model model;
       auto optimizer = sharded(rank, model, stage);
-      CHECK(zp::load_checkpoint(optimizer, folder.path()).step == 2);
+      const zp::RunPosition position =
+          stage == 1 ? zp::load_checkpoint(optimizer, folder.path())
+                     : zp::load_checkpoint(optimizer.sharded(), folder.path());
+      CHECK(position.step == 2);
       for (std::size_t i = 0; const torch::Tensor& buffer : model.buffers())
         CHECK(buffer.equal(buffers[i++]));
       step(rank, model, optimizer, 2);
@@ -226,18 +229,20 @@ TEST_CASE("a checkpoint has the buffers too, and resumes at another stage and si
   }
 }
 
-TEST_CASE("a checkpoint from before a module had buffers still loads") {
+TEST_CASE("a checkpoint with other buffers still loads") {
   const TempFolder folder;
   zp::launch<zp::Cpu>({}, [&](Rank& rank) {
     nn::Linear earlier(2, 2), later(2, 2);
     const torch::Tensor count = later->register_buffer("count", torch::ones({1}));
+    earlier->register_buffer("cache", torch::zeros({3}));
+    const torch::Tensor cache = later->register_buffer("cache", torch::ones({4}));
     using Policy = zp::Policy<zp::Zero<2>>;
     auto first = zp::shard_optimizer<Policy>(rank, zp::Sgd{}, *earlier);
-    zp::CheckpointSaver(rank, folder.path()).save(first.sharded(), {});
+    zp::CheckpointSaver(rank, folder.path()).save(first, {});
     auto second = zp::shard_optimizer<Policy>(rank, zp::Sgd{}, *later);
     zp::load_checkpoint(second, folder.path());
     CHECK(later->weight.equal(earlier->weight));
-    CHECK(count.item<float>() == 1.0F);
+    CHECK(count.item<float>() + cache.sum().item<float>() == 5.0F);
   });
 }
 
@@ -251,11 +256,77 @@ TEST_CASE("what stage 3 cannot do is an error that names the parameter") {
     auto optimizer = sharded(rank, model, 3);
     CHECK(error_of([&] { model.outer->gain.sum(); }).find("outer.gain is sharded") !=
           std::string::npos);
-    optimizer.assign("first.bias", zp::HostTensor<float>({width}));
+    optimizer.sharded().assign("first.bias", zp::HostTensor<float>({width}));
     CHECK(model.first->bias.count_nonzero().item<int>() == 0);
     model.first->bias.detach().fill_(1.0);
     CHECK(error_of([&] { step(rank, model, optimizer, 0); }).find("first.bias was written") !=
           std::string::npos);
+    CHECK(!optimizer.step().skipped());
+    model.outer->gain.set_data(torch::ones({width}));
+    CHECK(error_of([&] { model.loss(batch(0)); }).find("outer.gain was written") !=
+          std::string::npos);
+    model.loss(batch(0)).backward();
+    CHECK(error_of([&] { step(rank, model, optimizer, 0); }).find("from elsewhere") !=
+          std::string::npos);
+    model.frozen->bias.requires_grad_(true);
+    CHECK(error_of([&] { step(rank, model, optimizer, 0); }).find("frozen.bias was frozen") !=
+          std::string::npos);
+  });
+}
+
+TEST_CASE("a lone rank forgets a backward pass that throws") {
+  const Tensors wanted = by_torch(1).first;
+  for (const int stage : {2, 3}) {
+    zp::launch<zp::Cpu>({}, [&](Rank& rank) {
+      Model model;
+      auto optimizer = sharded(rank, model, stage);
+      const torch::Tensor x = batch(5).requires_grad_() * 1.0;
+      x.register_hook([](const at::TensorBase&) { throw std::runtime_error("planted"); });
+      CHECK(error_of([&] { optimizer.backward(model.loss(x)); }) == "planted");
+      step(rank, model, optimizer, 0);
+      optimizer.gather_weights();
+      check_weights(model, wanted, 1e-5);
+    });
+  }
+}
+
+TEST_CASE("a rank may leave a parameter unused, and an input may pass through all blocks") {
+  struct Routed : nn::Module {
+    nn::Linear common = register_module("common", nn::Linear(width, width));
+    nn::Linear rare = register_module("rare", nn::Linear(width, width));
+
+    std::pair<torch::Tensor, torch::Tensor> forward(const torch::Tensor& x,
+                                                    const torch::Tensor& bias, bool uses_rare) {
+      return {(uses_rare ? common(x) + rare(x) : common(x)).tanh() + bias, bias};
+    }
+  };
+  zp::launch<zp::Cpu>({.dp = 2}, [&](Rank& rank) {
+    std::vector<Tensors> results;
+    for (const int stage : {2, 3}) {
+      nn::Module model;
+      const torch::Tensor offset = model.register_parameter("offset", torch::empty({width}));
+      std::vector<std::shared_ptr<zp::Gathered<Routed>>> blocks;
+      for (const char* name : {"a", "b", "c"})
+        blocks.push_back(model.register_module(name, std::make_shared<zp::Gathered<Routed>>()));
+      for (double phase = 0; const torch::Tensor& parameter : model.parameters())
+        parameter.set_data(wave(parameter.sizes(), ++phase));
+      auto optimizer = zp::shard_optimizer<zp::Policy<zp::Zero<zp::dynamic>>>(
+          rank, zp::Sgd{.lr = lr}, model, {.zero_stage = stage});
+      std::pair both{batch(rank.index()), offset * 2.0};
+      int most_gathered = 0;
+      offset.register_hook([&](const at::TensorBase&) {
+        for (const auto& block : blocks)
+          most_gathered += block->rare->bias.storage().nbytes() > 0 ? 1 : 0;
+      });
+      for (const auto& block : blocks)
+        both = block->forward(both.first, both.second, rank.index() == 0);
+      optimizer.backward(both.first.square().mean());
+      CHECK(most_gathered == (stage == 3 ? 1 : 3));
+      optimizer.step();
+      optimizer.gather_weights();
+      results.push_back(model.parameters());
+    }
+    for (std::size_t i = 0; i < results[0].size(); ++i) CHECK(results[0][i].equal(results[1][i]));
   });
 }
 

@@ -74,7 +74,6 @@ class Mpi final : public Communicator<B> {
     detail::MpiRequests requests;
     std::vector<detail::Operation> headers;
     std::vector<Stage> stages;
-    std::vector<std::byte> summands;
   };
 
   /// Up to this many bytes for all ranks together, an all-reduce saves a round by summing it all on
@@ -225,17 +224,11 @@ class Mpi final : public Communicator<B> {
     });
   }
 
-  std::byte* room_for_summands(Index bytes_of_each) {
-    std::vector<std::byte>& summands = shared_->summands;
-    summands.resize(std::max(summands.size(), detail::to_size(bytes_of_each * size())));
-    return summands.data();
-  }
-
   /// Member m sums everyone's m-th run of `count` elements. Rounds bound the working memory.
   void reduce(const Collective& call, std::byte* to, Index count, Stream& stream) {
     in_rounds(count, most_per_member() / size_of(call.dtype), [&](Index done, Index part) {
       const Index pitch = bytes(call, part);
-      std::byte* summands = room_for_summands(pitch);
+      std::byte* summands = requests_.room_for_summands(pitch * size());
       requests_.trade(team_, communicator_, summands, pitch, input(call, done), bytes(call, count),
                       pitch);
       sum(call, to + bytes(call, done), summands, part, stream,
@@ -247,7 +240,7 @@ class Mpi final : public Communicator<B> {
   void reduce_everywhere(const Collective& call, Index first, Stream& stream) {
     const Index count = call.count - first;
     if (count == 0) return;
-    std::byte* summands = room_for_summands(bytes(call, count));
+    std::byte* summands = requests_.room_for_summands(bytes(call, count * size()));
     gather(call, summands, input(call, first), count, stream);
     sum(call, output(call, first), summands, count, stream);
   }

@@ -48,17 +48,23 @@ class MpiRequests {
   // Collectives, which wait for their end. Member m's `bytes` lie at m * `pitch`, and are at most
   // `max_message_bytes`.
 
+  std::byte* room_for_summands(Index bytes) {
+    lent_->summands.resize(std::max(lent_->summands.size(), to_size(bytes)));
+    return lent_->summands.data();
+  }
+
   /// Memory for `merge`, filled with zeros.
   std::byte* blank_envelope(Index bytes) {
-    envelope_->assign(to_size(bytes) / sizeof(std::uint64_t), 0);
-    return reinterpret_cast<std::byte*>(envelope_->data());
+    lent_->envelope.assign(to_size(bytes) / sizeof(std::uint64_t), 0);
+    return reinterpret_cast<std::byte*>(lent_->envelope.data());
   }
 
   /// Gives the envelope the bitwise or of all members'. MPI does that along a tree.
   void merge(MPI_Comm team) {
     collective([&](MPI_Request* request) {
-      return MPI_Iallreduce(MPI_IN_PLACE, envelope_->data(), static_cast<int>(envelope_->size()),
-                            MPI_UINT64_T, MPI_BOR, team, request);
+      return MPI_Iallreduce(MPI_IN_PLACE, lent_->envelope.data(),
+                            static_cast<int>(lent_->envelope.size()), MPI_UINT64_T, MPI_BOR, team,
+                            request);
     });
   }
 
@@ -77,8 +83,8 @@ class MpiRequests {
     collective([&](MPI_Request* request) {
       const Parts sent(bytes, from_pitch), received(bytes, to_pitch);
       const Index n = team.size();
-      places_.resize(to_size(4 * n));
-      int* const places = places_.data();  // the counts and starts of each side
+      lent_->places.resize(to_size(4 * n));
+      int* const places = lent_->places.data();  // the counts and starts of each side
       for (int m = 0; m < n; ++m) {
         for (int* side = places; const Parts* parts : {&sent, &received}) {
           side[m] = m == team.index ? 0 : parts->count;
@@ -141,11 +147,11 @@ class MpiRequests {
   }
 
   /// After a failure. MPI cannot take back a send or a collective, but moves no data unless it is
-  /// called again. A program with an MPI of its own may do so, and an envelope is then still on its
-  /// way.
+  /// called again. A program with an MPI of its own may do so, so what a collective has is never
+  /// freed.
   void abandon() noexcept {
     const std::lock_guard lock(session_.mutex());
-    if (!requests_.empty()) std::ignore = envelope_.release();
+    if (!requests_.empty()) std::ignore = lent_.release();
     for (std::size_t i = 0; i < requests_.size(); ++i) {
       if (receiving_[i] && requests_[i] != MPI_REQUEST_NULL) MPI_Cancel(&requests_[i]);
     }
@@ -155,6 +161,13 @@ class MpiRequests {
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  /// Working memory that MPI uses during a collective.
+  struct Lent {
+    std::vector<std::uint64_t> envelope;
+    std::vector<int> places;
+    std::vector<std::byte> summands;
+  };
 
   /// One member's part as MPI's count and type. A type may be freed while a request uses it.
   struct Parts {
@@ -232,11 +245,10 @@ class MpiRequests {
   MpiSession& session_;
   Monitor& monitor_;
   std::chrono::microseconds spin_;
-  std::unique_ptr<std::vector<std::uint64_t>> envelope_ =
-      std::make_unique<std::vector<std::uint64_t>>();
+  std::unique_ptr<Lent> lent_ = std::make_unique<Lent>();
   std::vector<MPI_Request> requests_;
   std::vector<bool> receiving_;
-  std::vector<int> indices_, places_;
+  std::vector<int> indices_;
 };
 
 }  // namespace zeropar::detail

@@ -60,7 +60,9 @@ inline std::string local_rendezvous(const ProcessPlace& place) {
   require(lstat(folder.c_str(), &found) == 0 && S_ISDIR(found.st_mode) && found.st_uid == geteuid(),
           "the processes cannot meet in ", folder,
           ", which is no folder of this user's; set TMPDIR, or name a rendezvous (--rendezvous)");
-  return concat(folder, "/", place.job);
+  struct stat network{};  // Containers that share the folder may use the same port.
+  stat("/proc/self/ns/net", &network);
+  return concat(folder, "/", place.job, "-", place.by_torch ? network.st_ino : 0);
 }
 
 /// Hands a few bytes from process 0 to every other, through files named `<path>.<process>.*`. Each

@@ -62,6 +62,13 @@ inline bool is_typed_into_slurm_shell() {
   return task != getpid() && input.parent_path() == "/dev/pts";
 }
 
+/// A PMI's variables are then srun's own, or left by the shell that srun was started from. Only
+/// Flux is known to run within a step of several tasks.
+inline bool srun_is_innermost() {
+  return is_set("SLURM_STEP_NUM_TASKS") && !has_value("SLURM_STEP_NUM_TASKS", 1) &&
+         !is_set("FLUX_JOB_ID");
+}
+
 struct LauncherVariables {
   const char *present, *process, *size;
   const char* local_rank;  // null if it has none
@@ -106,10 +113,9 @@ inline std::optional<ProcessPlace> process_place() {
     const int size = launcher_variable(names.size);
     // A WORLD_SIZE of 1 that torchrun did not set is a leftover, and must not hide mpirun or srun.
     if (size == 1 && names.is_torchs && !is_set("TORCHELASTIC_RUN_ID")) continue;
-    const bool is_srun =
-        names.present == std::string_view("SLURM_STEP_NUM_TASKS") ||
-        (names.present == std::string_view("PMI_SIZE") && has_value("SLURM_STEP_NUM_TASKS", size));
-    if (size == 1 || (is_srun && is_typed_into_slurm_shell())) break;
+    const std::string_view kind = names.present;
+    if (kind == "PMI_SIZE" && (size == 1 || srun_is_innermost())) continue;
+    if (size == 1 || (kind == "SLURM_STEP_NUM_TASKS" && is_typed_into_slurm_shell())) break;
     return place_by(names, size);
   }
   return std::nullopt;

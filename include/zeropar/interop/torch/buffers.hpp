@@ -20,13 +20,18 @@ class ModuleBuffers {
                 std::vector<BorrowedParameter>& list) {
     for (const auto& item : module.named_buffers()) {
       const torch::Tensor& buffer = item.value();
-      if (!buffer.defined() || buffer.numel() == 0) continue;
+      if (!buffer.defined() || buffer.numel() == 0 || buffer.layout() != torch::kStrided) continue;
       const torch::Tensor values = as_floats(buffer);
       const Entry& entry = entries_.emplace_back(
           Entry{item.key(), buffer, values, values.to(device, torch::kFloat, false, true)});
       list.push_back(borrowed(entry.name, entry.parameter, "the buffers"));
       list.back().may_be_unsaved = true;
     }
+  }
+
+  /// At stage 3 the optimizer has shards of its own.
+  void free_parameters() {
+    for (Entry& entry : entries_) entry.parameter.reset();
   }
 
   /// Collective. Only what has changed is written, so that frozen weights are still stored once.
@@ -43,8 +48,8 @@ class ModuleBuffers {
       if (bytes.empty()) continue;
       HostTensor<float> values({entry.stored.numel()});
       std::memcpy(values.data(), bytes.data(), bytes.size());
-      std::memcpy(entry.stored.data_ptr(), bytes.data(), bytes.size());
       sharded.assign(entry.name, values);
+      std::memcpy(entry.stored.data_ptr(), bytes.data(), bytes.size());
     }
   }
 

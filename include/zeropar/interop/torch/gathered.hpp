@@ -19,6 +19,8 @@ namespace detail {
 struct ModuleCall {
   std::size_t unit;
   std::uint64_t begin, end;
+  std::uint64_t first_node;  // Autograd's nodes from this number on are the call's own.
+  bool awaits_backward = false;
 };
 
 class GatherHooks {
@@ -28,7 +30,7 @@ class GatherHooks {
   GatherHooks& operator=(const GatherHooks&) = delete;
   virtual ~GatherHooks() = default;
 
-  virtual ModuleCall enter(std::size_t unit) = 0;
+  virtual std::shared_ptr<ModuleCall> enter(std::size_t unit) = 0;
   /// Has the unit gathered again before backward reaches what made this result.
   virtual void watch(const std::shared_ptr<ModuleCall>& call, torch::Tensor& result) = 0;
   virtual void leave(ModuleCall& call) = 0;
@@ -76,7 +78,7 @@ class Gathered : public Module, public detail::GatherPoint {
   auto with_weights(const Work& work) {
     const std::shared_ptr<detail::GatherHooks> hooks = gather_hooks.lock();
     if (!hooks) return work();
-    const auto call = std::make_shared<detail::ModuleCall>(hooks->enter(gather_unit));
+    const std::shared_ptr<detail::ModuleCall> call = hooks->enter(gather_unit);
     const auto leave = [&](detail::ModuleCall* running) { hooks->leave(*running); };
     const std::unique_ptr<detail::ModuleCall, decltype(leave)> running(call.get(), leave);
     auto result = work();

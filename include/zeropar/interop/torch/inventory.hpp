@@ -35,6 +35,7 @@ inline BorrowedParameter borrowed(const std::string& name, const torch::Tensor& 
 struct ModuleParameter {
   std::string name;
   torch::Tensor tensor;
+  bool trainable = tensor.requires_grad();  // when the optimizer was made
 };
 
 struct ModuleUnit {
@@ -66,7 +67,7 @@ class ModuleInventory {
     std::vector<ModuleUnit> units{{"the unwrapped parameters"},
                                   {"the frozen unwrapped parameters"}};
     for (const Found& found : found_) {
-      auto unit = units.begin() + (found.parameter.tensor.requires_grad() ? 0 : 1);
+      auto unit = units.begin() + (found.parameter.trainable ? 0 : 1);
       if (!found.around.empty()) {
         GatherPoint* wrapper = found.around.back();
         unit = std::ranges::find(units, wrapper, &ModuleUnit::wrapper);
