@@ -9,7 +9,7 @@ source "$programs/checks.sh"
 source "$programs/two_hosts.sh"
 
 export SLURM_CONF=$PWD/slurm.conf TMPDIR=$PWD PATH=$PWD/bin:$PATH:/usr/sbin
-mkdir bin state spool.host{1,2}
+mkdir bin state {spool,tmp}.host{1,2}
 ln -s "$train" bin/train
 cat >slurm.conf <<EOF
 ClusterName=test
@@ -18,6 +18,7 @@ SlurmUser=root
 AuthInfo=socket=$PWD/munge.socket
 StateSaveLocation=$PWD/state
 SlurmdSpoolDir=$PWD/spool.%n
+TmpFS=$PWD/tmp.%n
 SlurmctldPidFile=$PWD/controller.pid
 SlurmdPidFile=$PWD/%n.pid
 SlurmctldLogFile=$PWD/controller.log
@@ -50,7 +51,7 @@ srun -N1 -n2 --gpus-per-node 2 train "${job[@]}" --steps 3 --metrics one_host >o
 agree threads one_host 0
 run threads "${job[@]}" --steps 3 --mesh dp=2,tp=2 --backend cpu
 srun -N2 -n4 --mpi=pmix train "${job[@]}" --steps 3 --mesh tp=2 --backend cpu --metrics pmix >output ||
-  fail "srun --mpi=pmix"
+  fail "srun --mpi=pmix: $(tail ./host?.log)"
 agree threads pmix 0
 echo "srun gives the numbers of threads, with and without a PMI"
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <set>
 
@@ -45,8 +46,10 @@ std::size_t gpu_identity(int device) {
     const char* value = std::getenv(name);
     return value == nullptr ? "" : value;
   };
-  return std::hash<std::string>{}(
-      text(variable("NCCL_HOSTID"), "/", variable("CUDA_VISIBLE_DEVICES"), "/", device));
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  return std::hash<std::string>{}(text(host.data(), "/", variable("NCCL_HOSTID"), "/",
+                                       variable("CUDA_VISIBLE_DEVICES"), "/", device));
 }
 
 struct SplitChoice {
