@@ -34,7 +34,8 @@ echo "two hosts meet in the save folder"
 steps=(--steps 40 --save-every 5 --auto-resume)
 run unbroken "${job[@]}" "${steps[@]}" --mesh dp=2 --save whole
 # shellcheck disable=SC2016 # for the shell of each process
-host 1 "${torchrun[@]}" --nproc-per-node 2 --max-restarts 1 sh -c 'echo $$ >pid.$RANK; exec "$@"' sh \
+echo 'echo $$ >pid.$RANK; exec "$@"' >note_pid
+host 1 "${torchrun[@]}" --nproc-per-node 2 --max-restarts 1 sh note_pid \
   "$train" "${job[@]}" "${steps[@]}" --save restarted --metrics broken >output 2>error &
 eventually 100 has_lines 12 broken
 kill -9 "$(<pid.1)"

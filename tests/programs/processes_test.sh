@@ -17,6 +17,7 @@ short=3
 cat >process <<'EOF'
 #!/bin/bash
 me=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$SLURM_PROCID}}
+trap "" USR1 # MPICH tells of an ended process with it.
 "$@" >"output.$me" 2>"error.$me" &
 echo $! >"pid.$me"
 wait $! 2>/dev/null

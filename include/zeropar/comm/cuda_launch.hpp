@@ -92,9 +92,9 @@ struct Launcher<Cuda> {
   static std::string sole_gpu() {
     if (!sees_only_its_own_gpu()) return "";
     const auto text = [](const char* name) { return is_set(name) ? std::getenv(name) : ""; };
-    const bool is_bound =
-        is_set("SLURM_GPUS_PER_TASK") ||
-        std::string_view(text("SLURM_TRES_PER_TASK")).find("gpu") != std::string_view::npos;
+    const std::string resources =
+        concat(text("SLURMD_TRES_BIND"), text("SLURM_TRES_BIND"), text("SLURM_TRES_PER_TASK"));
+    const bool is_bound = is_set("SLURM_GPUS_PER_TASK") || resources.find("gpu") != std::string::npos;
     return concat(text("NCCL_HOSTID"), "/", is_bound ? "bound" : text("CUDA_VISIBLE_DEVICES"));
   }
 
