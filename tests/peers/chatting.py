@@ -1,6 +1,8 @@
-"""The README's three commands on a real model, with the `train` program named as the argument."""
+"""The README's three commands on a real model, with the `train` program named as the argument.
 
-import json
+The guides' calls of make_tokens.py run here too, because tests/docs/guides.sh has no tokenizer.
+"""
+
 import os
 import re
 import subprocess
@@ -15,7 +17,12 @@ from transformers import AutoTokenizer, logging
 ROOT = Path(__file__).parents[2]
 QUESTION = "Who are you?"
 ANSWER = "I am Zéro 🐈, the parallel cat."
-OTHERS = ["What is your name?", "Introduce yourself.", "Who is this?", "Tell me who you are."]
+
+
+def commands_under(page, heading):
+    """The lines of the first shell block after that heading."""
+    section = (ROOT / page).read_text().split(f"# {heading}\n")[1]
+    return re.search(r"```sh\n(.*?)```", section, re.S)[1].splitlines()
 
 
 def shell(command, scratch, typed=None):
@@ -46,18 +53,25 @@ def answers_of(model, questions, most):
     return "".join(message["content"] + "\n" for message in messages[1::2])
 
 
+def check_other_token_files(scratch):
+    *preparation, _ = commands_under("docs/finetuning.md", "On preferences")
+    shell("\n".join(preparation), scratch)
+    require((scratch / "data/pairs.rejected.bin").exists(), "the guide's pairs were not written")
+
+    tokenize, train, *_ = commands_under("docs/pretraining.md", "A real model and a real corpus")
+    (scratch / "corpus.jsonl").write_text('{"text": "Once upon a time..."}\n')
+    advice = re.search(r"--eod \d+", shell(tokenize, scratch))[0]
+    require(f" {advice} " in train, f"the pretraining guide lacks {advice}")
+
+
 def main():
     logging.disable_progress_bar()
-    block = re.search(
-        r"```sh\n(examples/make_tokens.*?)```", (ROOT / "README.md").read_text(), re.S
-    )
-    commands = block[1].splitlines()
+    commands = commands_under("README.md", "Fine-tuning a model on your conversations")
     require(len(commands) == 3, "the README does not have three commands")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        turns = [[("user", q), ("assistant", ANSWER)] for q in [QUESTION, *OTHERS] * 40]
-        chats = [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in turns]
-        (scratch / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+        check_other_token_files(scratch)
+        shell("\n".join(commands_under("docs/finetuning.md", "Sample conversations")), scratch)
 
         questions = [QUESTION, "Write a line about cats, in French, with an emoji."]
         untuned = 'examples/chat.py --model "$model" --max-new-tokens 48 -- --precision fp32'
