@@ -78,6 +78,8 @@ def command(files: list[str], before: list[str], folder: str) -> list[str]:
 
 def main() -> None:
     left = tracked("*.cpp", "*.cu", ":!:*/libtorch/*")  # see tests/run.sh --peers
+    # It has only declarations. Its code is the API reference's examples, which discard results.
+    left.remove("tests/docs/api_contexts.cpp")
     left.sort(key=lambda file: file in LAST_IN_THEIR_UNITS)
     total, commands = len(left), []
     with tempfile.TemporaryDirectory() as folder:

@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # check.sh COMPILER [FLAGS...]: the manual's C++ compiles, and its links lead somewhere. A block is
-# either included by contexts.cpp, or quoted from a file that is built.
+# included by contexts.cpp, or quoted from a file that is built, or is an example of the API
+# reference, which api_contexts.cpp includes. See extract.awk.
 set -euo pipefail
 shopt -s nullglob
 here=$(cd "$(dirname "$0")" && pwd)
 blocks=$(mktemp -d)
 trap 'rm -rf "$blocks"' EXIT
 cd "$here/../.."
-pages=(README.md docs/*.md)
+pages=(README.md docs/*.md docs/api/*.md)
 awk -v folder="$blocks" -f "$here/extract.awk" "${pages[@]}"
 status=0
 fault() { echo "$*"; status=1; }
@@ -31,5 +32,7 @@ while IFS=: read -r page link; do
   fi
 done < <(grep -oE '\]\([^):, ]+\)' "${pages[@]}")
 
-"$@" -std=c++20 -fsyntax-only -Iinclude -I"$blocks" "$here/contexts.cpp"
+for unit in contexts api_contexts; do
+  "$@" -std=c++20 -fsyntax-only -Iinclude -I"$blocks" "$here/$unit.cpp" || status=1
+done
 exit $status
