@@ -4,13 +4,9 @@
 #   seeds  Part of one epoch of Python's standard library, from three seeds. It fails unless the mean
 #          losses of FP8 and of bf16 moments are within 1% of bf16's.
 set -euo pipefail
-# shellcheck source=cmake/setup.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
-(($# > 1)) || "$root/examples/run.sh" --version
-program=$(realpath "${2:-$build/examples/train}")
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
+# shellcheck source=benchmarks/workspace.sh
+source "$(dirname "${BASH_SOURCE[0]}")/workspace.sh"
+enter_workspace "${@:2}"
 
 # Each run leaves lines of "STEP LOSS" in a file of its name.
 run() {

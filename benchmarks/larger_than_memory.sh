@@ -2,13 +2,9 @@
 # larger_than_memory.sh [TRAIN]: trains a Llama with 12 GiB of state in memory, and then on the disk
 # of TMPDIR with 4 GiB of address space. Fails unless the two give the same numbers.
 set -euo pipefail
-# shellcheck source=cmake/setup.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
-(($#)) || "$root/examples/run.sh" --version
-program=$(realpath "${1:-$build/examples/train}")
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
+# shellcheck source=benchmarks/workspace.sh
+source "$(dirname "${BASH_SOURCE[0]}")/workspace.sh"
+enter_workspace "$@"
 
 echo '{"model_type": "llama", "vocab_size": 256, "hidden_size": 2048, "intermediate_size": 8192,
   "num_hidden_layers": 12, "num_attention_heads": 16}' >config.json

@@ -2,13 +2,9 @@
 # long_run.sh [TRAIN]: the resident memory of 10,000 steps with background saves, validation and
 # logs. Fails if it grows by more than 1 MiB after the first fifth.
 set -euo pipefail
-# shellcheck source=cmake/setup.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
-(($#)) || "$root/examples/run.sh" --version
-program=$(realpath "${1:-$build/examples/train}")
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
+# shellcheck source=benchmarks/workspace.sh
+source "$(dirname "${BASH_SOURCE[0]}")/workspace.sh"
+enter_workspace "$@"
 
 echo '{"model_type": "llama", "vocab_size": 256, "hidden_size": 32, "intermediate_size": 64,
   "num_hidden_layers": 2, "num_attention_heads": 2}' >config.json

@@ -13,9 +13,11 @@ from pathlib import Path
 
 from chart import bar_chart
 from experts import report_experts
+from finetuning import CASES as REAL_CASES
+from finetuning import report_finetuning
 from generation import report_generation
 from growth import report_growth
-from runs import WARMUP, Result, Runner, Shape, run
+from runs import PACE_COLUMNS, WARMUP, Result, Runner, Shape, paces, run, spread
 
 PEERS = {
     "ddp": "PyTorch DDP",
@@ -52,7 +54,7 @@ class Case:
 CASES = {
     "bf16": Case("Main shape, ZeRO-3, bf16", MAIN, "zero3", DATA_PARALLEL, 1.8),
     "fp32": Case("Main shape, ZeRO-3, fp32", MAIN, "zero3", DATA_PARALLEL, 1.3, "fp32"),
-    "light": Case("Light shape, ZeRO-3, bf16", LIGHT, "zero3", ("fsdp2", "zero3"), 3.0),
+    "light": Case("Light shape, ZeRO-3, bf16", LIGHT, "zero3", ("fsdp2", "zero3"), 4.0),
     "tp": Case("Main shape, tensor parallel, bf16", MAIN, "tp", ("tp",), 1.8),
     "pp": Case("Main shape, 1F1B, bf16", MAIN, "pp", ("pp",), 1.5),
 }
@@ -79,17 +81,14 @@ def measure(runner: Runner, cases: list[Case], rounds: int, steps: int) -> dict[
     return times
 
 
-def spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def report_speed(times: dict[Case, list[Round]]) -> None:
     """Ratios are taken round by round, since neighbours in time share the machine's drift."""
-    print("| Case | Times as fast as the fastest peer | Goal | Pace of the products alone |")
-    print("|---|---|--:|---|")
+    print(f"| Case | Times as fast as the fastest peer | Goal | {PACE_COLUMNS} |")
+    print("|---|---|--:|---|---|")
     for case, rounds in times.items():
         gains = [min(r[case.peer_name(p)] for p in case.peers) / r["zeropar"] for r in rounds]
-        pace = spread([r[FLOOR] / r["zeropar"] for r in rounds]) if FLOOR in rounds[0] else ""
+        shares = [r[FLOOR] / r["zeropar"] for r in rounds if FLOOR in r]
+        pace = paces(shares, case.shape.products_over_weight_products()) if shares else "|"
         against = "" if case.peer_precision == case.precision else ", against fp32"
         print(f"| {case.title}{against} | {spread(gains)} | {case.goal} | {pace} |")
     if rounds_with_mpi := times.get(CASES["bf16"]):
@@ -113,7 +112,7 @@ def medians(rounds: list[Round]) -> Round:
 
 
 def main() -> None:
-    parts = [*CASES, "memory", "growth", "experts", "window", "generation"]
+    parts = [*CASES, *REAL_CASES, "memory", "growth", "experts", "window", "generation"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="the build folder")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -136,6 +135,9 @@ def main() -> None:
             report_speed(times)
             if args.chart:
                 args.chart.write_text(bar_chart({c.title: medians(r) for c, r in times.items()}))
+        if names := [name for name in REAL_CASES if name in args.only]:
+            print()
+            report_finetuning(runner, names, args.rounds, WARMUP + args.steps, HAS_BF16)
         for name, report in ("memory", report_memory), ("growth", report_growth):
             if name in args.only:
                 print()

@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 
-from runs import WARMUP, Result, Runner, run
+from runs import WARMUP, Result, Runner, run, spread
 
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -87,13 +87,12 @@ def report_experts(runner: Runner, rounds: int, steps: int, has_bf16: bool) -> N
     print(f"transformers' settings, in ms: {trials}", file=sys.stderr)
     best = min(trials, key=lambda setting: trials[setting])
     pairs = [(ours(runner, precisions[-1], steps), peer(best, steps)) for _ in range(rounds)]
-    gains = sorted(theirs / own for own, theirs in pairs)
     own_ms, their_ms = (statistics.median(times) for times in zip(*pairs, strict=True))
     print("| Qwen3-MoE | zeropar, ms | transformers, ms | Times as fast | Goal |")
     print("|---|--:|--:|---|--:|")
     print(
         f"| {precisions[-1]}, against {', '.join(best)} | {own_ms:.0f} | {their_ms:.0f} | "
-        f"{statistics.median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f}) | 2.0 |"
+        f"{spread([theirs / own for own, theirs in pairs])} | 2.0 |"
     )
 
 

@@ -18,12 +18,17 @@ QUESTION = "Tell me a long story about a lighthouse keeper and her cat."
 Answer = tuple[float, list[int]]  # the seconds from the prompt to the last token, and the new ids
 
 
-def model_and_prompt() -> tuple[str, list[int]]:
+def pretrained_folder() -> str:
     from huggingface_hub import snapshot_download
-    from transformers import AutoTokenizer
 
     patterns = ["*.json", "*.txt", "*.safetensors"]
-    folder = snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"])
+    return str(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def model_and_prompt() -> tuple[str, list[int]]:
+    from transformers import AutoTokenizer
+
+    folder = pretrained_folder()
     messages = [{"role": "user", "content": QUESTION}]
     tokenizer = AutoTokenizer.from_pretrained(folder)
     return folder, tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids

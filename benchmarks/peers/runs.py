@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WARMUP = 2  # steps
+PACE_COLUMNS = "Pace of the weights' products | Of all products"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Shape:
         tokens = self.seq * self.micro_batch
         return 6 * tokens * self.hidden * (self.layers * per_layer + self.vocabulary)
 
+    def products_over_weight_products(self) -> float:
+        attention = 6 * self.seq * self.micro_batch * self.hidden * self.layers * self.seq
+        return self.flops() / (self.flops() - attention)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -42,6 +47,16 @@ class Result:
     @property
     def ms(self) -> float:
         return statistics.median(self.step_ms[WARMUP:] or self.step_ms[-1:])
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def paces(of_weights: list[float], products_over_weight_products: float) -> str:
+    """Two cells: a step's pace by its weights' products as timed, and by all at the same rate."""
+    of_all = [pace * products_over_weight_products for pace in of_weights]
+    return f"{spread(of_weights)} | {spread(of_all)}"
 
 
 def run(command: list[str], environment: dict[str, str] | None = None) -> tuple[str, float]:
@@ -103,8 +118,11 @@ class Runner:
         return run([*command, "--backend", "cpu", "--threads", "1"])[1] / 2
 
     def floor(self, shape: Shape, precision: str, steps: int) -> Result:
-        sizes = shape.layers, shape.seq * shape.micro_batch, steps
-        output, _ = run([str(self.build / "benchmarks/product_floor"), precision, *map(str, sizes)])
+        tokens = shape.seq * shape.micro_batch
+        return self.products(precision, "llama-small", shape.layers, tokens, steps)
+
+    def products(self, *arguments: str | int) -> Result:
+        output, _ = run([str(self.build / "benchmarks/product_floor"), *map(str, arguments)])
         return Result([float(line) for line in output.split()])
 
     def peer(self, method: str, shape: Shape, precision: str, steps: int) -> Result:

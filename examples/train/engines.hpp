@@ -26,6 +26,7 @@ int train_rank(const Job& job, zp::Rank<B>& rank) {
 
   zp::TrainerOptions options = job.training;
   options.on_start = [&] {
+    engine.finish_loading();
     check_outputs<B>(job, engine);
     use_named_seed<B>(job, engine);
   };

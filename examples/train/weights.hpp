@@ -20,9 +20,12 @@ void load_weights(const Job& job, zeropar::ShardedModel<B>& engine) {
   if (!job.training.resume_from.empty()) return;
   if (flags.weights_only) zeropar::load_checkpoint(engine, flags.resume, zeropar::Restore::weights);
   for (const ModelSource* source : std::array{&job.model, job.teacher ? &*job.teacher : nullptr}) {
-    if (source != nullptr && source->weights)
-      zeropar::load_model(engine, source->config, source->weights->path(), source->prefix);
+    if (source == nullptr || !source->weights) continue;
+    zeropar::detail::FolderWeights<B>(engine, source->config, source->weights->path(),
+                                      source->prefix, source->weights)
+        .load_into(engine, source->prefix);
   }
+  engine.finish_loading();
   for (const auto& [name, file] : flags.tensors)
     engine.assign(job.model.prefix + name, zeropar::read_npy(file));
   if (!flags.adapter.empty()) zeropar::load_adapter(engine, flags.adapter, job.model.prefix);

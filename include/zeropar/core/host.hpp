@@ -17,10 +17,10 @@
 
 namespace zeropar::detail {
 
-/// The first two numbers of a control-group file. Each is 0 if absent, or if it means "no limit".
-inline std::array<Index, 2> read_limits(const std::string& path) {
+/// The first two numbers of a file of the system's. Each is 0 if absent, or if it means "no limit".
+inline std::array<Index, 2> read_numbers(const char* path) {
   std::array<char, 64> text{};
-  if (std::FILE* file = std::fopen(path.c_str(), "re")) {
+  if (std::FILE* file = std::fopen(path, "re")) {
     if (std::fgets(text.data(), text.size(), file) == nullptr) text = {};
     std::fclose(file);
   }
@@ -28,6 +28,10 @@ inline std::array<Index, 2> read_limits(const std::string& path) {
   const char* space = std::from_chars(text.data(), &text.back(), numbers[0]).ptr;
   if (*space == ' ') std::from_chars(space + 1, &text.back(), numbers[1]);
   return {std::max<Index>(numbers[0], 0), numbers[1]};
+}
+
+inline std::array<Index, 2> read_limits(const std::string& path) {
+  return read_numbers(path.c_str());
 }
 
 /// The cores that this thread may run on, ascending.

@@ -83,6 +83,7 @@ inline void state_settings(Agreement& all, const EngineOptions& options) {
     all.state("zero.", name, " = ", value ? concat(*value) : "its default");
   };
   all.state("the seed ", options.seed);
+  all.state(options.awaits_weights ? "awaited" : "initialised", " weights");
   all.state("ZeRO stage ", *options.zero_stage);
   all.state(*options.micro_batches, " micro-batches");
   all.state("context parallelism by ", options.context);

@@ -52,6 +52,9 @@ struct EngineOptions {
   bool keeps_reference = false;
   /// Under `Bf16`, the linear layers in `Blocks` multiply in 8 bits. The policy `Fp8` turns it on.
   bool fp8 = false;
+  /// Skips the random start of weights that are about to be loaded. Call `finish_loading`
+  /// afterwards.
+  bool awaits_weights = false;
 };
 
 namespace detail {

@@ -98,9 +98,9 @@ class ParallelModel : public ShardedModel<B> {
     detail::CacheHook<B, Compute> hook(cache);
     return this->continue_rows(cache, hook, rows, [&](Context<B>& context, Fields fields) {
       const detail::DeviceField& field = fields[0];
-      const auto logits =
-          forward(model(), Ids<B, Compute>(context, field.shape, field.data,
-                                           static_cast<const Token*>(field.host), 0, field.whole));
+      const Ids<B, Compute> ids(context, field.shape, field.data,
+                                static_cast<const Token*>(field.host), 0, field.whole);
+      const auto logits = forward(model(), ids);
       return cache.is_primed() ? detail::as_prediction(logits) : detail::Prediction{{}, {0}};
     });
   }

@@ -41,6 +41,9 @@ class ShardedModel {
     runner_->load(source, names);
   }
 
+  /// Under `EngineOptions::awaits_weights`: what has not been loaded gets its initial values.
+  void finish_loading() { runner_->fill_blanks(); }
+
   /// Replaces one parameter. Every rank passes the whole tensor.
   void assign(std::string_view name, const HostTensor<float>& values) {
     runner_->assign(parameter(name), values);

@@ -16,8 +16,9 @@
 
 namespace zeropar {
 
-/// Named tensors to load, such as a `Safetensors` folder. `shape` throws if the name is unknown;
-/// `read(name, first, count, to)` gives some elements of the flattened tensor, in fp32.
+/// A source of named tensors to load, such as a `Safetensors` folder. `shape(name)` throws if the
+/// name is unknown. `read(name, first, count, to)` writes `count` elements of the flattened tensor,
+/// from element `first` on, as fp32.
 template <class Source>
 concept WeightSource = requires(const Source& source, const std::string& name, Index n, float* to) {
   { source.shape(name) } -> std::convertible_to<Shape>;
@@ -117,6 +118,18 @@ class TrainingState {
   }
 
   // ---- Whole parameters
+
+  /// Gives their initial values to the parameters that have none yet. The first call is
+  /// collective, also on a rank that has loaded all that it holds. Later ones do nothing.
+  void fill_blanks() {
+    if (std::exchange(has_filled_blanks_, true)) return;
+    together([&] {
+      for (const ParameterRecord& record : model_.parameters()) {
+        if (state_.blanks().contains(record.index)) state_.initialize(record, seed_);
+      }
+      state_.publish();
+    });
+  }
 
   HostTensor<float> gradient(const ParameterRecord& record) {
     require_between_steps("reading a gradient");
@@ -236,7 +249,7 @@ class TrainingState {
   LossLedger<B> ledger_;
   Reporter<B> reporter_;
   Lineage lineage_;
-  bool open_ = false;
+  bool open_ = false, has_filled_blanks_ = false;
   bool awaits_pissa_ = model_.lora() && model_.lora()->pissa;
   bool awaits_reference_ = model_.has_references() && !DryBackend<B>;
 };

@@ -27,7 +27,7 @@ inline std::optional<Token> token_at(const JsonView& json, const char* key, Inde
 inline ExpertOptions read_experts(const JsonView& json) {
   ExpertOptions o{.count = json.integer("num_experts", {0, ExpertOptions::max_count + 1}, 0)};
   const std::optional<Gate> gate = gate_named(json.text("moe_gate", to_string(o.gate)));
-  if (!gate) json.refuse("moe_gate", R"("naive", "switch" or "gshard")");
+  if (!gate) json.refuse("moe_gate", R"("naive", "switch", "gshard" or "softmax")");
   o.gate = *gate;
   if (json.find("moe_top_k") != nullptr)
     o.top_k = json.integer("moe_top_k", {1, ExpertOptions::max_count + 1});

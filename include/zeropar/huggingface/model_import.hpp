@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -103,12 +104,13 @@ inline void match_file(std::vector<StoredTensor>& tensors, const Safetensors& we
 template <Backend B>
 class FolderWeights {
  public:
+  /// `opened` is that folder, if the caller has read its headers.
   FolderWeights(ShardedModel<B>& model, const ModelConfig& config, const std::string& folder,
-                const std::string& prefix)
-      : rank_(model.rank()) {
+                const std::string& prefix, std::shared_ptr<const Safetensors> opened = nullptr)
+      : rank_(model.rank()), file_(std::move(opened)) {
     rank_.all_or_none("opening a model's weights", [&] {
       const bool gpt = std::holds_alternative<GptConfig>(config);
-      file_.emplace(folder);
+      if (!file_) file_ = std::make_shared<Safetensors>(folder);
       const Spelling spelling =
           gpt ? gpt_spelling() : spelling_of(*file_, model.parameters(), prefix);
       tensors_ = stored_tensors(model.parameters(), prefix, spelling, gpt);
@@ -121,6 +123,11 @@ class FolderWeights {
   ~FolderWeights() = default;
 
   const StoredSource& source() const { return *source_; }
+
+  void load_into(ShardedModel<B>& model, const std::string& prefix) const {
+    model.load(*source_, source_->names());
+    StateAccess::of(model).lineage().start[prefix] = identity();
+  }
 
   /// A checksum of every stored value. The ranks share the blocks, whose checksums add up.
   std::string identity() const {
@@ -160,7 +167,7 @@ class FolderWeights {
   }
 
   Rank<B>& rank_;
-  std::optional<Safetensors> file_;
+  std::shared_ptr<const Safetensors> file_;
   std::vector<StoredTensor> tensors_;
   std::optional<StoredSource> source_;
 };
@@ -174,9 +181,7 @@ class FolderWeights {
 template <Backend B>
 void load_model(ShardedModel<B>& model, const ModelConfig& config, const std::string& folder,
                 const std::string& prefix = "") {
-  const detail::FolderWeights<B> weights(model, config, folder, prefix);
-  model.load(weights.source(), weights.source().names());
-  detail::StateAccess::of(model).lineage().start[prefix] = weights.identity();
+  detail::FolderWeights<B>(model, config, folder, prefix).load_into(model, prefix);
 }
 
 /// For an engine whose whole model it is. A model of your own takes the tensors that have its

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "zeropar/core/host_tensor.hpp"
@@ -81,6 +82,14 @@ class ShardedState {
     require(!is_torn_,
             "an update failed halfway, so the state is of no one step; make a new engine, and load "
             "a checkpoint");
+    require_no_blanks();
+  }
+
+  /// These are the records, by index, that have no values until they are initialised or loaded.
+  std::set<int>& blanks() { return blanks_; }
+  void require_no_blanks() const {
+    require(blanks_.empty(),
+            "EngineOptions awaits weights; call finish_loading once they are loaded");
   }
 
   /// Refuses at once what would otherwise fill the machine buffer by buffer. The optimizer keeps
@@ -216,6 +225,7 @@ class ShardedState {
       }
     }
     if (offloads()) rank_.stream().synchronize();
+    if (!states) blanks_.erase(record.index);
   }
 
   /// Each owner puts its piece into a tensor of -0, the one value that no sum is changed by.
@@ -254,6 +264,7 @@ class ShardedState {
   OffloadFiles files_;
   std::unique_ptr<Storage> storage_;
   std::vector<Held> masters_;  // by flat; empty where the weights serve
+  std::set<int> blanks_;
   bool has_loaded_ = false, is_torn_ = false;
 };
 

@@ -200,9 +200,9 @@ void check_attention_by_blocks(Index length, bool causal) {
 }  // namespace
 
 TEST_CASE("matrix products match fp64, through oneDNN and the built-in code") {
-  const Index sizes[][3] = {{1, 1, 1},      {0, 3, 2},      {3, 2, 0},
-                            {7, 19, 5},     {50, 259, 9},   {13, 17, 530},
-                            {1100, 3, 260}, {12, 64, 1030}, {7, 520, 513}};
+  const Index sizes[][3] = {{1, 1, 1},     {0, 3, 2},     {3, 2, 0},      {7, 19, 5},
+                            {50, 259, 9},  {13, 17, 530}, {1100, 3, 260}, {12, 64, 1030},
+                            {7, 520, 513}, {8, 203, 67},  {100, 5, 71},   {67, 8, 64}};
   for (const auto& [m, n, k] : sizes) {
     check_gemm<float, float>(m, n, k);
     check_gemm<zp::BFloat16, float>(m, n, k);
@@ -235,6 +235,12 @@ TEST_CASE_TEMPLATE("blocked attention matches the textbook formulas", T, float, 
     // Scores of several hundred overflow a plain softmax, and carry 1e-5 of rounding themselves.
     check_attention<T>({1, 70, 1, 1, 8, 10.0F, causal}, 2e-3);
   }
+}
+
+TEST_CASE_TEMPLATE("a long sequence of few heads, which several tasks share, does too", T, float,
+                   zp::BFloat16) {
+  REQUIRE(cpu::QueryShare::count_for(4, 530) == 2);
+  check_attention<T>({2, 530, 4, 2, 3, 0.3F, true}, 2e-5);
 }
 
 TEST_CASE_TEMPLATE("attention with dropout matches the textbook formulas", T, float, zp::BFloat16,

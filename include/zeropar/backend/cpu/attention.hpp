@@ -15,6 +15,20 @@
 
 namespace zeropar::detail::cpu {
 
+/// The blocks of a head's queries that one task takes: every `count`-th, from `index` on. Later
+/// blocks see more keys, so this gives the tasks equal work.
+struct QueryShare {
+  Index index = 0, count = 1;
+
+  /// So many that `heads` have enough tasks to keep a few threads evenly busy. It must not depend
+  /// on the threads, since it decides the order of backward's sums.
+  static Index count_for(Index heads, Index sequence) {
+    constexpr Index enough_tasks = 16, least_queries = 256;
+    return std::max<Index>(
+        1, std::min(ceil_div(enough_tasks, std::max<Index>(heads, 1)), sequence / least_queries));
+  }
+};
+
 /// One task's fp32 copy of a key/value head, and its work on one block of queries at a time.
 class AttentionBlocks {
  public:
@@ -58,9 +72,11 @@ class AttentionBlocks {
   }
 
   template <class T>
-  void forward(const kernels::AttentionForward<T>& k, Index batch, Index head) const {
+  void forward(const kernels::AttentionForward<T>& k, Index batch, Index head,
+               QueryShare share) const {
     float* log_sum_exp = k.log_sum_exp + (((batch * shape_.heads) + head) * shape_.sequence);
-    for (Index first = 0; first < shape_.sequence; first += query_block_) {
+    for (Index first = share.index * query_block_; first < shape_.sequence;
+         first += share.count * query_block_) {
       const Range queries = begin_block(k.q, batch, head, first);
       // Finite, so that a block in which a query sees no key gives it weights of 0 and no NaN.
       std::fill_n(max_, query_block_, std::numeric_limits<float>::lowest());
@@ -84,9 +100,11 @@ class AttentionBlocks {
 
   /// Writes this head's dq and adds its share to dk and dv.
   template <class T>
-  void backward(const kernels::AttentionBackward<T>& k, Index batch, Index head) const {
+  void backward(const kernels::AttentionBackward<T>& k, Index batch, Index head,
+                QueryShare share) const {
     const float* log_sum_exp = k.log_sum_exp + (((batch * shape_.heads) + head) * shape_.sequence);
-    for (Index first = 0; first < shape_.sequence; first += query_block_) {
+    for (Index first = share.index * query_block_; first < shape_.sequence;
+         first += share.count * query_block_) {
       const Range queries = begin_block(k.q, batch, head, first);
       const auto block_of = [&](const T* x) { return q_rows(x, batch, head).from(first); };
       copy_block(isa_, q_, block_of(k.q), queries.size(), shape_.head_size);
@@ -117,6 +135,13 @@ class AttentionBlocks {
   void store_key_gradients(T* dk, T* dv, Index batch, Index kv_head) const {
     copy_block(isa_, kv_rows(dk, batch, kv_head), dk_, shape_.keys(), shape_.head_size);
     copy_block(isa_, kv_rows(dv, batch, kv_head), dv_, shape_.keys(), shape_.head_size);
+  }
+
+  /// `to` is [2, keys, d].
+  void store_key_gradients(float* to) const {
+    const Rows<float> rows{to, shape_.head_size};
+    copy_block(isa_, rows, dk_, shape_.keys(), shape_.head_size);
+    copy_block(isa_, rows.from(shape_.keys()), dv_, shape_.keys(), shape_.head_size);
   }
 
  private:
@@ -331,12 +356,45 @@ template <class T>
 void compute(Workers& workers, const kernels::AttentionForward<T>& k) {
   const kernels::AttentionShape& s = k.shape;
   const Index floats = AttentionBlocks(s, workers.isa(), false, nullptr).floats();
-  workers.parallel_for(s.batch * s.heads, floats, [&](Index task, float* scratch) {
+  const Index shares = QueryShare::count_for(s.batch * s.heads, s.sequence);
+  workers.parallel_for(s.batch * s.heads * shares, floats, [&](Index task, float* scratch) {
     const AttentionBlocks blocks(s, workers.isa(), false, scratch);
-    const Index batch = task / s.heads;
-    const Index head = task % s.heads;
+    const Index batch = task / shares / s.heads;
+    const Index head = task / shares % s.heads;
     blocks.load_head(k.k, k.v, batch, head / (s.heads / s.kv_heads));
-    blocks.forward(k, batch, head);
+    blocks.forward(k, batch, head, {task % shares, shares});
+  });
+}
+
+/// For few key/value heads: several tasks take each, and their gradients are added up in order.
+template <class T>
+void differentiate_in_shares(Workers& workers, const kernels::AttentionBackward<T>& k, Index shares,
+                             Index floats) {
+  const kernels::AttentionShape& s = k.shape;
+  const Index owners = s.batch * s.kv_heads, group = s.heads / s.kv_heads;
+  const Index rows = 2 * s.keys(), size = rows * s.head_size;
+  float* const partial = workers.shared().reserve(owners * shares * size);
+  workers.parallel_for(owners * shares, floats, [&](Index task, float* scratch) {
+    const AttentionBlocks blocks(s, workers.isa(), true, scratch);
+    const Index batch = task / shares / s.kv_heads;
+    const Index kv_head = task / shares % s.kv_heads;
+    blocks.load_head(k.k, k.v, batch, kv_head);
+    // The shares take turns with the first block, which has the least work.
+    for (Index h = 0; h < group; ++h)
+      blocks.backward(k, batch, (kv_head * group) + h, {(task + h) % shares, shares});
+    blocks.store_key_gradients(partial + (task * size));
+  });
+  workers.for_rows(owners * rows, shares * s.head_size, [=](auto set, Index row) ZEROPAR_INLINE {
+    const Index owner = row / rows, key = row % s.keys();
+    const float* first = partial + (owner * shares * size) + (row % rows * s.head_size);
+    T* to = (row % rows < s.keys() ? k.dk : k.dv) +
+            (((((owner / s.kv_heads * s.keys()) + key) * s.kv_heads) + (owner % s.kv_heads)) *
+             s.head_size);
+    for_lanes(set, {0, s.head_size}, [&](auto lanes) ZEROPAR_INLINE {
+      auto sum = lanes.load(first);
+      for (Index share = 1; share < shares; ++share) sum = sum + lanes.load(first + (share * size));
+      lanes.store(to, sum);
+    });
   });
 }
 
@@ -345,13 +403,15 @@ template <class T>
 void compute(Workers& workers, const kernels::AttentionBackward<T>& k) {
   const kernels::AttentionShape& s = k.shape;
   const Index floats = AttentionBlocks(s, workers.isa(), true, nullptr).floats();
+  const Index shares = QueryShare::count_for(s.batch * s.kv_heads, s.sequence);
+  if (shares > 1) return differentiate_in_shares(workers, k, shares, floats);
   workers.parallel_for(s.batch * s.kv_heads, floats, [&](Index task, float* scratch) {
     const AttentionBlocks blocks(s, workers.isa(), true, scratch);
     const Index batch = task / s.kv_heads;
     const Index kv_head = task % s.kv_heads;
     const Index group = s.heads / s.kv_heads;
     blocks.load_head(k.k, k.v, batch, kv_head);
-    for (Index h = 0; h < group; ++h) blocks.backward(k, batch, (kv_head * group) + h);
+    for (Index h = 0; h < group; ++h) blocks.backward(k, batch, (kv_head * group) + h, {});
     blocks.store_key_gradients(k.dk, k.dv, batch, kv_head);
   });
 }
