@@ -1,4 +1,5 @@
-# `cmake --install`, and the source archive of the target `package_source`.
+# `cmake --install`, the Debian package of the target `package`, and the source archive of
+# `package_source`. examples/CMakeLists.txt adds the programs.
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
@@ -15,9 +16,20 @@ install(DIRECTORY cmake/cudnn cmake/precompiled DESTINATION ${destination})
 install(FILES cmake/Cudnn.cmake cmake/requirements-cudnn.txt DESTINATION ${destination})
 install(FILES cmake/Library.cmake cmake/Nvidia.cmake ${PROJECT_BINARY_DIR}/zeroparConfig.cmake
               ${PROJECT_BINARY_DIR}/zeroparConfigVersion.cmake DESTINATION ${destination})
-install(FILES LICENSE TYPE DOC)
+install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
 
 if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_PACKAGE_CONTACT "The zeropar project")
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
+      "The C++ headers and the CMake package, with zeropar-train, zeropar-plan, zeropar-tokens and zeropar-chat.")
+  set(CPACK_DEBIAN_PACKAGE_SECTION science)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  set(CPACK_DEBIAN_PACKAGE_DEPENDS python3)
+  set(CPACK_DEBIAN_PACKAGE_SUGGESTS  # for building against the headers
+      "g++, cmake, libdnnl-dev, libboost-json-dev | libboost-json1.81-dev, libxxhash-dev")
   set(CPACK_SOURCE_GENERATOR TGZ)
   set(CPACK_SOURCE_PACKAGE_FILE_NAME zeropar-${PROJECT_VERSION})
   set(CPACK_VERBATIM_VARIABLES ON)

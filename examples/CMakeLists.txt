@@ -11,9 +11,10 @@ if(NOT demo_sources)
   set(demo_sources ${PROJECT_SOURCE_DIR}/LICENSE)
 endif()
 list(FILTER demo_sources EXCLUDE REGEX "/(GFDL|GPL|LGPL)$")  # links to the newest version
-set(demo_text ${CMAKE_CURRENT_BINARY_DIR}/demo.txt)
-execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${demo_sources} OUTPUT_FILE ${demo_text}.new)
-file(COPY_FILE ${demo_text}.new ${demo_text} ONLY_IF_DIFFERENT)  # A run may be reading it.
+# train looks for it in ../share/zeropar from its own folder, both here and once it is installed.
+set(demo_text ${CMAKE_CURRENT_BINARY_DIR}/licences.txt)
+execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${demo_sources} OUTPUT_FILE ${demo_text})
+file(GENERATE OUTPUT $<TARGET_FILE_DIR:train>/../share/zeropar/demo.txt INPUT ${demo_text})
 
 # What train and plan share.
 zeropar_joined(command_line.cpp train/design.cpp train/flags.cpp train/keyed_flags.cpp
@@ -33,7 +34,6 @@ zeropar_joined(train_host.cpp train/auto_mesh.cpp train/corpus.cpp train/cpu.cpp
                train/main.cpp train/processes.cpp train/trainer_options.cpp
                train/check/cpu.cpp train/check/findings.cpp train/check/reference.cpp)
 add_library(train_host OBJECT train_host.cpp)
-target_compile_definitions(train_host PRIVATE ZEROPAR_DEMO_TEXT="${demo_text}")
 target_link_libraries(train_host PUBLIC planning PRIVATE zeropar_warnings)
 if(with_cuda)
   zeropar_program(train train/cuda.cu train/check/cuda.cu LIBRARIES train_host cuda_with_attention)
@@ -49,6 +49,22 @@ if(with_cuda)
   target_link_libraries(plan PRIVATE cuda_with_attention)
 else()
   target_sources(plan PRIVATE plan/no_cuda.cpp)
+endif()
+
+if(ZEROPAR_INSTALL)
+  foreach(program train plan)
+    # A plain copy keeps the run path, which NCCL needs if it is in a Python wheel.
+    install(PROGRAMS $<TARGET_FILE:${program}> DESTINATION bin RENAME zeropar-${program})
+  endforeach()
+  install(FILES ${demo_text} DESTINATION share/zeropar RENAME demo.txt)
+  install(PROGRAMS chat.py make_tokens.py DESTINATION share/zeropar)
+  install(DIRECTORY zeropar_tokens DESTINATION share/zeropar PATTERN __pycache__ EXCLUDE)
+  # Python follows these links, and so finds zeropar_tokens beside each script.
+  set(links ${CMAKE_CURRENT_BINARY_DIR}/links)
+  file(MAKE_DIRECTORY ${links})
+  file(CREATE_LINK ../share/zeropar/chat.py ${links}/zeropar-chat SYMBOLIC)
+  file(CREATE_LINK ../share/zeropar/make_tokens.py ${links}/zeropar-tokens SYMBOLIC)
+  install(DIRECTORY ${links}/ DESTINATION bin)
 endif()
 
 zeropar_program(mlp mlp.cpp LIBRARIES zeropar::precompiled)

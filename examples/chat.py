@@ -35,11 +35,17 @@ def end_ids(model: Path, tokenizer: Any) -> set[int]:
     return ids - {None}
 
 
+def train_program() -> Path:
+    """In a checkout, run.sh builds it. An installation has this script in share/zeropar."""
+    here = Path(__file__).resolve().parent
+    return here / "run.sh" if here.name == "examples" else here.parents[1] / "bin/zeropar-train"
+
+
 def command(options: argparse.Namespace, ends: set[int]) -> list[str]:
     keys = {key: getattr(options, key) for key in ("max_new_tokens", *SAMPLING)}
     keys["end"] = "+".join(map(str, sorted(ends))) or None
     return [
-        os.environ.get("ZEROPAR_TRAIN") or str(Path(__file__).with_name("run.sh")),
+        os.environ.get("ZEROPAR_TRAIN") or str(train_program()),
         *("--model", str(options.model.absolute()), "--seed", str(options.seed)),
         *(["--adapter", str(options.adapter)] if options.adapter else []),
         *("--generate", ",".join(f"{k}={v}" for k, v in keys.items() if v is not None)),

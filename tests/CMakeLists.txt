@@ -66,6 +66,9 @@ target_link_libraries(cpu_tests PRIVATE test_main)
 foreach(suite core backend comm tensor ops algebra nn optim zero pipeline io train deepspeed embedding planner
         layouts models families variants variant_layouts)
   zeropar_suite(${suite} cpu_tests ${suite})
+  if(NOT suite MATCHES "layouts|planner|families|variants")
+    set_tests_properties(${suite} PROPERTIES LABELS quick)
+  endif()
 endforeach()
 
 # Checkpoints have a program of their own, because it forks, and replaces the allocator and the C

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # tests/run.sh [CTEST_ARGUMENTS]  installs what is missing, builds everything and runs the tests
+# tests/run.sh --quick [CTEST_ARGUMENTS]  only the library's short suites on the CPU, for everyday work
 # tests/run.sh --sanitize address|thread [CTEST_ARGUMENTS]  the tests under ASan and UBSan, or TSan
 # tests/run.sh --peers            compares live with transformers, PEFT and LibTorch, all downloaded;
 #                                 ZEROPAR_PEER_PYTHON and ZEROPAR_TRAIN may name existing programs
 # tests/run.sh --launchers [slurm|torchrun|mpich]...  jobs under those programs, which it installs; as root
+# tests/run.sh --fresh [--tests]  the first run and the Debian package, each in a minimal Debian; as root
 # tests/run.sh --gpu [PHASE...]   times and tests the CUDA back end on a real GPU, with no network; the
 #                                 phases are speed, tests, programs, sanitizer, profile and libtorch
 # tests/run.sh --bundle           copies the headers that --gpu needs to build-deps/, to take along
@@ -25,6 +27,13 @@ test_everything() {
   configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
   build_targets all
   run_ctest "$@"
+}
+
+test_quickly() {
+  install_packages "${test_packages[@]}"
+  configure -DZEROPAR_BUILD_TESTS=ON -DZEROPAR_BUILD_BENCHMARKS=ON
+  build_targets cpu_tests
+  run_ctest --label-regex '^quick$' "$@"
 }
 
 # By clang, whose runtime also serves the simulator's CUDA units.
@@ -117,6 +126,8 @@ make_bundle() {
 }
 
 case ${1-} in
+  --quick) test_quickly "${@:2}" ;;
+  --fresh) install_packages mmdebstrap git && exec "$root/tests/packaging/fresh_root.sh" "${@:2}" ;;
   --sanitize) test_sanitized "${@:2}" ;;
   --peers) test_against_peers ;;
   --launchers) test_under_launchers "${@:2}" ;;

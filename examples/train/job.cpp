@@ -18,16 +18,20 @@ using zp::detail::concat;
 
 constexpr Index default_steps = 100;
 
+std::string demo_text() {
+  return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "share/zeropar/demo.txt";
+}
+
 std::vector<std::string> data_files(const ModelSource& model,
                                     const std::vector<std::string>& given) {
-  const auto files = given.empty() ? std::vector<std::string>{ZEROPAR_DEMO_TEXT} : given;
+  const auto files = given.empty() ? std::vector<std::string>{demo_text()} : given;
   const auto text = std::find_if(files.begin(), files.end(), zp::TokenFiles::is_text);
   const char* name = model.folder.empty() ? nullptr : tokenizer_in(model.folder);
   if (text != files.end() && name != nullptr) {
-    throw std::runtime_error(concat(
-        *text, " would be read as one token per byte, but ", model.folder,
-        " has its own tokenizer (", name,
-        "); tokenize the text with it, as examples/make_tokens.py does, and pass the .bin file"));
+    throw std::runtime_error(concat(*text, " would be read as one token per byte, but ",
+                                    model.folder, " has its own tokenizer (", name,
+                                    "); tokenize the text with it, as zeropar-tokens "
+                                    "(examples/make_tokens.py) does, and pass the .bin file"));
   }
   return files;
 }
@@ -223,6 +227,7 @@ Job::Job(const Resumption& requested, zp::DType precision) : Design(requested.fl
   for (const zp::deepspeed::Warning& warning : settings.warnings)
     warnings.push_back(warning.message);
   if (first_process_runs_all(flags)) settings.mesh.require_size(flags.launcher()->size);
+  settings.options.awaits_weights = true;
   loading.global_batch = settings.global_batch;
   training.steps_per_print = settings.steps_per_print;
   if (!flags.names("--tensorboard") && !settings.tensorboard.empty())

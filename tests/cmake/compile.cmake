@@ -30,6 +30,8 @@ target_compile_options(stage_1_code PRIVATE -O0 "SHELL:-include zeropar/backend/
 target_link_libraries(stage_1_code PRIVATE zeropar::cpu zeropar_warnings)
 zeropar_test(stage_code ${compile}/stage_code.sh $<TARGET_OBJECTS:stage_1_code>
              $<TARGET_OBJECTS:cpu_instances>)
+zeropar_test(units.openmp ${compile}/unit_settings.sh ${CMAKE_CXX_COMPILER} openmp -fopenmp)
+zeropar_test(units.onednn ${compile}/unit_settings.sh ${CMAKE_CXX_COMPILER} onednn -DZEROPAR_WITH_ONEDNN)
 zeropar_test(layering ${compile}/layering.sh ${PROJECT_SOURCE_DIR}/include/zeropar)
 
 # The manual's code. MPI's flags are spelled out, since this is no target.
@@ -38,9 +40,10 @@ if(TARGET zeropar::mpi)
   find_package(MPI QUIET COMPONENTS CXX)  # for its variables
   list(TRANSFORM MPI_CXX_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE mpi_flags)
   list(APPEND mpi_flags -DZEROPAR_WITH_MPI)
+  zeropar_test(units.mpi ${compile}/unit_settings.sh ${CMAKE_CXX_COMPILER} mpi ${mpi_flags})
 endif()
 zeropar_test(manual ${CMAKE_CURRENT_SOURCE_DIR}/docs/check.sh ${CMAKE_CXX_COMPILER} ${mpi_flags})
 
 get_directory_property(tests TESTS)
-list(FILTER tests INCLUDE REGEX "mistake|^manual$")
+list(FILTER tests INCLUDE REGEX "mistake|^manual$|^units")
 set_tests_properties(${tests} PROPERTIES LABELS compiles)

@@ -45,7 +45,7 @@ if(has_open_mpi)
     zeropar_train_test(mpi.train_launchers train train_launchers cpu)
     zeropar_test(mpi.two_hosts ${programs}/two_hosts_test.sh $<TARGET_FILE:train> ${fixtures}
                  $<TARGET_FILE:mpi_cases>)
-    list(APPEND with_mpirun mpi.train mpi.train_launchers mpi.two_hosts)
+    list(APPEND with_mpirun manual.guides mpi.train mpi.train_launchers mpi.two_hosts)
     set_tests_properties(mpi.two_hosts PROPERTIES SKIP_RETURN_CODE 77)
   endif()
   if(TARGET nccl_cases)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# phases.sh [PHASE...]: what tests/run.sh --gpu does, as docs/cuda.md describes it. Each phase builds
+# phases.sh [PHASE...]: what tests/run.sh --gpu does, as docs/contributing.md describes it. Each phase builds
 # only what it needs, goes on after a failure, and writes all output to PHASE.log.
 set -euo pipefail
 # shellcheck source=cmake/setup.sh

@@ -14,7 +14,9 @@
 #include "zeropar/comm/rank.hpp"
 #include "zeropar/comm/threads.hpp"
 
-// The target zeropar::mpi defines this. All units of a program must agree on it.
+// The target zeropar::mpi defines this. All units of a program must agree on it.#include
+// "zeropar/core/unit_settings.hpp"
+
 #ifdef ZEROPAR_WITH_MPI
 #include "zeropar/comm/mpi/mpi.hpp"
 #include "zeropar/comm/mpi/post.hpp"
@@ -123,6 +125,7 @@ void run_as_process(Monitor& monitor, const Mesh& mesh, const DeviceOptions& dev
 
 /// Null if MPI can connect the processes.
 inline const char* why_no_mpi([[maybe_unused]] const ProcessPlace& place) {
+  depend_on(every_unit_or_none_must_have_mpi);
 #ifdef ZEROPAR_WITH_MPI
   return place.serves_mpi ? nullptr
                           : "their launcher does not serve MPI, as mpirun and srun --mpi=pmix do";

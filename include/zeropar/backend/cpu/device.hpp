@@ -20,6 +20,7 @@ namespace zeropar::detail::cpu {
 
 /// Whether matrix products are faster in bf16 than in fp32 here. They work either way.
 inline bool has_bf16_instructions() {
+  depend_on(every_unit_or_none_must_have_onednn);
 #if defined(__x86_64__) && defined(ZEROPAR_WITH_ONEDNN)
   return __builtin_cpu_supports("avx512bf16");
 #else
@@ -38,6 +39,7 @@ class Device {
         isa_(chosen_isa()),
         threads_(options.threads),
         capacity_(host_memory_bytes() / options.local_ranks) {
+    depend_on(every_unit_or_none_must_have_openmp);
     require(threads_ >= 0 && threads_ <= max_threads, "a rank can have 1 to ", max_threads,
             " threads, or 0 for its share of the cores, not ", threads_);
     require(threads_ <= 1 || has_openmp, threads_,

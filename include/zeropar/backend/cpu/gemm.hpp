@@ -6,6 +6,7 @@
 #include "zeropar/backend/cpu/builtin_gemm.hpp"
 #include "zeropar/backend/cpu/few_rows.hpp"
 #include "zeropar/backend/cpu/onednn.hpp"
+#include "zeropar/backend/cpu/thin_gemm.hpp"
 
 namespace zeropar::detail::cpu {
 
@@ -25,6 +26,7 @@ void compute(Workers& workers, const kernels::Gemm<T, Out>& k) {
     return;
   }
   if (has_few_rows(k)) return multiply_few_rows(workers, k);
+  depend_on(every_unit_or_none_must_have_onednn);
 #ifdef ZEROPAR_WITH_ONEDNN
   // Under AVX2 the built-in one is faster, given enough rows to pay for packing b.
   if (workers.isa() != Isa::avx2 || k.m < 16) {
@@ -35,7 +37,7 @@ void compute(Workers& workers, const kernels::Gemm<T, Out>& k) {
     if (onednn->multiply(problem, k.a, k.b, k.c)) return;
   }
 #endif
-  builtin_gemm(workers, k);
+  if (!multiply_if_thin(workers, k)) builtin_gemm(workers, k);
 }
 
 template <class T>

@@ -6,11 +6,9 @@
 #include <new>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
+#include "zeropar/backend/cpu/courtesy.hpp"
 #include "zeropar/backend/cpu/vec.hpp"
+#include "zeropar/core/unit_settings.hpp"
 
 namespace zeropar::detail::cpu {
 
@@ -42,6 +40,7 @@ inline constexpr bool has_openmp = true;
 inline constexpr bool has_openmp = false;
 #endif
 
+class Courtesy;
 class OneDnn;
 
 /// The threads and the working memory that run one stream's kernels.
@@ -53,7 +52,12 @@ class Workers {
   /// Elements in one task of an element-wise kernel.
   static constexpr Index grain = 1 << 14;
 
-  Workers(int threads, Isa isa) : threads_(threads), isa_(isa) {}
+  Workers(int threads, Isa isa) : threads_(threads), isa_(isa) {
+    depend_on(every_unit_or_none_must_have_openmp);
+#ifdef _OPENMP
+    if (threads > 1) courtesy_ = std::make_shared<Courtesy>(threads);
+#endif
+  }
 
   int threads() const { return threads_; }
   Isa isa() const { return isa_; }
@@ -110,8 +114,10 @@ class Workers {
 
   void deal(Index tasks, Call call, const void* task, float* scratch,
             [[maybe_unused]] Index stride) const {
+    depend_on(every_unit_or_none_must_have_openmp);
 #ifdef _OPENMP
     if (threads_ > 1 && tasks > 1) {
+      if (courtesy_) courtesy_->look();
 #pragma omp parallel for num_threads(threads_) schedule(guided)
       for (Index i = 0; i < tasks; ++i) call(task, i, scratch + (omp_get_thread_num() * stride));
       return;
@@ -125,6 +131,7 @@ class Workers {
   Scratch per_thread_;
   Scratch shared_, widened_;
   std::shared_ptr<OneDnn> onednn_;
+  std::shared_ptr<Courtesy> courtesy_;
 };
 
 }  // namespace zeropar::detail::cpu
