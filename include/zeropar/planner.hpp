@@ -1,7 +1,7 @@
 #pragma once
 
-// Dry runs, estimates and the search for layouts. Apart from zeropar.hpp, which every unit of a
-// trainer pays for.
+// This header provides dry runs, time and memory estimates, and the search for a layout. It is not
+// part of zeropar.hpp, so that programs which do not plan need not compile it.
 
 #include "zeropar/train/planner/calibrate.hpp"
 #include "zeropar/train/planner/search.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
-// Everything but what reads JSON, so a unit that includes only this header neither compiles nor
-// links Boost.JSON.
+// This header includes the training library without the parts that read JSON. A translation unit
+// that includes only this header neither compiles nor links Boost.JSON.
 
 #include "zeropar/backend/cpu/cpu.hpp"
 #include "zeropar/comm/launch.hpp"
@@ -38,7 +38,7 @@
 #include "zeropar/ops/slices.hpp"
 #include "zeropar/ops/splice.hpp"
 
-// The target zeropar::files provides this.
+// The target zeropar::files provides this dependency.
 #if __has_include(<boost/crc.hpp>)
 #include "zeropar/data/packed_samples.hpp"
 #include "zeropar/data/token_samples.hpp"

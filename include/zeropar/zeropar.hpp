@@ -2,7 +2,8 @@
 
 #include "zeropar/training.hpp"
 
-// The zeropar::zeropar target always provides these; a bare -I works without.
+// The target zeropar::zeropar always provides these dependencies. With a bare -I and without them,
+// the headers that need them are left out.
 #if __has_include(<boost/json/parser.hpp>)
 #include "zeropar/huggingface/model_config.hpp"
 #include "zeropar/train/deepspeed.hpp"

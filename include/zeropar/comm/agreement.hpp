@@ -13,8 +13,8 @@
 
 namespace zeropar::detail {
 
-/// Every rank's `bytes` of `mine`, a multiple of 4, laid end to end in `all`. Both are on the host,
-/// and both streams must be idle.
+/// Gathers `bytes` bytes of `mine` from every rank into `all`, in rank order. `bytes` is a multiple
+/// of 4. Both buffers are on the host, and both streams must be idle.
 template <Backend B>
 void gather_bytes(Communicator<B>& world, MemoryPool& memory, typename B::Stream& stream,
                   const void* mine, Index bytes, void* all, const char* subject) {
@@ -29,7 +29,7 @@ void gather_bytes(Communicator<B>& world, MemoryPool& memory, typename B::Stream
   stream.synchronize();
 }
 
-/// Statements that every rank must make alike, such as "ZeRO stage 3".
+/// Collects statements that must be identical on every rank, such as "ZeRO stage 3".
 class Agreement {
  public:
   template <class... Parts>

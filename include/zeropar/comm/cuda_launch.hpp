@@ -19,7 +19,7 @@ struct Launcher<Cuda> {
   using Body = std::function<void(Rank<Cuda>&)>;
 
   static void run(const Mesh& mesh, const LaunchOptions& options, const Body& body) {
-    // Also for a job that needs no NCCL: once a GPU is in use, it is too late for later jobs.
+    // Request this even if the job needs no NCCL: once a GPU is in use, later jobs cannot set it.
     const bool ordered = request_launch_order();
     if (const std::optional<ProcessPlace> place = process_place(options)) {
       run_process(*place, mesh, options, ordered, body);
@@ -94,7 +94,8 @@ struct Launcher<Cuda> {
     const auto text = [](const char* name) { return is_set(name) ? std::getenv(name) : ""; };
     const std::string resources =
         concat(text("SLURMD_TRES_BIND"), text("SLURM_TRES_BIND"), text("SLURM_TRES_PER_TASK"));
-    const bool is_bound = is_set("SLURM_GPUS_PER_TASK") || resources.find("gpu") != std::string::npos;
+    const bool is_bound =
+        is_set("SLURM_GPUS_PER_TASK") || resources.find("gpu") != std::string::npos;
     return concat(text("NCCL_HOSTID"), "/", is_bound ? "bound" : text("CUDA_VISIBLE_DEVICES"));
   }
 
@@ -103,7 +104,7 @@ struct Launcher<Cuda> {
     return {.local_rank = ordinal, .local_ranks = ordinal + 1, .attention = launch.attention};
   }
 
-  /// Checked before the meeting, where NCCL would fail with a worse message.
+  /// Checks the GPU before the rendezvous, since NCCL would fail later with a worse message.
   static void require_gpu(const ProcessPlace& place, const LaunchOptions& launch) {
     if (!place.local_rank && place.process != 0 && Cuda::device_count() > 0) return;
     const Cuda::Device device(device_of(place.local_rank.value_or(0), launch));

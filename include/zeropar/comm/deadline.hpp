@@ -17,8 +17,8 @@ inline std::chrono::milliseconds checked_deadline(std::chrono::milliseconds dead
   return deadline;
 }
 
-/// A time limit that must be asked at least once a `tick`. A longer gap counts as one tick, so a
-/// job that was suspended, or held in a debugger, does not blame its peers when it goes on.
+/// A time limit that must be polled at least once per `tick`. A longer gap counts as one tick, so a
+/// job that was suspended, or held in a debugger, does not time out when it resumes.
 class Deadline {
  public:
   static constexpr std::chrono::milliseconds tick{500};
@@ -38,7 +38,7 @@ class Deadline {
   Clock::time_point asked_ = Clock::now();
 };
 
-/// A time limit on staying in one place, such as one of a sequence of numbered calls.
+/// A time limit that restarts whenever progress is made, such as a move to the next numbered call.
 class Standstill {
  public:
   using Place = std::optional<std::uint64_t>;  // nothing while there is nothing to wait for

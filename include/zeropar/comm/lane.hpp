@@ -24,8 +24,8 @@ class Lane {
 
   bool empty() const { return calls_.empty(); }
 
-  /// The lane's stream, after all that was computed so far. That also covers the earlier users of
-  /// buffers fresh from the pool.
+  /// Makes the lane's stream wait for all computation issued so far, and returns it. That also
+  /// orders it after the previous users of any buffer that was just taken from the pool.
   typename B::Stream& follow() {
     if (overlaps()) {
       rank_.stream().record(ready_);
@@ -35,7 +35,7 @@ class Lane {
     return stream_;
   }
 
-  /// Issues the added calls there, as one launch.
+  /// Issues the added calls on the lane's stream, as one launch.
   void launch(const Group& group) {
     if (calls_.empty()) return;
     rank_.communicate(group, calls_, follow());

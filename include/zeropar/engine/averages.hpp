@@ -12,16 +12,16 @@
 namespace zeropar {
 namespace detail {
 
-/// The name of each of a step's tallies of statistics.
+/// The name of each statistic term of a step, in the order of `StepState::statistics`.
 using SharedNames = std::shared_ptr<const std::vector<std::string>>;
 
 }  // namespace detail
 
-/// A loss and its named statistics, as weighted means over some batches. `+=` gives exactly the
-/// means over the batches of both, whatever their sizes.
+/// A loss and its named statistics, as weighted means over one or more batches. `+=` combines two
+/// of them into the exact means over all their batches, even if the batches differ in size.
 class Averages {
  public:
-  /// Of nothing.
+  /// Constructs the averages of no batches.
   Averages() = default;
 
   Averages(const detail::kernels::StepState& step, const std::vector<std::string>& names) {
@@ -34,12 +34,12 @@ class Averages {
     for (const std::string& name : names) statistics_[name].push_back(Mean::of(*next++));
   }
 
-  /// 0 if nothing had any weight.
+  /// Returns the mean loss, or 0 if the total weight is 0.
   float loss() const { return total(terms_).value_or(0.0F); }
-  /// Of the loss's first term, such as the number of counted tokens.
+  /// Returns the total weight of the loss's first term, such as the number of counted tokens.
   double weight() const { return terms_[0].weight; }
 
-  /// Without those that were absent throughout.
+  /// Returns the mean of each statistic by name. One that had no value in any batch is left out.
   std::map<std::string, float> statistics() const {
     std::map<std::string, float> present;
     for (const auto& [name, terms] : statistics_) {
@@ -62,7 +62,7 @@ class Averages {
   };
   using Terms = std::vector<Mean>;
 
-  /// Each term is rounded as on the device, so that one step's loss has the bits of its report.
+  /// Each term is rounded as on the device, so that one step's loss equals its report bit for bit.
   static std::optional<float> total(const Terms& terms) {
     std::optional<float> sum;
     for (const Mean& term : terms) {

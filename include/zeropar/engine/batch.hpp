@@ -10,10 +10,12 @@
 
 namespace zeropar {
 
-/// One rank's samples for a step: `HostTensor`s of `float` or `Token`, with one row per sample.
-/// A loss function gets the same struct for each micro-batch, with its fields on the device.
+/// One rank's samples for a step. The fields are `HostTensor`s of `float` or `Token`, with one row
+/// per sample. The loss function gets the same struct for each micro-batch, with its fields on the
+/// device.
 ///
-/// Any struct of this form is a batch: one template parameter per field, in order, up to six.
+/// Your own struct template is also a batch if it has one template parameter per field, in the same
+/// order, and at most six fields.
 template <class X, class Y>
 struct Batch {
   X x;
@@ -23,7 +25,7 @@ struct Batch {
 template <class X, class Y>
 Batch(X, Y) -> Batch<X, Y>;
 
-/// With a third field, such as the float weights of `cross_entropy`.
+/// A batch with a third field, such as the per-token float weights that `cross_entropy` takes.
 template <class X, class Y, class Mask>
 struct MaskedBatch {
   X x;
@@ -34,12 +36,12 @@ struct MaskedBatch {
 template <class X, class Y, class Mask>
 MaskedBatch(X, Y, Mask) -> MaskedBatch<X, Y, Mask>;
 
-/// Tokens and the tokens that follow them.
+/// A language-modelling batch: `x` holds the input tokens, and `y` the target for each of them.
 using TokenBatch = Batch<HostTensor<Token>, HostTensor<Token>>;
 
 namespace detail {
 
-/// A field with its type erased. Both element types are this wide.
+/// The size of one element of a batch field. `float` and `Token` are equally wide.
 inline constexpr Index field_element_bytes = 4;
 
 struct HostField {
@@ -68,7 +70,7 @@ struct BatchTraits<Struct<HostTensor<Elements>...>> {
   static constexpr bool has_known_elements = (is_one_of<Elements, float, Token> && ...);
   static constexpr bool valid = fields >= 1 && fields <= 6 && has_known_elements;
 
-  /// `use(fields...)`
+  /// Returns `use(fields...)`.
   template <class Use>
   static auto apply(const Struct<HostTensor<Elements>...>& batch, const Use& use) {
     if constexpr (fields == 1) {
@@ -129,7 +131,7 @@ constexpr void check_batch() {
                 "with one parameter for each of up to six HostTensors");
 }
 
-/// Throws unless the fields agree on it.
+/// Returns the number of rows. Throws if the fields differ in it.
 inline Index count_rows(std::span<const HostField> fields) {
   const Shape& first = fields[0].shape;
   for (std::size_t f = 0; f < fields.size(); ++f) {
@@ -149,8 +151,8 @@ TheBatch rows_of(const TheBatch& batch, Range rows) {
 
 }  // namespace detail
 
-/// This rank's share of a global batch, for programs in which every rank has all of it. Throws if
-/// its fields differ in rows.
+/// Returns this data-parallel rank's rows of a global batch. Use it when every rank holds the whole
+/// batch. Throws if the fields have different numbers of rows.
 template <class TheBatch, Backend B>
 TheBatch own_rows(const Rank<B>& rank, const TheBatch& global) {
   detail::check_batch<TheBatch>();

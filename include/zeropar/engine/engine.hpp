@@ -11,7 +11,8 @@
 
 namespace zeropar {
 
-/// One rank's share of a model and its optimizer. Made by `parallelize` or `parallelize_optimizer`.
+/// An engine trains one rank's part of a model, and owns that part's optimizer state. Create one
+/// with `parallelize` or `parallelize_optimizer`.
 template <class ThePolicy, Backend B, class Model>
 class Engine : public ParallelModel<ThePolicy, B, Model> {
  public:
@@ -20,19 +21,21 @@ class Engine : public ParallelModel<ThePolicy, B, Model> {
     this->runner().attach(rule);
   }
 
-  /// One optimizer step. `batch` holds this data-parallel rank's samples, perhaps none, and is the
-  /// same across the other axes. `loss(model, micro_batch)` returns a `Loss`.
+  /// Runs one optimizer step. `batch` holds this data-parallel rank's samples, and may be empty.
+  /// Ranks that differ only in tp, cp or pp must pass the same batch. `loss(model, micro_batch)`
+  /// returns a `Loss`.
   ///
-  /// With accumulation or a pipeline, `loss` is also called on shapes alone, so it should have no
-  /// side effects.
+  /// With gradient accumulation or a pipeline, `loss` is also called in a pass that computes only
+  /// shapes, so it should have no side effects.
   template <class TheBatch, class LossFunction>
   StepReport step(const TheBatch& batch, LossFunction&& loss) {
     auto bound = this->template bind<TheBatch>(loss);
     return this->runner().step(this->erase(batch), std::ref(bound));
   }
 
-  /// The same by hand: `forward` and `backward` for each micro-batch, up to the policy's count and
-  /// equally often on every rank, and then `step()`. Not under a pipeline.
+  /// `forward`, `backward` and `step()` let you write the accumulation loop yourself. Call
+  /// `forward` and then `backward` for each micro-batch, and finish with `step()`. Every rank must
+  /// run the same number of micro-batches, at most the policy's count. Pipelines are not supported.
   template <class TheBatch, class LossFunction>
   void forward(const TheBatch& micro_batch, LossFunction&& loss) {
     auto bound = this->template bind<TheBatch>(loss);
@@ -41,10 +44,12 @@ class Engine : public ParallelModel<ThePolicy, B, Model> {
   void backward() { by_hand().backward(); }
   StepReport step() { return by_hand().step(); }
 
-  /// `step` with this loss function, as a callable that takes batches of one shape. From its third
-  /// call on, it replays the step as one graph; `loss` then only checks each batch, so it must
-  /// always do the same. Throws, with the reason, where graphs cannot work. The engine must outlive
-  /// the callable and stay where it is.
+  /// Returns a callable that runs `step` with this loss function on batches of one fixed shape.
+  /// From its third call on, it replays the step as one captured graph. `loss` is then called only
+  /// to check each batch, so it must always run the same operations.
+  ///
+  /// Throws, with the reason, if the step cannot be captured. The engine must outlive the callable,
+  /// and must not be moved.
   template <class LossFunction>
   auto capture(LossFunction loss) {
     return [this, loss,
@@ -55,10 +60,11 @@ class Engine : public ParallelModel<ThePolicy, B, Model> {
     };
   }
 
-  /// For the steps from now on, in place of any schedule.
+  /// Sets a constant learning rate for all later steps, replacing any schedule.
   void set_lr(float lr) { this->runner().rates().set(lr); }
 
-  /// A parameter's whole gradient in the last step, unscaled and unclipped, on every rank.
+  /// Returns a parameter's full gradient from the last step, on every rank. The loss scale is
+  /// divided out, and clipping is not applied.
   HostTensor<float> gradient(std::string_view name) {
     return this->runner().gradient(this->parameter(name));
   }
@@ -72,15 +78,17 @@ class Engine : public ParallelModel<ThePolicy, B, Model> {
   std::shared_ptr<detail::HandLoop<B>> by_hand_;  // shared, so that it is compiled only where used
 };
 
-/// Gives a model its sharded optimizer: any of optim/optimizers.hpp. Collective.
+/// Adds a sharded optimizer to a model, and returns the engine. `optimizer` is any of those in
+/// optim/optimizers.hpp. All ranks must call this together.
 template <class ThePolicy, Backend B, class Model, class Optimizer = AdamW>
 Engine<ThePolicy, B, Model> parallelize_optimizer(ParallelModel<ThePolicy, B, Model>&& model,
                                                   const Optimizer& optimizer) {
   return {std::move(model), detail::update_rule<B>(optimizer)};
 }
 
-/// `parallelize_model` and `parallelize_optimizer` in one call. Collective. Throws if the model,
-/// its plan or a setting does not fit the mesh, or differs between ranks.
+/// Runs `parallelize_model` and `parallelize_optimizer` in one call. All ranks must call this
+/// together. Throws if the model, its plan or a setting does not fit the mesh, or differs between
+/// ranks.
 template <class ThePolicy, class Model, Backend B, class Optimizer = AdamW, class... Arguments>
 Engine<ThePolicy, B, Model> parallelize(Rank<B>& rank, const Optimizer& optimizer,
                                         const EngineOptions& options,

@@ -8,7 +8,7 @@
 
 namespace zeropar::detail {
 
-/// An engine's passes, one call each.
+/// Implements `Engine::forward`, `backward` and `step()`, for a loop that the user writes.
 template <Backend B>
 class HandLoop {
  public:
@@ -56,7 +56,8 @@ class HandLoop {
   }
 
  private:
-  /// Samples are numbered within each micro-batch here, so its masks are parted by their ordinals.
+  /// Samples are numbered from 0 in every micro-batch here. To get different dropout masks, each
+  /// pass therefore uses its own range of draw numbers.
   static constexpr std::uint32_t draws_per_pass = 1U << 16;
 
   bool awaits_backward() const { return awaits_backward_ && training_.passes() > 0; }
@@ -72,7 +73,8 @@ class HandLoop {
     }
   }
 
-  /// A recomputed layer checks ids on the host in backward, when the caller's may be gone.
+  /// Copies the ids. A recomputed layer checks them on the host during the backward pass, when the
+  /// caller's batch may be gone.
   std::span<const HostField> with_own_ids(std::span<const HostField> fields) {
     fields_.assign(fields.begin(), fields.end());
     ids_.resize(fields.size());

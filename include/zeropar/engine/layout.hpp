@@ -11,7 +11,7 @@
 
 namespace zeropar::detail {
 
-/// Under LoRA all is frozen but the adapters, and what its options name.
+/// Under LoRA, everything is frozen except the adapters and the parameters that the options name.
 inline void freeze_for_lora(ModelDescription& model, const LoraOptions& lora) {
   // A tied weight also goes by the names of the layers that are tied to it.
   std::vector<std::string> unmatched = lora.trainable;
@@ -44,8 +44,8 @@ inline void freeze(ModelDescription& model, const std::vector<std::string>& patt
   }
 }
 
-/// The ep ranks reduce their experts' gradients between collectives that they share, so they must
-/// all have the same to reduce.
+/// The ep ranks reduce their experts' gradients in between collectives that they all join. So every
+/// ep rank must have the same sequence of reductions.
 inline void require_experts_alike(const ModelDescription& model) {
   const int ep = model.mesh().ep;
   if (ep == 1) return;
@@ -148,7 +148,8 @@ inline void state_schedule(Agreement& all, const PipelineSchedule& schedule) {
   all.state("a pipeline schedule with the fingerprint ", hash_name(order));
 }
 
-/// Every rank checks the shards of all, so that all throw alike.
+/// Marks the weights whose products run in FP8. Every rank checks the shard sizes of all ranks, so
+/// that all throw the same error.
 inline void mark_fp8(ModelDescription& model, int tp) {
   require(model.dtype() == DType::bf16, "FP8 goes with weights in bf16, not ", model.dtype());
   bool found = false;

@@ -32,27 +32,29 @@ class LossLedger {
 
   void add_weights(const Loss& loss) { add(loss, &LossTerm::weight, totals()->weights); }
 
-  /// While a step is captured: where each replay finds its statistics' numbers, by micro-batch.
+  /// During graph capture, `numbers` is the device array from which each replay reads the host
+  /// values of its statistics, indexed by micro-batch.
   void read_numbers_at(const kernels::HostNumber* numbers) { numbers_ = numbers; }
 
   void add_sums(const Loss& loss, int micro = 0) {
     if (!loss.late()) return tally(loss, micro);
-    // Named now, so that the order is that of a stage which has no sums to wait for.
+    // Register the names now, so that their order matches a stage whose sums are not deferred.
     for (const StatisticTerm& term : loss.statistics()) slot_of(term);
     late_.emplace_back(loss, micro);
   }
 
-  /// Of every statistic so far. A new one makes a new list, so that reports can share this.
+  /// Returns the names of all statistics so far. A new name makes a new list, so that reports can
+  /// share the old one.
   const SharedNames& names() const { return names_; }
 
-  /// Every pipeline stage counts all weights for itself.
+  /// Sums the weights over the replicas only, since every pipeline stage computes all of them.
   void share_weights() {
     share(rank_.groups().replicas(), totals()->weights, kernels::max_loss_terms,
           "the loss's weights");
   }
 
-  /// In place of `add_weights` and `share_weights`, for micro-batches that come one by one.
-  /// `own_weight` is this rank's, if the host knows it.
+  /// Replaces `add_weights` and `share_weights` when the user passes micro-batches one by one.
+  /// `own_weight` is this rank's weight, if the host knows it.
   void add_pass(const Loss& loss, int expected_passes, float own_weight = 0.0F) {
     require(expected_passes == 1 || loss.terms().size() == 1, "a loss of ", loss.terms().size(),
             " terms cannot be accumulated by hand, because each needs its weight in the whole step "
@@ -71,7 +73,8 @@ class LossLedger {
   int passes() const { return passes_; }
   kernels::RunningWeights* running() const { return running_.data<kernels::RunningWeights>(); }
 
-  /// Gives each term its gradient. The weights must have been shared.
+  /// Seeds the backward pass with each term's gradient. The weights must have been summed over
+  /// ranks.
   void seed(const Loss& loss, Context<B>& context, const kernels::StepState* state) const {
     const float* total_weight = passes_ > 0 ? running()->divisors : totals()->weights;
     for (const LossTerm& term : loss.terms()) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Checks a model and its loss on the CPU in fp32: against finite differences, and against one rank.
+// `check_model` tests a model and its loss on the CPU in fp32. It compares gradients with finite
+// differences, and parallel layouts with a run on one rank.
 
 #include <algorithm>
 #include <cfloat>
@@ -14,22 +15,22 @@
 
 namespace zeropar {
 
-/// A way to spread a model, for `check_model`.
+/// A parallel layout that `check_model` compares with a run on one rank.
 struct CheckedLayout {
   Mesh mesh{};
   int zero_stage = 0;
   int micro_batches = 1;
-  /// Its seed, LoRA and frozen parameters are replaced by those of `CheckOptions::engine`.
+  /// `seed`, `lora` and `frozen` are ignored here; they come from `CheckOptions::engine`.
   EngineOptions options{};
 };
 
-/// For `check_model`.
+/// The options of `check_model`.
 struct CheckOptions {
   std::vector<CheckedLayout> layouts{};
-  /// Patterns of parameters whose gradient is not meant to be the loss's slope, as behind
-  /// `stop_gradient`. They are compared only between layouts.
+  /// Glob patterns of parameters whose gradient is not meant to match finite differences, such as
+  /// those behind `stop_gradient`. They are compared only between layouts.
   std::vector<std::string> not_differentiated{};
-  /// Of the run on one rank.
+  /// The options of the reference run on one rank.
   EngineOptions engine{};
 };
 
@@ -46,7 +47,7 @@ struct LossAndGradients {
   std::vector<std::pair<std::string, HostTensor<float>>> gradients{};  // in the model's order
 };
 
-/// An engine with a rate of 0, whose steps all draw the same dropout masks.
+/// An engine with a learning rate of 0, whose steps all draw the same dropout masks.
 class CheckedEngine {
  public:
   CheckedEngine(ShardedModel<Cpu>& model, std::function<StepReport()> step)
@@ -63,7 +64,8 @@ class CheckedEngine {
     return result;
   }
 
-  /// Empty if the gradient is the loss's slope along its own signs, and along random ones.
+  /// Compares the gradient with finite differences in two directions: the gradient's own signs, and
+  /// random signs. Returns a description of the mismatch, or an empty string.
   std::string slope_fault(const std::string& name, const HostTensor<float>& gradient, float at) {
     const HostTensor<float> weights = model_.weights(name);
     std::string fault;
@@ -88,9 +90,10 @@ class CheckedEngine {
     return step_().loss();
   }
 
-  /// Long steps meet curvature and kinks, and short ones meet rounding. So steps shrink until one
-  /// agrees within 1%, or until rounding could hide an error of that size. They shrink further
-  /// while the two sides disagree, as they do when a step sends a token to another expert.
+  /// Large steps suffer from curvature and kinks, and small ones from rounding. So the step shrinks
+  /// until the slopes agree within 1%, or until rounding could hide an error of that size. It
+  /// shrinks further while the forward and backward differences disagree, as they do when a step
+  /// sends a token to another expert.
   std::string compare_slope(const std::string& name, const HostTensor<float>& weights,
                             const HostTensor<float>& signs, double predicted, double scale,
                             float at) {
@@ -193,9 +196,10 @@ inline void check_engines(
 }  // namespace detail
 
 /// Checks `Model(scope, arguments...)` and `loss` on one global batch, at the initial weights. It
-/// compares each parameter's gradient with finite differences, and each of `options.layouts` with
-/// one rank. Throws at a difference, naming the first parameter. It starts its own CPU ranks, and
-/// takes some ten steps for each parameter, so give it a small model.
+/// compares each parameter's gradient with finite differences, and each of `options.layouts` with a
+/// run on one rank. Throws on a mismatch, and names the first parameter that differs.
+///
+/// It launches its own CPU ranks and runs about ten steps per parameter, so give it a small model.
 template <class Model, class TheBatch, class LossFunction, class... Arguments>
 void check_model(const TheBatch& batch, const LossFunction& loss, const CheckOptions& options,
                  const Arguments&... arguments) {

@@ -15,42 +15,47 @@
 
 namespace zeropar {
 
-/// What backward computes again.
+/// Chooses which activations the backward pass recomputes (activation checkpointing).
 struct RecomputeOptions {
-  /// The default is the Policy's, or else nothing.
+  /// The part of each block to recompute. If unset, the `Policy` decides; the default is nothing.
   std::optional<Region> region{};
-  /// Globs over block names, such as "model.layers.0".
+  /// Glob patterns of blocks that are never recomputed, such as "model.layers.0".
   std::vector<std::string> exempt{};
 };
 
-/// The run-time settings of an engine. Every rank must pass the same, and is told if it did not.
+/// The run-time settings of an engine. Every rank must pass the same settings, or the engine
+/// throws.
 struct EngineOptions {
-  /// Of the initial weights, and of dropout.
+  /// The seed of the initial weights and of dropout.
   std::uint64_t seed = 0;
-  /// The limit on the norm of all gradients together; 0 is off.
+  /// Gradients are clipped to this global norm. 0 turns clipping off.
   float clip = 0.0F;
-  /// Of the norm that is clipped and reported: any positive p, or infinity for the maximum.
+  /// The order p of the norm that is clipped and reported: any positive number, or infinity for the
+  /// largest magnitude.
   float clip_order = 2.0F;
-  /// Globs over whole parameter names. Frozen parameters have no gradient or optimizer state.
+  /// Glob patterns of the parameters to freeze, matched against full names. Frozen parameters have
+  /// no gradient or optimizer state.
   std::vector<std::string> frozen{};
-  /// For `Zero<dynamic>` and `Accumulate<dynamic>`. A fixed policy checks them against its own.
+  /// `Zero<dynamic>` and `Accumulate<dynamic>` take their values from these two fields. If the
+  /// policy fixes a value, the field must be unset or equal to it.
   std::optional<int> zero_stage{};
   std::optional<int> micro_batches{};
   ZeroOptions zero{};
   PipelineOptions pipeline{};
   ContextMode context = ContextMode::ring;
   RecomputeOptions recompute{};
-  /// The default is `LossScale{}` where fp16 is used, and else none.
+  /// The default is dynamic loss scaling, `LossScale{}`, with fp16, and no scaling otherwise.
   std::optional<LossScale> loss_scale{};
-  /// If set, it takes the place of the optimizer's `lr`.
+  /// If set, this schedule replaces the optimizer's `lr`.
   LrSchedule lr_schedule{};
   std::optional<LoraOptions> lora{};
-  /// So many skipped steps in a row are an error; 0 is no limit. Under a dynamic loss scale only
-  /// those at its minimum count. A `Trainer` applies its own limit instead.
+  /// The engine throws after this many consecutive skipped steps; 0 means no limit. With a dynamic
+  /// loss scale, only steps at the minimum scale count. A `Trainer` applies its own limit instead.
   Index max_skipped = 10;
-  /// Gives each trainable parameter a frozen copy, for `take_reference` and `as_reference`.
+  /// Keeps a frozen copy of each trainable parameter, for `take_reference` and `as_reference`.
   bool keeps_reference = false;
-  /// Under `Bf16`, the linear layers in `Blocks` multiply in 8 bits. The policy `Fp8` turns it on.
+  /// Runs the matrix products of the linear layers in `Blocks` in FP8. It needs `Bf16`. The policy
+  /// setting `Fp8` turns it on.
   bool fp8 = false;
 };
 
@@ -70,7 +75,7 @@ inline void adopt_count(std::optional<int>& option, int fixed, const char* name)
           " to run time, so EngineOptions must set it");
 }
 
-/// `options` with all that the policy fixes.
+/// Returns `options`, completed with the settings that the policy fixes.
 template <class ThePolicy>
 EngineOptions with_policy(EngineOptions options) {
   adopt_count(options.zero_stage, ThePolicy::zero_stage, "zero_stage");

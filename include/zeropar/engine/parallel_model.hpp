@@ -49,9 +49,9 @@ Prediction as_prediction(const Tensor<B, T, P>& x) {
 
 }  // namespace detail
 
-/// One rank's share of a model, with no optimizer. Made by `parallelize_model`.
+/// One rank's part of a model, without an optimizer. Create one with `parallelize_model`.
 ///
-/// Everything but the accessors is collective: all ranks make the same calls in the same order.
+/// Every member but the accessors is collective: all ranks make the same calls in the same order.
 template <class ThePolicy, Backend B, class Model>
 class ParallelModel : public ShardedModel<B> {
   static constexpr bool has_policy = requires { typename ThePolicy::Compute; };
@@ -61,7 +61,8 @@ class ParallelModel : public ShardedModel<B> {
   using Compute = typename std::conditional_t<has_policy, ThePolicy, Policy<>>::Compute;
 
  public:
-  /// With `optimizer_states`, a model that would not fit beside them is refused at once.
+  /// `optimizer_states` is the number of floats per weight that an optimizer will add later. The
+  /// constructor throws at once if the model and that state would not fit in memory.
   template <class... Arguments>
   ParallelModel(Rank<B>& rank, int optimizer_states, const EngineOptions& options,
                 const Arguments&... arguments)
@@ -74,14 +75,15 @@ class ParallelModel : public ShardedModel<B> {
 
   const Model& model() const { return *model_; }
 
-  /// The loss and statistics of the global batch, with no dropout, no gradients and no update.
+  /// Returns the loss and statistics of the global batch, without dropout, gradients or an update.
   template <class TheBatch, class LossFunction>
   Averages evaluate(const TheBatch& batch, LossFunction&& loss) {
     auto bound = bind<TheBatch>(loss);
     return this->runner().evaluate(erase(batch), std::ref(bound));
   }
 
-  /// The whole tensor that `forward(model, batch)` returns for this rank's samples.
+  /// Runs `forward(model, batch)` on this data-parallel rank's samples, and returns the full result
+  /// on the host.
   template <class TheBatch, class Forward>
   HostTensor<float> predict(const TheBatch& batch, Forward&& forward) {
     return this->runner().predict(erase(batch), [&](Context<B>& context, Fields fields) {
@@ -90,9 +92,9 @@ class ParallelModel : public ShardedModel<B> {
     });
   }
 
-  /// The logits [rows, vocabulary] of what follows each of this dp rank's `rows`, where
-  /// `forward(model, tokens)` gives [batch, seq, vocabulary]. From one call with this `cache` to
-  /// the next, a row stays as it is or gains one token, and only that one runs.
+  /// Returns the next-token logits [rows, vocabulary] for this data-parallel rank's `rows`.
+  /// `forward(model, tokens)` must return [batch, seq, vocabulary]. Between two calls with the same
+  /// `cache`, each row must stay unchanged or gain one token. Only that token is then computed.
   template <class Forward>
   HostTensor<float> next_logits(KeyValueCache& cache, const TokenRows& rows, Forward&& forward) {
     detail::CacheHook<B, Compute> hook(cache);
@@ -118,7 +120,7 @@ class ParallelModel : public ShardedModel<B> {
     }
   }
 
-  /// The user's function with its types erased, for the runner.
+  /// Wraps the user's loss function in a callable whose signature the runner knows.
   template <class TheBatch, class LossFunction>
   auto bind(LossFunction& loss) const {
     return [this, &loss]([[maybe_unused]] Context<B>& context,
@@ -149,12 +151,13 @@ class ParallelModel : public ShardedModel<B> {
     }
   }
 
-  // On the heap, so that moving this moves no layer.
+  // The model is on the heap, so that its layers keep their addresses when this object moves.
   std::unique_ptr<Model> model_;
 };
 
-/// Constructs `Model(scope, arguments...)`, then creates and initialises this rank's shards of it.
-/// Collective. Throws if the model, its plan or a setting does not fit the mesh.
+/// Constructs `Model(scope, arguments...)`, then allocates and initialises this rank's shards of
+/// it. All ranks must call this together. Throws if the model, its plan or a setting does not fit
+/// the mesh.
 template <class ThePolicy, class Model, Backend B, class... Arguments>
 ParallelModel<ThePolicy, B, Model> parallelize_model(Rank<B>& rank, const EngineOptions& options,
                                                      const Arguments&... arguments) {

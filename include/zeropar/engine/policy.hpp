@@ -9,7 +9,8 @@
 
 namespace zeropar {
 
-/// In place of a number: the value comes from `EngineOptions` at run time.
+/// Write `Zero<dynamic>` or `Accumulate<dynamic>` to take the value from `EngineOptions` at run
+/// time.
 inline constexpr int dynamic = -1;
 
 namespace detail {
@@ -37,7 +38,8 @@ struct FixedSchedule : ScheduleSetting {
 
 }  // namespace detail
 
-/// What the data-parallel ranks shard: 1 the optimizer state, 2 also gradients, 3 also weights.
+/// The ZeRO stage. Stage 0 shards nothing. Stage 1 shards the optimizer state over the
+/// data-parallel ranks, stage 2 also the gradients, and stage 3 also the weights.
 template <int Stage>
 struct Zero : detail::ZeroSetting {
   static_assert(Stage == dynamic || (Stage >= 0 && Stage <= 3),
@@ -45,13 +47,14 @@ struct Zero : detail::ZeroSetting {
   static constexpr int value = Stage;
 };
 
-/// The default precision.
+/// Weights, activations and products are all in fp32. This is the default precision.
 struct Fp32 : detail::PrecisionSetting {
   using Type = float;     // of weights and activations
   using Product = float;  // of the operands of matrix products and attention
 };
 
-/// 16-bit weights and activations, with fp32 master weights (AMP level O2).
+/// `Bf16` and `Fp16` keep weights and activations in 16 bits, with fp32 master weights (AMP level
+/// O2).
 struct Bf16 : detail::PrecisionSetting {
   using Type = BFloat16;
   using Product = BFloat16;
@@ -61,10 +64,12 @@ struct Fp16 : detail::PrecisionSetting {
   using Product = Float16;
 };
 
-/// `Bf16`, but the three products of each linear layer in `Blocks` take 8-bit operands.
+/// Like `Bf16`, but each linear layer in `Blocks` takes FP8 operands in its three matrix products:
+/// the output, the input gradient and the weight gradient.
 struct Fp8 : Bf16 {};
 
-/// fp32 weights and activations, rounded to `Bf16` or `Fp16` for each product (AMP level O1).
+/// Weights and activations stay in fp32, and the operands of each matrix product are rounded to
+/// `Bf16` or `Fp16` (AMP level O1).
 template <class Narrow>
 struct Autocast : detail::PrecisionSetting {
   static_assert(std::is_same_v<Narrow, Bf16> || std::is_same_v<Narrow, Fp16>,
@@ -82,7 +87,7 @@ struct OffloadGradients : detail::OffloadSetting {};
 /// Sets `ZeroOptions::state_dtype` to bf16.
 struct Bf16Moments {};
 
-/// Cuts each step's batch into this many micro-batches.
+/// Splits each step's batch into this many micro-batches, and accumulates their gradients.
 template <int Count>
 struct Accumulate : detail::AccumulateSetting {
   static_assert(Count == dynamic || Count >= 1,
@@ -91,17 +96,18 @@ struct Accumulate : detail::AccumulateSetting {
   static constexpr int value = Count;
 };
 
-/// All forward passes, then all backward passes.
+/// The pipeline schedule that runs all forward passes, and then all backward passes.
 using GPipe = detail::FixedSchedule<ScheduleKind::gpipe>;
-/// Alternates forward and backward passes. It is the default.
+/// The default pipeline schedule, 1F1B, which alternates forward and backward passes.
 using OneFOneB = detail::FixedSchedule<ScheduleKind::one_f_one_b>;
-/// 1F1B over several chunks on each stage.
+/// The 1F1B pipeline schedule with several chunks of the model on each stage.
 template <int ChunksPerStage = 2>
 using Interleaved = detail::FixedSchedule<ScheduleKind::interleaved, ChunksPerStage>;
-/// 1F1B, with the weights' gradients put off into idle time.
+/// The 1F1B pipeline schedule with the weight gradients deferred to fill the idle time.
 using ZeroBubble = detail::FixedSchedule<ScheduleKind::zero_bubble>;
 
-/// Recomputes this part of every block that `EngineOptions` does not exempt.
+/// Recomputes this part of every block in the backward pass, except in the blocks that
+/// `RecomputeOptions::exempt` names.
 template <Region Part = Region::full>
 struct Recompute : detail::RecomputeSetting {
   static constexpr std::optional<Region> region = Part;
@@ -118,7 +124,8 @@ struct FirstOf : std::conditional_t<std::is_base_of_v<Kind, Candidate>,
 
 }  // namespace detail
 
-/// Compile-time settings, in any order. The defaults are `Zero<0>`, `Fp32` and `Accumulate<1>`.
+/// An engine's compile-time settings, given in any order, as in `Policy<Zero<3>, Bf16>`. The
+/// defaults are `Zero<0>`, `Fp32` and `Accumulate<1>`.
 template <class... Settings>
 struct Policy {
   template <class Kind>

@@ -1,7 +1,8 @@
 #pragma once
 
-// What else the target zeropar::precompiled compiles once for the CPU, since no model changes it.
-// Each is defined outside its class: a compiler instantiates inline functions regardless.
+// The target zeropar::precompiled compiles these parts of the engine once for the CPU, since they
+// do not depend on the model. Each is defined outside its class, because a compiler instantiates
+// inline functions despite `extern template`.
 
 #include "zeropar/backend/cpu/precompiled.hpp"
 #include "zeropar/comm/launch.hpp"

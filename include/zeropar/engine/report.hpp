@@ -26,29 +26,33 @@ struct ReportSlot {
 
 }  // namespace detail
 
-/// What a step did, the same on every rank. The first read waits for that step to finish; a report
-/// that is never read costs no wait. It stays valid after later steps, and after the engine.
+/// The results of one step, which are the same on every rank. The first read waits for the step to
+/// finish, so a report that is never read does not block the host. A report stays valid after later
+/// steps, and after the engine is destroyed.
 class StepReport {
  public:
   explicit StepReport(std::shared_ptr<detail::ReportSlot> slot) : slot_(std::move(slot)) {}
 
-  /// The mean over the global batch; 0 if nothing in it had any weight.
+  /// Returns the mean loss over the global batch, or 0 if the batch's total weight is 0.
   float loss() const { return slot_->get().loss; }
   /// The total weight of the loss's first term, such as the number of counted tokens.
   float weight() const { return slot_->get().terms[0].weight; }
-  /// The loss and its statistics, in a form that adds up over steps.
+  /// Returns the loss and its statistics in a form that can be accumulated over steps.
   Averages averages() const { return {slot_->get(), *slot_->names}; }
-  /// Of all gradients, before clipping.
+  /// Returns the global gradient norm before clipping.
   float grad_norm() const { return slot_->get().gradient_norm; }
-  /// What clipping multiplied the gradients by, except in groups with a clip of their own.
+  /// Returns the factor by which clipping scaled the gradients. Parameter groups with their own
+  /// `clip` have other factors.
   float clip_factor() const { return slot_->get().clip_factors[0]; }
-  /// The rate of this step's update, applied unless it was skipped.
+  /// Returns this step's learning rate, even if the update was skipped.
   float lr() const { return slot_->get().learning_rate; }
-  /// A gradient was not finite, so weights, moments and the schedule were left alone.
+  /// Returns whether the update was skipped because a gradient was not finite. A skipped step
+  /// changes neither the weights nor the optimizer state, and does not advance the schedule.
   bool skipped() const { return slot_->get().skipped != 0; }
-  /// What this step's loss was multiplied by. No other figure here includes it.
+  /// Returns the loss scale that this step used. All other figures in the report are unscaled.
   float loss_scale() const { return slot_->get().loss_scale; }
-  /// It overflowed at the minimum of a dynamic scale, where DeepSpeed would stop the run.
+  /// Returns whether the gradients overflowed although the dynamic loss scale was at its minimum.
+  /// DeepSpeed would stop the run at this point.
   bool scale_exhausted() const { return slot_->get().scale_exhausted != 0; }
 
  private:
@@ -57,8 +61,8 @@ class StepReport {
 
 namespace detail {
 
-/// Copies step states to the host without waiting, through a small ring of pinned memory. A report
-/// that is still unread when its place comes round again is fetched then, many steps late.
+/// Copies step states to the host asynchronously, through a small ring buffer in pinned memory. If
+/// a report is still unread when its slot is needed again, it is fetched at that point.
 template <Backend B>
 class Reporter {
  public:
@@ -92,8 +96,9 @@ class Reporter {
     return StepReport(transfer.slot);
   }
 
-  /// To be asked after each step's report. A GPU's host must not wait for that step, so it only
-  /// looks now and then, at the oldest report that it has, and otherwise answers 0.
+  /// Returns the number of consecutive skipped steps. Call it after each step's report. With a GPU
+  /// the host must not wait for the current step, so this reads the oldest report in the ring every
+  /// `steps_between_looks` steps, and returns 0 otherwise.
   Index steps_stuck() {
     if constexpr (DryBackend<B>) return 0;
     if (!B::is_host && ++steps_ % steps_between_looks != 0) return 0;

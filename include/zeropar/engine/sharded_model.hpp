@@ -12,14 +12,16 @@
 
 namespace zeropar {
 
-/// The weights of a `ParallelModel` or an `Engine`, whatever its model and policy.
+/// The base class of `ParallelModel` and `Engine`. It reads and writes weights, and does not depend
+/// on the model's type or the policy.
 ///
-/// Everything but the accessors is collective: all ranks make the same calls in the same order.
+/// Every member but the accessors is collective: all ranks make the same calls in the same order.
 template <Backend B>
 class ShardedModel {
  public:
-  /// Replaces all weights but the adapters, each rank reading only what it owns. Names and shapes
-  /// are checked before anything changes. The optimizer's moments stay.
+  /// Loads all weights of the base model, which excludes adapters. Each rank reads only its own
+  /// shards. Names and shapes are checked before anything changes. The optimizer's moments are
+  /// kept.
   template <WeightSource Source>
   void load(const Source& source) {
     std::vector<std::string> names;
@@ -29,7 +31,7 @@ class ShardedModel {
     load(source, names);
   }
 
-  /// The same for some parameters.
+  /// Loads only the named parameters.
   template <WeightSource Source>
   void load(const Source& source, const std::vector<std::string>& names) {
     for (const detail::AdaptedLayer& layer : adapted_layers()) {
@@ -46,13 +48,13 @@ class ShardedModel {
     runner_->assign(parameter(name), values);
   }
 
-  /// A whole parameter in fp32 (its master weights, if it has them), on every rank.
+  /// Returns a full parameter in fp32, on every rank. It reads the master weights if there are any.
   HostTensor<float> weights(std::string_view name) {
     return runner_->state().weights(parameter(name));
   }
 
   Rank<B>& rank() const { return runner_->rank(); }
-  /// All of the model's, whichever stage holds them.
+  /// Returns all of the model's parameters, including those on other pipeline stages.
   const std::deque<ParameterRecord>& parameters() const { return description_->parameters(); }
   bool has_parameter(std::string_view name) const { return description_->has(name); }
   const ParameterRecord& parameter(std::string_view name) const { return description_->find(name); }
@@ -70,7 +72,7 @@ class ShardedModel {
   Scope root_scope() const { return Scope(*description_); }
   detail::Runner<B>& runner() const { return *runner_; }
 
-  /// Once the model has been constructed.
+  /// Call this after the model has been constructed.
   void create_shards(Rank<B>& rank, const EngineOptions& complete,
                      const detail::Autocaster<B>* autocaster, detail::StageChoice<B> stage,
                      int optimizer_states) {
@@ -78,8 +80,8 @@ class ShardedModel {
         detail::make_runner(rank, *description_, complete, autocaster, stage, optimizer_states);
   }
 
-  /// The first time, it also runs what comes before each row's last token. Padding on the right
-  /// changes nothing under a causal mask, and later tokens overwrite it.
+  /// Runs the last token of each row. The first call also prefills the cache with the tokens before
+  /// it. Padding on the right has no effect under a causal mask, and later tokens overwrite it.
   HostTensor<float> continue_rows(KeyValueCache& cache, detail::SequenceHook<B>& hook,
                                   const TokenRows& rows,
                                   const typename detail::Runner<B>::Predictor& predictor) {
@@ -108,7 +110,7 @@ class ShardedModel {
 
   detail::TrainingState<B>& training() const { return *runner_; }
 
-  // On the heap, so that moving this moves no record.
+  // The description is on the heap, so that its records keep their addresses when this moves.
   std::unique_ptr<detail::ModelDescription> description_;
   std::shared_ptr<detail::Runner<B>> runner_;
 };

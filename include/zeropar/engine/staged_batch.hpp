@@ -40,7 +40,7 @@ class StagedBatch {
                                       fields_per_micro_batch_);
   }
 
-  /// Of each ep rank; empty if ep is 1.
+  /// Returns the number of rows that each ep rank has in this micro-batch; empty if ep is 1.
   std::span<const Index> peer_rows(int micro) const {
     return std::span(peer_rows_).subspan(to_size(micro) * peer_totals_.size(), peer_totals_.size());
   }
@@ -48,7 +48,7 @@ class StagedBatch {
   void release() { staged_.clear(); }
 
  private:
-  /// Experts with a capacity size their buffers by it.
+  /// Experts with a capacity need the other ep ranks' row counts to size their buffers.
   void learn_peer_rows(int micro_batches) {
     rank_.gather_counts(rank_.groups().experts(), rows_, peer_totals_, "the numbers of samples");
     peer_rows_.clear();

@@ -57,8 +57,8 @@ class StepGraph {
   }
 
  private:
-  /// Runs the loss function on shapes. The numbers that it gives the statistics go to the device,
-  /// but its coefficients are part of the graph.
+  /// Runs the loss function on shapes only. The host values of its statistics are uploaded for each
+  /// replay, but its coefficients are fixed in the graph.
   void check(const LossFunction& loss_of) {
     constexpr Index terms = kernels::max_statistic_terms;
     numbers_.resize(to_size(runner_.micro_batches() * terms));

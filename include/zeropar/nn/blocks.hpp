@@ -12,8 +12,9 @@
 
 namespace zeropar {
 
-/// A stack of layers of one type, named `<scope>.0`, `<scope>.1` and so on. Each is one ZeRO unit,
-/// a region that a policy can recompute, and a place where a pipeline can be cut.
+/// A stack of layers of one type, named `<scope>.0`, `<scope>.1` and so on. ZeRO gathers and
+/// reduces each block as one unit, a policy can recompute it, and a pipeline can be cut between
+/// blocks.
 template <class Block>
 class Blocks {
  public:
@@ -31,8 +32,9 @@ class Blocks {
   Index size() const { return static_cast<Index>(blocks_.size()); }
   const Block& operator[](Index i) const { return blocks_.at(detail::to_size(i)); }
 
-  /// Runs `x = block(x, extra...)` for each block in turn. A block that is recomputed gets copies
-  /// of `extra` after the loss function has returned, so they must not refer to its variables.
+  /// Runs `x = block(x, extra...)` for each block in turn. A recomputed block runs again after the
+  /// loss function has returned, with copies of `extra`. So `extra` must not refer to that
+  /// function's local variables.
   template <Backend B, Real T, class P, class... Extra>
   Tensor<B, T, P> operator()(Tensor<B, T, P> x, const Extra&... extra) const {
     if constexpr (detail::check_const_forward<Block>()) {
@@ -48,8 +50,8 @@ class Blocks {
     return x;
   }
 
-  /// Block `i` alone, for a loop of your own. Unlike a call of `(*this)[i]`, it takes part in
-  /// pipelines and recomputation.
+  /// Runs only block `i`, for a loop of your own. Use this and not `(*this)[i](x)`, which bypasses
+  /// pipelining and recomputation.
   template <Backend B, Real T, class P, class... Extra>
   auto run(Index i, const Tensor<B, T, P>& x, const Extra&... extra) const {
     const Block& block = (*this)[i];
@@ -77,7 +79,7 @@ class Blocks {
   }
 
  private:
-  /// To an `Observer`.
+  /// Passes a hidden state to the `Observer`, if one wants it.
   template <class X>
   static void show([[maybe_unused]] const X& state) {
     if constexpr (requires { X::placement; }) {
@@ -90,14 +92,14 @@ class Blocks {
   std::vector<const detail::BlockRecord*> records_;
 };
 
-/// A place in a model's construction, for a forward pass that leaves out the blocks before it, or
-/// that starts again from there.
+/// Marks a position between blocks while a model is constructed. A forward pass needs one if it
+/// skips the blocks before that position, or returns there to run the later blocks again.
 class Bookmark {
  public:
   explicit Bookmark(const Scope& scope)
       : before_(scope.blocks_so_far() > 0 ? &scope.model().blocks().back() : nullptr) {}
 
-  /// What follows belongs to the pipeline stage that it would after those blocks.
+  /// Assigns the operations that follow to the pipeline stage of the marked position.
   template <Backend B>
   void enter(Context<B>& context) const {
     if (before_ == nullptr) return context.enter_chunk(0, "the model's start");

@@ -9,7 +9,7 @@
 
 namespace zeropar {
 
-/// A height and a width. One number stands for both.
+/// A height and a width. A single number sets both.
 struct Extents2d {
   Index height, width;
 
@@ -17,14 +17,15 @@ struct Extents2d {
   Extents2d(Index down, Index across) : height(down), width(across) {}
 };
 
-/// For a convolution of any style. `Extent` is `Index` for `Conv1d`, and `Extents2d` for `Conv2d`.
+/// The options of a convolution, replicated or parallel. `Extent` is `Index` for `Conv1d`, and
+/// `Extents2d` for `Conv2d`.
 template <class Extent>
 struct ConvOptions {
   Extent kernel = 1;
   Extent stride = 1;
   Extent padding = 0;  // zeros at both ends
   bool bias = false;
-  /// The default is PyTorch's: uniform within 1 / sqrt(the inputs of one output). A bias starts at
+  /// The default is PyTorch's: uniform in [-1 / sqrt(fan_in), 1 / sqrt(fan_in)]. A bias starts at
   /// zero.
   std::optional<Init> init{};
 };
@@ -86,8 +87,9 @@ class ConvParameters {
 
 }  // namespace detail
 
-/// PyTorch's convolution, but with the channels last, where the other layers have their features.
-/// The whole weight is on every tp rank. Throws under context parallelism.
+/// A convolution as in PyTorch, but with the channels in the last dimension, where other layers
+/// have their features. The weight is replicated on every tp rank. Throws under context
+/// parallelism.
 template <class Extent>
 class Conv : public detail::ConvParameters<Extent> {
  public:
@@ -106,9 +108,9 @@ class Conv : public detail::ConvParameters<Extent> {
   }
 };
 
-/// [batch, length, in] to [batch, length', out]
+/// Maps [batch, length, in] to [batch, length', out].
 using Conv1d = Conv<Index>;
-/// [batch, height, width, in] to [batch, height', width', out]
+/// Maps [batch, height, width, in] to [batch, height', width', out].
 using Conv2d = Conv<Extents2d>;
 
 /// Each rank computes its share of the output channels from the whole input.

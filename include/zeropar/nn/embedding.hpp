@@ -10,12 +10,13 @@
 
 namespace zeropar {
 
-/// For an `Embedding` of any style.
+/// The options of an `Embedding`, replicated or parallel.
 struct EmbeddingOptions {
   Init init = Init::normal(1.0F);
-  /// Lookups give this row no gradient.
+  /// This row of the table gets no gradient from lookups.
   std::optional<Token> padding_id{};
-  /// Multiplies what is looked up. It is first rounded to the compute dtype, as in transformers.
+  /// The looked-up vectors are multiplied by this factor. As in transformers, the factor is first
+  /// rounded to the compute dtype.
   float scale = 1.0F;
 };
 
@@ -45,9 +46,10 @@ class EmbeddingParameters {
     adapter_ = fill_embedding_slot(scope, weight_);
   }
 
-  /// `look_up()` in the table's first pipeline chunk. Ids exist on every stage, so a model that is
-  /// called again can go back there. A chunk that holds a tied copy then goes on, as it may be the
-  /// one that wants the rows. A table that all stages share is looked up wherever the pass stands.
+  /// Runs `look_up()` in the table's first pipeline chunk. Every stage has the ids, so a model that
+  /// is called a second time can go back to that chunk. If the current chunk holds a tied copy, the
+  /// pass then returns to it, as it may be the one that needs the rows. A table that all stages
+  /// share is looked up in the current chunk.
   template <Backend B, class LookUp>
   auto at_table(Context<B>& context, const LookUp& look_up) const {
     const std::vector<int>& chunks = weight_->chunks;
@@ -71,8 +73,8 @@ class EmbeddingParameters {
 
 }  // namespace detail
 
-/// ids[...] to vectors [..., hidden], with the whole table on every tp rank. Throws on an id
-/// outside the vocabulary.
+/// Maps ids [...] to vectors [..., hidden]. The table is replicated on every tp rank. Throws on an
+/// id outside the vocabulary.
 class Embedding : public detail::EmbeddingParameters {
  public:
   static constexpr bool splits_output = false;

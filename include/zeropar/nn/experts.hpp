@@ -13,10 +13,12 @@
 
 namespace zeropar {
 
-/// A mixture of experts: x[batch, seq, hidden] to the same shape and placement. It declares
-/// `<scope>.gate`, and `<scope>.experts.0` and so on, which the ep ranks share out. An expert is
-/// any layer that treats each row by itself, and may be split over tp. See `with_balance` for the
-/// loss. Throws unless ep divides their count.
+/// A mixture-of-experts layer, which maps x[batch, seq, hidden] to the same shape and placement. It
+/// declares the router as `<scope>.gate` and the experts as `<scope>.experts.0` and so on. The
+/// experts are distributed over the ep ranks; the constructor throws unless ep divides their count.
+///
+/// `Expert` is any layer that processes each row independently, and it may be split over tp. Use
+/// `with_balance` to add the load-balancing loss.
 template <class Expert>
 class Experts {
  public:

@@ -7,8 +7,9 @@
 
 namespace zeropar {
 
-/// `forward()` as outside training: with no dropout, no routing noise and no balance loss.
-/// Gradients still flow through it. `x` is any tensor or ids of the micro-batch.
+/// Runs `forward()` in evaluation mode: with no dropout, no routing noise and no balance loss.
+/// Gradients still flow through it. `x` only supplies the context, so it can be any tensor or ids
+/// of the micro-batch.
 template <class X, class Forward>
 auto evaluating(const X& x, const Forward& forward) {
   auto& context = x.context();
@@ -20,8 +21,8 @@ auto evaluating(const X& x, const Forward& forward) {
   return result;
 }
 
-/// `Layer`, or a whole model, that is never trained and runs as in evaluation. ZeRO-3 still shards
-/// it. It keeps activations only if its input needs a gradient.
+/// Wraps a layer or a whole model so that it is never trained and always runs in evaluation mode.
+/// ZeRO-3 still shards its weights. It saves activations only if its input needs a gradient.
 template <class Layer>
 class Frozen : public Layer {
  public:
@@ -34,7 +35,8 @@ class Frozen : public Layer {
     return evaluating(x, [&] { return Layer::operator()(x, extra...); });
   }
 
-  /// For a model that has it. Wrap calls of any other member in `evaluating`.
+  /// Calls the model's `from_embeddings` in evaluation mode. To call any other member in that mode,
+  /// wrap the call in `evaluating`.
   template <class X, class... Extra>
   auto from_embeddings(const X& x, const Extra&... extra) const {
     return evaluating(x, [&] { return Layer::from_embeddings(x, extra...); });

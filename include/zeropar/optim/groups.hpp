@@ -13,28 +13,30 @@
 
 namespace zeropar {
 
-/// The two rules of the optimizer `Muon`.
+/// The update rule that the optimizer `Muon` applies to a parameter group.
 enum class GroupRule : std::uint8_t { muon, adamw };
 
-/// Settings for the parameters whose whole name matches the glob `pattern`.
+/// Optimizer settings for the parameters whose full name matches the glob `pattern`.
 struct ParameterGroup {
   std::string pattern;
   float lr_multiplier = 1.0F;
-  /// If set, it takes the place of both the optimizer's decay and its filter.
+  /// If set, this decay replaces the optimizer's `weight_decay`, whatever `decay_filter` says.
   std::optional<float> weight_decay{};
-  /// If set, these gradients are clipped by their own norm, apart from all others; 0 is off.
+  /// If set, the group's gradients are clipped to this norm, separately from all other gradients. 0
+  /// leaves them unclipped.
   std::optional<float> clip{};
-  /// If set, it takes the place of `Muon::matrices`.
+  /// If set, this chooses the group's rule under `Muon`, overriding `Muon::matrices`.
   std::optional<GroupRule> rule{};
 };
 
-/// Whether a parameter decays. An empty one lets all.
+/// Returns whether weight decay applies to a parameter. With an empty filter it applies to all.
 using DecayFilter = std::function<bool(const ParameterRecord&)>;
 
 /// The usual decay filter: no decay on biases, norms and scalars.
 inline bool is_matrix(const ParameterRecord& parameter) { return parameter.shape.dims() >= 2; }
 
-/// What `Muon` takes by default: the matrices inside `Blocks`, and so no embedding and no head.
+/// The default for `Muon::matrices`. It selects the matrices inside `Blocks`, which leaves out the
+/// embedding and the output head.
 inline bool is_block_matrix(const ParameterRecord& parameter) {
   return parameter.in_block && parameter.shape.dims() == 2;
 }
@@ -76,7 +78,7 @@ struct Grouping {
             kernels::max_clip_sets - 1, " groups can have a clip of their own");
   }
 
-  /// By clip set.
+  /// Returns the limit of each clip set: first `others`, then that of each group with its own clip.
   std::vector<float> clip_limits(float others) const {
     std::vector<float> limits{others};
     for (const ParameterGroup& group : groups) {

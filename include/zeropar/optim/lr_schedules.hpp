@@ -10,13 +10,13 @@
 
 namespace zeropar {
 
-/// The learning rate of an update, from the number of updates applied before it. Skipped steps do
-/// not count. It is called ahead of time, so it must depend on nothing else.
+/// A schedule maps the number of updates applied so far to the next learning rate. Skipped steps do
+/// not count. The engine calls it ahead of time, so it must depend only on its argument.
 using LrSchedule = std::function<double(Index updates)>;
 
 namespace detail {
 
-/// How far `done` is through `total`, up to 1.
+/// Returns done / total, capped at 1.
 inline double progress(Index done, Index total) {
   return done >= total ? 1.0 : static_cast<double>(done) / static_cast<double>(total);
 }
@@ -27,7 +27,8 @@ inline double half_cosine(double progress) {
 
 }  // namespace detail
 
-/// From `lr` to `end_lr` in `steps` updates, as (1 - progress)^power. Then it stays there.
+/// The rate decays from `lr` to `end_lr` over `steps` updates, as (1 - updates / steps)^power, and
+/// then stays at `end_lr`.
 struct PolynomialDecay {
   double lr;
   Index steps;
@@ -39,7 +40,7 @@ struct PolynomialDecay {
   }
 };
 
-/// The same along half a cosine.
+/// The rate decays from `lr` to `end_lr` over `steps` updates along half a cosine, and then stays.
 struct CosineDecay {
   double lr;
   Index steps;
@@ -50,8 +51,8 @@ struct CosineDecay {
   }
 };
 
-/// From `start_lr` towards `lr` in `steps` updates. Then `then` begins at its own 0, or else the
-/// rate stays at `lr`.
+/// The rate rises linearly from `start_lr` to `lr` over `steps` updates. After that the schedule
+/// `then` takes over, counting from 0. Without `then`, the rate stays at `lr`.
 struct LinearWarmup {
   double lr;
   Index steps;
@@ -64,8 +65,9 @@ struct LinearWarmup {
   }
 };
 
-/// Rises from 0 in `warmup_steps`, stays at `lr`, and falls in a straight line to `end_lr` over the
-/// last `decay_steps` of `total_steps`. A run can be made longer until that decay has begun.
+/// The rate rises from 0 over `warmup_steps`, stays at `lr`, and falls linearly to `end_lr` over
+/// the last `decay_steps` of `total_steps`. A run can be extended as long as the decay has not
+/// begun.
 struct WarmupStableDecay {
   double lr;
   Index warmup_steps, decay_steps, total_steps;
@@ -78,18 +80,18 @@ struct WarmupStableDecay {
   }
 };
 
-/// The rates that DeepSpeed's schedules apply. Their counter starts at -1, so the first two updates
-/// both have the starting rate.
+/// These schedules reproduce DeepSpeed's learning rates. DeepSpeed's counter starts at -1, so the
+/// first two updates both use the starting rate.
 namespace deepspeed {
 
-/// The start of all three.
+/// The warm-up phase that the three schedules below share.
 struct Warmup {
   Index steps = 1000;  // 0 is no warm-up, which DeepSpeed refuses; 1 counts as 2
   bool logarithmic = true;
 
   Index length() const { return steps == 0 ? 0 : std::max<Index>(2, steps); }
 
-  /// `counter` is below `length()`.
+  /// Returns how far the warm-up has come, from 0 to 1. `counter` must be below `length()`.
   double fraction(Index counter) const {
     if (counter < 0) return steps == 0 ? 1.0 : 0.0;
     return logarithmic ? std::log(counter + 1) / std::log(length())
@@ -97,7 +99,7 @@ struct Warmup {
   }
 };
 
-/// From `min_lr` to `max_lr`, where it stays.
+/// The rate warms up from `min_lr` to `max_lr`, and then stays there.
 struct WarmupLR {
   double min_lr = 0.0;
   double max_lr = 1e-3;
@@ -109,7 +111,7 @@ struct WarmupLR {
   }
 };
 
-/// The warm-up, then a straight line down until `total_steps`.
+/// The rate warms up to `max_lr`, and then falls linearly to `min_lr` at `total_steps`.
 struct WarmupDecayLR {
   Index total_steps;
   double min_lr = 0.0;
@@ -126,7 +128,8 @@ struct WarmupDecayLR {
   }
 };
 
-/// The warm-up, then half a cosine. The two ratios are of `lr`.
+/// The rate warms up to `lr`, and then decays along half a cosine. The two ratios give the first
+/// and the last rate as fractions of `lr`.
 struct WarmupCosineLR {
   double lr;
   Index total_steps;

@@ -1,9 +1,11 @@
 #pragma once
 
-// Each optimizer works on fp32 master weights p and state. Below, g is the unscaled, clipped
-// gradient, t counts applied updates from 1, m and v are Adam's moments, and m' = m / (1 - beta1^t)
-// and v' = v / (1 - beta2^t). `decay_filter` says which parameters decay (null: all), and the first
-// of `groups` that matches a parameter wins.
+// Each optimizer updates fp32 master weights p. In the formulas below, g is the unscaled, clipped
+// gradient, and t counts the applied updates from 1. m and v are Adam's moments, and m' = m / (1 -
+// beta1^t) and v' = v / (1 - beta2^t) are their bias-corrected values.
+//
+// `decay_filter` chooses the parameters that get weight decay; if it is null, all do. A parameter
+// takes its settings from the first of `groups` that matches it.
 
 #include <cstdint>
 #include <functional>
@@ -26,23 +28,24 @@ struct BasicAdam {
   float weight_decay = 0.0F;
   DecayFilter decay_filter = is_matrix;
   std::vector<ParameterGroup> groups{};
-  /// Without it, m and v take the place of m' and v', as in MindSpore's AdamWeightDecay.
+  /// If false, m and v are used in place of m' and v', as in MindSpore's AdamWeightDecay.
   bool bias_correction = true;
 };
 
 }  // namespace detail
 
-/// p -= lr * (m' / (sqrt(v') + epsilon) + weight_decay * p)
+/// Adam with decoupled weight decay: p -= lr * (m' / (sqrt(v') + epsilon) + weight_decay * p).
 using AdamW = detail::BasicAdam<true>;
-/// g += weight_decay * p, and then p -= lr * m' / (sqrt(v') + epsilon)
+/// Adam with L2 regularisation: g += weight_decay * p, then p -= lr * m' / (sqrt(v') + epsilon).
 using Adam = detail::BasicAdam<false>;
 
-/// u = m' / (sqrt(v') + epsilon) + weight_decay * p, and p -= lr * ratio * u. The ratio is |p| /
-/// |u| over the whole tensor, however it is sharded, or 1 if either norm is 0.
+/// LAMB computes u = m' / (sqrt(v') + epsilon) + weight_decay * p, and then p -= lr * ratio * u.
+/// The trust ratio is `|p| / |u|` over the full tensor, however it is sharded, or 1 if either norm
+/// is 0.
 struct Lamb {
   enum class BiasCorrection : std::uint8_t {
     moments,  // as above, and as in the paper and MindSpore
-    rate,     // DeepSpeed: u has m and v, and lr is times sqrt(1 - beta2^t) / (1 - beta1^t)
+    rate,     // DeepSpeed: u uses m and v, and lr is scaled by sqrt(1 - beta2^t) / (1 - beta1^t)
     none,
   };
 
@@ -58,8 +61,11 @@ struct Lamb {
   float max_ratio = std::numeric_limits<float>::infinity();
 };
 
-/// As in PyTorch: g += weight_decay * p; b = momentum * b + (1 - dampening) * g, or g at first; and
-/// p -= lr * b, or lr * (g + momentum * b) with `nesterov`. With no momentum it keeps no state.
+/// SGD as in PyTorch. It keeps no state if `momentum` is 0.
+///
+///     g += weight_decay * p
+///     b = momentum * b + (1 - dampening) * g  (b = g in the first update)
+///     p -= lr * b                             (with `nesterov`: p -= lr * (g + momentum * b))
 struct Sgd {
   float lr = 1e-3F;
   float momentum = 0.0F;
@@ -70,13 +76,15 @@ struct Sgd {
   std::vector<ParameterGroup> groups{};
 };
 
-/// As torch.optim.Muon for `matrices`, and `AdamW` at the same rate for all else.
+/// Updates the parameters that `matrices` selects as torch.optim.Muon does, and all others with
+/// `AdamW` at the same learning rate.
 ///
-/// b = momentum * b + (1 - momentum) * g. The direction is b, or with `nesterov` the same mix of b
-/// and g once more. Newton-Schulz steps turn it into a nearly orthogonal o, and p -= lr * (factor *
-/// o + weight_decay * p). Each part of a fused weight is a matrix of its own.
+/// The momentum buffer is b = momentum * b + (1 - momentum) * g. The direction is b, or
+/// `momentum * b + (1 - momentum) * g` with `nesterov`. Newton-Schulz iterations turn the direction
+/// into a nearly orthogonal matrix o, and then `p -= lr * (factor * o + weight_decay * p)`. Each
+/// part of a fused weight is treated as a separate matrix.
 struct Muon {
-  /// The factor for a matrix [rows, columns].
+  /// Chooses `factor` for a matrix [rows, columns].
   enum class Scaling : std::uint8_t {
     match_rms_adamw,  // 0.2 sqrt(max(rows, columns)), so that AdamW's rate and decay suit it
     original,         // sqrt(max(1, rows / columns))
@@ -87,7 +95,7 @@ struct Muon {
   bool nesterov = true;
   int steps = 5;
   Scaling scaling = Scaling::match_rms_adamw;
-  // These three are AdamW's.
+  // The next three apply to the parameters that AdamW updates.
   double beta1 = 0.9;
   double beta2 = 0.999;
   float epsilon = 1e-8F;
@@ -95,17 +103,20 @@ struct Muon {
   DecayFilter decay_filter = is_matrix;
   std::vector<ParameterGroup> groups{};
   std::function<bool(const ParameterRecord&)> matrices = is_block_matrix;
-  /// Of the Newton-Schulz steps: fp32 or bf16. By default it is fp32 only for weights in fp32.
+  /// The dtype of the Newton-Schulz iterations: fp32 or bf16. The default is fp32 for fp32 weights,
+  /// and bf16 otherwise.
   std::optional<DType> dtype{};
 };
 
-/// An element-wise rule of your own. It is a plain struct, copied to the device, with
+/// An optimizer with your own element-wise update rule. `Rule` is a plain struct that is copied to
+/// the device, and has these members:
 ///
 ///     static constexpr int states = 1;  // floats per element, up to 4, which start at zero
 ///     ZEROPAR_HOST_DEVICE void operator()(const UpdateStep&, float gradient, float& weight,
 ///                                         float* state) const;
 ///
-/// With a `static constexpr const char* name`, a checkpoint's states load into no other rule.
+/// If `Rule` also has a `static constexpr const char* name`, the state that it saves in a
+/// checkpoint cannot be loaded into a rule with another name.
 template <class Rule>
 struct CustomOptimizer {
   Rule rule{};
@@ -115,7 +126,7 @@ struct CustomOptimizer {
   std::vector<ParameterGroup> groups{};
 };
 
-/// For a choice at run time.
+/// Holds any built-in optimizer, for a program that chooses one at run time.
 using AnyOptimizer = std::variant<AdamW, Adam, Lamb, Sgd, Muon>;
 
 }  // namespace zeropar

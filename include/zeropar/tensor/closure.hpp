@@ -8,9 +8,9 @@
 
 namespace zeropar::detail {
 
-/// A callable that takes a gradient, copied into pooled memory. A model has one type of callable
-/// for each operation and placement, so this adds only two small functions for each; the standard
-/// wrappers add dozens, and much compile time.
+/// A type-erased callable that takes a gradient, stored in pooled memory. A model has one callable
+/// type for each operation and placement. This class instantiates two small functions per type,
+/// whereas the standard wrappers instantiate dozens and take much longer to compile.
 class Closure {
  public:
   Closure() = default;

@@ -18,10 +18,10 @@ struct Crossing {
   bool enters(int chunk) const { return leaves(chunk - 1); }
 };
 
-/// All that cross in one micro-batch, in the order of their making.
+/// All tensors that cross a cut in one micro-batch, in the order in which they are created.
 using Route = std::vector<Crossing>;
 
-/// What one chunk has of a crossing tensor.
+/// One chunk's buffers for a crossing tensor.
 struct Parcel {
   Buffer value, gradient;
   NodeRef node;
@@ -29,9 +29,10 @@ struct Parcel {
 
 /// Finds the tensors that cross a pipeline's cuts, and hands them over.
 ///
-/// Every chunk runs the whole loss function, so tensors are made in one order everywhere. A pass on
-/// shapes alone notes who makes and reads each. In a chunk's own pass, a tensor that an earlier
-/// chunk computed is then born holding the buffer that was received for it.
+/// Every chunk runs the whole loss function, so tensors are created in the same order everywhere. A
+/// shape-only pass records which chunk creates each tensor and which chunks read it. In a chunk's
+/// real pass, a tensor that an earlier chunk computed is then created with the received buffer as
+/// its value.
 class Crossings {
  public:
   void trace(Route& route) {

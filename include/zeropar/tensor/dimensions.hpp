@@ -25,14 +25,15 @@ inline Shape spliced(const Shape& shape, int dim, int removed,
   return result.with(Roles{moved(shape.roles().samples), moved(shape.roles().positions)});
 }
 
-/// For an operation that is not linear.
+/// Refuses a `Scalar`, which is a partial sum, as the input of an operation that is not linear.
 inline void require_no_scalar(const Shape& shape, const char* operation) {
   require(!shape.is_share(), operation,
           " got a Scalar, which holds only this rank's share of a sum, so the result would depend "
           "on the layout; add or scale it and end with sum_loss, or use sum(x, dim)");
 }
 
-/// For an operation that combines or rearranges the entries along `dim`, which counts from 0.
+/// Refuses an operation that combines or rearranges the entries along `dim` if dp or cp splits that
+/// dimension. `dim` counts from 0.
 template <Backend B, class Name>
 void require_unshared(const Context<B>& context, const Shape& shape, int dim,
                       const Name& operation) {
@@ -42,13 +43,14 @@ void require_unshared(const Context<B>& context, const Shape& shape, int dim,
   if (dim == context.sequence().split_dim(shape)) context.require_whole_sequences(operation, shape);
 }
 
-/// The same for the last dimension.
+/// Applies `require_unshared` to the last dimension.
 template <Backend B, class Name>
 void require_features_apart(const Context<B>& context, const Shape& shape, const Name& consumer) {
   if (shape.dims() > 0) require_unshared(context, shape, shape.dims() - 1, consumer);
 }
 
-/// For a shape of the caller's choice. An expert's rows are no sequence, and may be any number.
+/// Checks that cp can split the positions of a shape that the caller chose. An expert's rows are
+/// not a sequence, so it may have any number of them.
 template <Backend B>
 void require_cuttable(Context<B>& context, const Shape& shape, const char* operation) {
   const SequenceSplit& split = context.sequence();
@@ -57,7 +59,7 @@ void require_cuttable(Context<B>& context, const Shape& shape, const char* opera
   split.require_length(shape[dim], concat(" in the result of ", operation));
 }
 
-/// For an operation that takes dimension 0 as the samples and dimension 1 as the positions.
+/// Checks that dimension 0 holds the samples and, under cp, that dimension 1 holds the positions.
 template <Backend B, class Name>
 void require_batch_and_sequence(const Context<B>& context, const Shape& shape,
                                 const Name& consumer) {
@@ -68,7 +70,7 @@ void require_batch_and_sequence(const Context<B>& context, const Shape& shape,
           "; transpose or broadcast it first");
 }
 
-/// For a sum over all elements, to which each sample and position must add on one rank alone.
+/// Checks that a sum over all elements counts each sample and position on exactly one rank.
 template <Backend B>
 void require_shared_out(const Context<B>& context, const Shape& shape, const char* operation) {
   if (shape.is_share()) return;
@@ -79,7 +81,7 @@ void require_shared_out(const Context<B>& context, const Shape& shape, const cha
     context.require_whole_sequences(operation, shape);
 }
 
-/// For two tensors of equal extents whose elements are paired in storage order.
+/// Checks that two tensors of equal extents can be paired element by element in storage order.
 template <Backend B>
 void require_paired(const Context<B>& context, const Shape& a, const Shape& b,
                     const char* operation) {
@@ -89,8 +91,8 @@ void require_paired(const Context<B>& context, const Shape& a, const Shape& b,
           b, "; transpose or broadcast one of them");
 }
 
-/// NumPy's broadcast of two shapes. A dimension of samples meets only itself or an extent of 1, so
-/// that no size of micro-batch is special.
+/// Broadcasts two shapes as NumPy does. The sample dimension may pair only with another sample
+/// dimension or an extent of 1, so that the result never depends on the micro-batch size.
 inline Shape broadcast_shapes(const Shape& a, const Shape& b, const SequenceSplit& split,
                               const char* operation) {
   const int dims = std::max(a.dims(), b.dims());

@@ -7,7 +7,7 @@
 
 namespace zeropar::detail {
 
-/// What `kernels::QuantizeFp8` gave.
+/// The output of `kernels::QuantizeFp8`.
 struct Fp8Matrix {
   Buffer straight{}, transposed{}, scale{};
   Fp8Format format = e4m3;
@@ -18,12 +18,13 @@ struct Fp8Matrix {
   }
 };
 
-/// What a step in FP8 remembers, so that it finds nothing twice. It is empty outside a step.
+/// Caches rounded weights and largest magnitudes during an FP8 step, so that neither is computed
+/// twice. It is empty outside a step.
 class Fp8Memory {
  public:
   class Step {
    public:
-    /// It keeps the rounded form of so many `weights`: all, or none if ZeRO-3 gathers them.
+    /// `weights` is the number of rounded weights to cache: all, or none if ZeRO-3 gathers them.
     Step(Fp8Memory& memory, std::size_t weights, bool measures) : memory_(memory) {
       memory.weights_.resize(weights);
       memory.measures_ = measures;
@@ -55,7 +56,7 @@ class Fp8Memory {
   void forget(const Buffer& values) {
     if (values.data() == last_.values.data()) last_ = {};
   }
-  /// Empty unless these are the remembered values.
+  /// Returns the remembered largest magnitude, or an empty buffer if it belongs to other values.
   Buffer largest_of(const Buffer& values, Index count) const {
     return values.data() == last_.values.data() && count == last_.count ? last_.largest : Buffer();
   }

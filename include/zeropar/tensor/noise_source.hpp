@@ -13,7 +13,8 @@ void require_dropout_rate(float rate, const Name& consumer) {
   require(rate >= 0.0F && rate < 1.0F, consumer, ": a dropout rate must be in [0, 1), not ", rate);
 }
 
-/// Where a forward pass stands. Putting an earlier one back repeats the draws from there.
+/// A forward pass's position in the random stream. Restoring an earlier cursor repeats the draws
+/// from there.
 struct NoiseCursor {
   bool training = false;
   Index first_row = 0;  // of the micro-batch, within the rank's batch
@@ -34,11 +35,11 @@ class NoiseSource {
     located_ = rank_.size(Axis::dp) == 1;
   }
 
-  /// For a caller whose cursor gives the rows' place in the global batch.
+  /// Skips the exchange of row counts, for a caller whose cursor already holds global row numbers.
   void skip_locating() { located_ = true; }
 
-  /// Off outside training. A call counts even where it `computes` nothing, so that every pipeline
-  /// stage numbers the calls alike.
+  /// Returns the noise for one call of dropout, which is off outside training. A call is counted
+  /// even if it `computes` nothing, so that every pipeline stage numbers the calls alike.
   kernels::Noise draw(NoiseCursor& cursor, float rate, bool computes) {
     constexpr float draws = 65536.0F;
     const float dropped = std::min(std::round(rate * draws), draws - 1.0F);
@@ -56,7 +57,7 @@ class NoiseSource {
   }
 
  private:
-  /// Ranks may have different numbers of rows, so only their counts say where each one starts.
+  /// Ranks may have different numbers of rows, so they exchange the counts to find their offsets.
   void locate_samples() {
     require(rows_ <= Index{1} << 24, "dropout allows 2^24 samples per rank and step, not ", rows_);
     const Buffer counts = rank_.memory().template allocate<float>(rank_.size(Axis::dp));

@@ -60,7 +60,7 @@ class Relayout {
                      : kernels::Copy{inside, dense.data(), run, shape.before(dim), pitch, run});
   }
 
-  /// The same for every rank, with one equal slot each, as collectives need.
+  /// Runs `copy` for every rank. Each rank gets a slot of equal size, as collectives require.
   void copy_slots(Direction direction, const Buffer& whole, const Shape& shape, int dim,
                   const Buffer& slots, Index slot) const {
     for (int r = 0; r < ranks_; ++r)

@@ -25,12 +25,12 @@ struct Ruling {
   Misfit misfit = Misfit::none;
 };
 
-/// A number, a parameter or a field of the batch has no placement of its own, and `adapts`.
+/// Numbers, parameters and batch fields have no placement of their own; for them `adapts` is true.
 struct Operand {
   Placement placement{};
   bool adapts = false;
 
-  /// Whether each rank may use it for work of its own.
+  /// Whether each tp rank may use the operand in a computation that differs between the ranks.
   constexpr bool fans_out() const { return adapts || placement == Fanout::placement; }
 };
 
@@ -41,7 +41,8 @@ enum class Combination : std::uint8_t {
   function,  // is not linear
 };
 
-/// Operands have one placement, but those that fan out may join a `Shard`, or scale a `Partial`.
+/// All operands must have the same placement, except that one which fans out may be combined with a
+/// `Shard`, or may scale a `Partial`.
 constexpr Ruling elementwise(Combination kind, std::initializer_list<Operand> operands) {
   const auto rank = [](const Operand& x) {
     return x.placement.summed() ? 3 : x.placement.sharded() ? 2 : x.adapts ? 0 : 1;
@@ -100,15 +101,15 @@ constexpr Placement transpose(Placement x, int a, int b) {
   return x.sharded() && (x.dim == a || x.dim == b) ? Placement{x.kind, a + b - x.dim} : x;
 }
 
-/// A reduction over a dimension that is known when compiling. Over the split one, a sum is
-/// `Partial`, and the ranks exchange what anything else needs to be whole.
+/// The rule for a reduction over a dimension known at compile time. Over the split dimension, a
+/// linear reduction gives `Partial`, and any other communicates and gives `Replicate`.
 constexpr Ruling reduce(Placement x, int dim, bool is_linear) {
   if (x.summed() && !is_linear) return {x, Misfit::partial};
   if (x.sharded() && x.dim == dim) return {is_linear ? Partial::placement : Replicate::placement};
   return {after_splice(x, dim, 1, 0)};
 }
 
-/// The same for any dimension, which may be the split one.
+/// The rule for a dimension known only at run time, which is assumed to be the split one.
 constexpr Ruling reduce(Placement x, bool is_linear) { return reduce(x, x.dim, is_linear); }
 
 template <Placement::Kind Kind, int Dim>

@@ -1,6 +1,6 @@
 #pragma once
 
-// Between the positions that a cp rank holds of a tensor, and all of them.
+// These helpers convert between the positions that one cp rank holds and the full sequence.
 
 #include "zeropar/tensor/context.hpp"
 
@@ -28,7 +28,7 @@ void copy_positions(Stream& stream, const SequenceSplit& split, const Shape& sha
   });
 }
 
-/// For operations that need every position on every cp rank. At cp=1 nothing moves.
+/// Gathers the full sequence for operations that need it on every cp rank. At cp=1 nothing moves.
 template <Backend B>
 class WholeSequences {
  public:

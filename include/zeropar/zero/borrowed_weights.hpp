@@ -8,8 +8,8 @@
 
 namespace zeropar::detail {
 
-/// Weights that stay in the caller's memory, at stages 0 to 2. A flat exists only while it is
-/// updated: its owned range is packed from that memory, and the gathered whole is unpacked into it.
+/// Weights that stay in the caller's memory, at stages 0 to 2. A flat buffer exists only during its
+/// update: the owned range is packed from that memory, and the gathered result is unpacked into it.
 template <Backend B>
 class BorrowedWeights {
  public:
@@ -21,7 +21,7 @@ class BorrowedWeights {
 
   static Buffer value(const ParameterRecord& record) { return Buffer::borrow(record.borrowed); }
 
-  /// The same copy until it is published or forgotten.
+  /// Returns a packed copy of the owned range, which is cached until `publish` or `forget_copies`.
   Held owned(const Flat& flat) const {
     Held& packed = packed_[flat.index];
     if (packed) return packed;
@@ -45,7 +45,7 @@ class BorrowedWeights {
     return packed;
   }
 
-  /// One flat travels while the next is updated.
+  /// Gathers the updated weights. The gather of one flat buffer overlaps the update of the next.
   void publish(const Flat& flat) {
     const Held mine = owned(flat);
     packed_[flat.index] = {};

@@ -8,8 +8,9 @@
 
 namespace zeropar::detail {
 
-/// Brings windows of arrays from any tier to where the update runs, and takes them back. Windows
-/// take turns. While one is worked on, the next one arrives and the last one leaves.
+/// Streams windows of arrays from any tier to the side that runs the update, and writes them back.
+/// It is triple-buffered: while one window is updated, the next is loaded and the previous is
+/// stored.
 template <Backend B, std::size_t Arrays>
 class Conveyor {
  public:
@@ -20,13 +21,14 @@ class Conveyor {
   };
   using Load = std::array<Cargo, Arrays>;
 
-  /// `side` is the device or the host, and `most` the elements of the largest window.
+  /// `side` is the device or the host. `most` is the number of elements in the largest window.
   Conveyor(const ZeroSetup<B>& zero, Tier side, Index most)
       : zero_(zero), side_(side), most_(most) {
     for (int s = 0; s < 3; ++s) slots_.emplace_back(zero.rank.device());
   }
 
-  /// Host memory is taken ahead, because pinning it in a step could wait for the device.
+  /// Allocates host staging memory in advance, since pinning it in a step could wait for the
+  /// device.
   void expect_to_move(std::size_t array) {
     for (Slot& slot : slots_) {
       if (side_ == Tier::host)
@@ -49,7 +51,7 @@ class Conveyor {
     if (side_ == Tier::host) zero_.rank.stream().record(slot.arrived);
   }
 
-  /// The window of each array, where the update's kernels can use it.
+  /// Waits for the window, and returns each array's part of it in memory that the kernels can use.
   std::array<Held, Arrays> receive(std::size_t turn) {
     Slot& slot = slots_[turn % slots_.size()];
     if (side_ == Tier::host) slot.arrived.synchronize();
@@ -71,7 +73,7 @@ class Conveyor {
     slot.load = {};
   }
 
-  /// Until all that was dispatched has landed. The device's memory is free for activations again.
+  /// Waits for all dispatched writes, and frees the device's staging memory for activations.
   void drain() {
     for (Slot& slot : slots_) {
       await_departure(slot);

@@ -76,7 +76,7 @@ class GatheredWeights {
     bool in_secondary = false;  // the second partition has this step's weights
   };
 
-  /// The bytes of a gathered element.
+  /// Returns the size in bytes of one gathered element.
   Index width_of(const Flat& flat) const { return rounded_.codes(flat) ? 1 : size_of(flat.dtype); }
 
   Buffer whole(const ParameterRecord& record) {
@@ -85,7 +85,7 @@ class GatheredWeights {
     return copies_[flat.index].whole.at(zero_.partition.offset_of(record) * width_of(flat));
   }
 
-  /// What was gathered of the flat's unit is gathered again.
+  /// Stops gathering this flat buffer in FP8. If its unit is running, that is gathered again.
   void stop_rounding(const Flat& flat) {
     if (std::erase(resident_, flat.unit) > 0) release(flat.unit);
     rounded_.withdraw(flat);
@@ -103,7 +103,8 @@ class GatheredWeights {
     await(unit);
   }
 
-  /// Ranks that run different layers may gather the same one ahead, so the subject names both.
+  /// Names the collective. Ranks that wrongly run different layers may prefetch the same unit, so
+  /// the name includes both the prefetched and the running unit.
   const char* subject(const Flat& flat, int running) {
     if (flat.unit == running) return flat.name.c_str();
     std::string& name = subjects_ahead_[{flat.index, running}];
@@ -128,7 +129,7 @@ class GatheredWeights {
         mine = copies.whole.data() + (flat->owned.begin * width);
         zero_.load(mine, copies.owned, flat->owned.size(), lane.follow());
       }
-      // Codes travel in pairs, as if they were the flat's own elements.
+      // FP8 values are sent in pairs, as if each pair were one 16-bit element.
       const Index count = flat->size / group.size() * width / size_of(flat->dtype);
       lane.add({Collective::Kind::all_gather, copies.whole.data(), mine, count, flat->dtype,
                 subject(*flat, running)});

@@ -10,7 +10,7 @@
 
 namespace zeropar::detail {
 
-/// Measures the gradients, counting each element once however it is replicated.
+/// Computes the gradient norm, counting each element once however it is replicated.
 template <Backend B>
 class GradientNorm {
  public:
@@ -32,7 +32,7 @@ class GradientNorm {
   /// Whether the caller must still sum the parts over the replicas and the stages.
   bool is_sum() const { return std::isfinite(order_); }
 
-  /// For `kernels::PlanUpdate`.
+  /// Returns the divisors that keep high powers within fp32, for `kernels::PlanUpdate`.
   const float* units() const { return units_.data<float>(); }
 
   void measure(kernels::StepTotals* totals, const kernels::StepState* step) const {
@@ -54,7 +54,7 @@ class GradientNorm {
 
   static constexpr Index set_bytes = kernels::max_clip_sets * bytes_of<float>;
 
-  /// Neighbouring parameters of one clip set, and the zeros between them.
+  /// A range of adjacent parameters in one clip set, including the zero padding between them.
   struct Run {
     const Flat* flat;
     Range range;  // within the owned range

@@ -8,14 +8,15 @@
 
 namespace zeropar::detail {
 
-/// Accumulates gradients and has them reduced, bucket by bucket, while backward goes on: first to
-/// their owners among the shards, and once per step across the copies.
+/// Accumulates gradients, and reduces them bucket by bucket while the backward pass continues. They
+/// are first reduced to their owners in the sharding group, and once per step across the groups.
 ///
-/// Kernels write whole gradients in fp32. Stages 0 and 1 keep those, and reduce in a unit's last
-/// backward pass. If the gradients are `Sharded` or kept in 16 bits, they are transient: they exist
-/// from a unit's first write to the end of its part in each pass. Nothing is zeroed in advance: the
-/// first write of a parameter overwrites. Offloaded shards are on the device only while they
-/// change.
+/// Kernels write full gradients in fp32. Stages 0 and 1 keep those buffers, and reduce them in a
+/// unit's last backward pass. If the gradients are `Sharded` or kept in 16 bits, the fp32 buffers
+/// are transient: in each pass they live from a unit's first write until the unit is finished.
+///
+/// Nothing is zeroed in advance, because a parameter's first write overwrites. Offloaded shards are
+/// on the device only while they change.
 template <Backend B, bool Sharded>
 class Gradients {
  public:
@@ -43,8 +44,9 @@ class Gradients {
     }
   }
 
-  /// The reduced gradient of this rank's owned range, once the step has ended. An offloaded one
-  /// comes to the device, unless it is to be overwritten, and stays until `stow`.
+  /// Returns the reduced gradient of this rank's owned range, after the step has ended. An
+  /// offloaded gradient is loaded to the device, unless the caller `overwrites` it, and stays there
+  /// until `stow`.
   Held owned(const Flat& flat, bool overwrites = false) {
     Held& kept = kept_[flat.index];
     if (!kept) {
@@ -56,7 +58,7 @@ class Gradients {
     return kept.from(Sharded ? 0 : flat.owned.begin);
   }
 
-  /// The same for reading, wherever it lives.
+  /// Returns the same range for reading only, in whichever tier holds it.
   Held stored(const Flat& flat) {
     return offloaded_[flat.index] ? offloaded_[flat.index] : owned(flat);
   }
@@ -69,7 +71,7 @@ class Gradients {
     }
   }
 
-  /// Frees the last step's shards. Each comes back when its unit is next reduced.
+  /// Frees the last step's gradient shards. Each is allocated again when its unit is next reduced.
   void drop() {
     if constexpr (Sharded) {
       for (Held& kept : kept_) kept.buffer = {};
@@ -112,14 +114,14 @@ class Gradients {
     if (transient_) retire();
   }
 
-  /// Completes the units that the last pass did not reach, and those of several chunks.
+  /// Finishes the units that the last pass did not reach, and those that several chunks share.
   void end_step() {
     if constexpr (Sharded) {
       reductions_.clear();
       for (int unit = 0; unit < zero_.partition.units(); ++unit) {
         if (progress(unit).complete) continue;
         list(unit);
-        // One that no pass reached must not keep the step before's gradient.
+        // A unit that no pass reached must not keep the previous step's gradient.
         for_trainable_flats(unit, [&](const Flat& flat) {
           if (!progress(unit).stored) clear(owned(flat), {0, flat.owned.size()});
         });
@@ -181,7 +183,7 @@ class Gradients {
         kernels::Clear{array.at(range.begin), range.size() * size_of(array.dtype)});
   }
 
-  /// Padding, and parameters that got no gradient.
+  /// Zeroes the padding, and the parameters that got no gradient.
   void clear_unwritten(const Flat& flat) const {
     const Held whole{whole_[flat.index]};
     Index defined = 0;
@@ -220,7 +222,8 @@ class Gradients {
     });
   }
 
-  /// Launches the bucket. At most one is in flight when it holds memory.
+  /// Launches the reduction of the queued units. If a bucket in flight holds temporary memory, it
+  /// is awaited first.
   void flush() {
     if (queued_.empty()) return;
     if (transient_ || reducer_.holds_memory()) retire();

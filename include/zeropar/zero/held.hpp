@@ -10,7 +10,7 @@ namespace zeropar::detail {
 /// Where an array lives. On the CPU back end, memory counts as the device.
 enum class Tier : std::uint8_t { device, host, disk };
 
-/// An array of ZeRO's, in any tier. Only one in memory has addresses.
+/// One of ZeRO's arrays, on the device, on the host or on disk. One on disk has no address.
 struct Held {
   Buffer buffer{};
   DType dtype = DType::fp32;

@@ -23,11 +23,11 @@ class HostSide {
                  [this] { return cpu_.describe(); }, cpu_.capacity()}),
         pins_(pins) {}
 
-  /// It runs each kernel before it returns.
+  /// Returns the host's stream, which runs each kernel synchronously.
   typename Host::Stream& stream() { return stream_; }
   const typename Host::Device& cpu() const { return cpu_; }
 
-  /// Zeros. Only what is `copied` to or from the device is pinned.
+  /// Allocates a zeroed array. It is pinned only if it will be `copied` to or from the device.
   Held allocate(Index elements, DType dtype, Use use, bool copied) {
     const Index bytes = elements * size_of(dtype);
     const Buffer buffer = (copied && pins_ ? pinned_ : pageable_).allocate(bytes, use);

@@ -59,7 +59,7 @@ class OffloadFile {
       return error != 0 || is_whole ? error : EIO;
     }
 
-    // It has an array of no size, which standard C++ allows in no member.
+    // `aiocb` contains a zero-length array, so standard C++ does not allow it as a direct member.
     std::unique_ptr<aiocb> request_ = std::make_unique<aiocb>();
     OffloadFile* file_ = nullptr;
   };
@@ -78,7 +78,8 @@ class OffloadFile {
     }
   }
 
-  /// The offset of so many new bytes of zeros. The disk reserves them, so it cannot fill up later.
+  /// Appends this many zero bytes and returns their offset. The space is reserved, so a later write
+  /// cannot find the disk full.
   Index extend(Index bytes) {
     const Index padded = round_up(std::max<Index>(bytes, 1), block);
     if (const int error = ::posix_fallocate(lanes_.front().value, size_, padded))
@@ -103,8 +104,8 @@ class OffloadFile {
     transfer.file_ = this;
   }
 
-  /// Any bytes, in pieces: `visit(memory, done, count)` consumes them, or with `writes` provides
-  /// them. The disk works on one piece while the next is visited.
+  /// Reads or writes an unaligned byte range in pieces. `visit(memory, done, count)` consumes each
+  /// piece, or fills it if `writes` is set. The disk transfers one piece while the next is visited.
   template <class Visit>
   void visit(bool writes, Index offset, Index bytes, const Visit& visit) {
     if (!bounce_) bounce_.reset(static_cast<std::byte*>(std::aligned_alloc(block, 2 * piece)));

@@ -9,62 +9,71 @@
 
 namespace zeropar {
 
-/// A folder on a fast disk for each kind of offloaded state. A kind with none stays in host memory.
+/// A folder on a fast disk for each kind of offloaded state. If a path is empty, that state is
+/// offloaded to host memory.
 struct OffloadPaths {
   std::string optimizer{}, parameters{}, gradients{};
 };
 
-/// How ZeRO trades memory for traffic and overlap. Sizes count elements; only the dtypes change
-/// the results.
+/// These options tune how ZeRO trades memory against communication and overlap. Sizes are counts of
+/// elements. Only the dtypes change the results.
+///
+/// A unit is a set of parameters that ZeRO gathers and reduces together, such as one block of
+/// `Blocks`. The replicas are the dp * cp ranks that train the same weights.
 struct ZeroOptions {
-  /// Finished units wait until they hold this many gradients, and are then reduced in one launch.
-  /// A unit is never split. The default is the size of an average unit.
+  /// Finished units are queued until they hold this many gradient elements, and are then reduced in
+  /// one launch. A unit is never split. The default is the size of an average unit.
   std::optional<Index> reduce_bucket{};
-  /// Stage 3 gathers the units that come next until this many weights are on their way; 0 is off.
-  /// The default is the size of an average unit, or 0 without `overlap`.
+  /// Stage 3 prefetches upcoming units until this many weights are in flight; 0 turns that off. The
+  /// default is the size of an average unit, or 0 without `overlap`.
   std::optional<Index> prefetch{};
-  /// Whether reductions and gathers run beside the computation, on the side stream. By default they
-  /// do on a GPU. On the CPU they would take the same cores, and only hold more memory.
+  /// Whether reductions and gathers run on the side stream, overlapped with computation. The
+  /// default is true on a GPU, unless the rank is attached to another program's communicator. On
+  /// the CPU, overlap would compete for the same cores and only use more memory.
   std::optional<bool> overlap{};
-  /// Shards within each run of this many replicas, and copies across the runs. The default is all
-  /// dp * cp of them.
+  /// State is sharded within each group of this many consecutive replicas, and replicated across
+  /// the groups (hybrid sharding). The default is one group of all replicas.
   std::optional<int> shard_size{};
-  /// Stage 3 keeps a second partition of the weights within each run of this many replicas, so that
-  /// only a step's first gather of a unit leaves the run. 1 is off.
+  /// Stage 3 keeps a second partition of the weights within each group of this many consecutive
+  /// replicas. Only a step's first gather of a unit then leaves the group. 1 turns this off.
   int secondary_size = 1;
 
-  /// Stages 1 and 2 gather updated weights in launches of this many. The default is one flat each.
+  /// Stages 1 and 2 all-gather the updated weights in buckets of this many elements. By default
+  /// each flat buffer of a unit is gathered in its own launch.
   std::optional<Index> gather_bucket{};
-  /// Without it, stages 1 to 3 all-reduce gradients, which moves twice as much.
+  /// If false, stages 1 to 3 all-reduce the gradients instead, which moves twice as much data.
   bool reduce_scatter = true;
-  /// The update takes pieces of at most this many, which bounds its working memory.
+  /// The optimizer updates at most this many elements at a time, which bounds its working memory.
   Index sub_group = Index{1} << 24;
 
-  // Stage 3.
-  /// Tensors of at most this many elements stay gathered, until they total `persistence_limit`.
+  // The next four options apply to stage 3.
+  //
+  // Tensors of at most `persistence_threshold` elements stay gathered, until their total size
+  // reaches `persistence_limit`.
   Index persistence_threshold = 0;
   std::optional<Index> persistence_limit{};
-  /// Gathering ahead and keeping for reuse stop at this many gathered weights. The default is three
-  /// quarters of the model, or all of it if `prefetch` or `reuse_distance` is set.
+  /// Prefetching and keeping units for reuse stop once this many weights are gathered. The default
+  /// is three quarters of the model, or all of it if `prefetch` or `reuse_distance` is set.
   std::optional<Index> live_limit{};
   /// A unit stays gathered if fewer than this many weights are used before it is needed again.
   Index reuse_distance = 0;
 
-  /// In which gradients add up over micro-batches, and in which they travel between replicas.
+  /// Gradients accumulate over micro-batches in `gradient_dtype`, and are reduced across replicas
+  /// in `reduce_dtype`.
   DType gradient_dtype = DType::fp32;
   DType reduce_dtype = DType::fp32;
 
-  /// Master weights, optimizer state and the update move to the host (stages 1 to 3). So can each
-  /// rank's shard of the weights (stage 3). On the CPU back end these change nothing, unless
-  /// `offload_paths` puts the state on a disk.
+  /// `offload_optimizer` moves the master weights, the optimizer state and the update to the host
+  /// (stages 1 to 3). `offload_parameters` moves each rank's shard of the weights there (stage 3).
+  /// On the CPU back end they have no effect, unless `offload_paths` puts the state on a disk.
   bool offload_optimizer = false;
   bool offload_parameters = false;
-  /// Whether the host memory that copies read and write is pinned, so that they overlap.
+  /// Whether the host buffers of transfers are pinned, so that the transfers can overlap.
   bool pin_memory = true;
-  /// Each rank's shard of the gradients moves too (stages 2 and 3).
+  /// Moves each rank's shard of the gradients to the host (stages 2 and 3).
   bool offload_gradients = false;
   OffloadPaths offload_paths{};
-  /// Of the optimizer's moments: fp32, or bf16 with stochastic rounding.
+  /// The dtype of the optimizer's moments: fp32, or bf16 with stochastic rounding.
   DType state_dtype = DType::fp32;
 };
 
@@ -129,7 +138,8 @@ struct Sharding {
     return within(rank, rank.groups().replicas(), shards, options.secondary_size);
   }
 
-  /// The same for experts, which have fewer replicas: the nearest sizes that divide those.
+  /// Returns the groups for expert weights, which have fewer replicas. Each size shrinks to its
+  /// greatest common divisor with that number of replicas.
   template <Backend B>
   Sharding for_experts(Rank<B>& rank) const {
     const Group& replicas = rank.groups().expert_replicas();

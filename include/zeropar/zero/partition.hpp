@@ -10,7 +10,7 @@
 
 namespace zeropar::detail {
 
-/// One buffer of parameters that are gathered and reduced in a single call.
+/// A flat buffer: parameters laid end to end, so that one call gathers or reduces them all.
 struct Flat {
   struct Slot {
     const ParameterRecord* record;
@@ -20,10 +20,11 @@ struct Flat {
   std::size_t index;
   int unit;
   bool trainable;
-  /// Split parameters lie apart from replicated ones, whose flats are then alike on all tp ranks.
+  /// Whether tp splits these parameters. Replicated ones get separate flat buffers, which are then
+  /// identical on all tp ranks.
   bool split;
   DType dtype;
-  bool gathered;  // for each use; or else it is resident
+  bool gathered;  // for each use; otherwise it is always resident
   bool in_fp8;    // It has only weights of FP8 products, and can be gathered in 8 bits.
   std::string name;
   const Sharding* sharding;  // the same for all flats of a unit
@@ -48,7 +49,7 @@ struct OwnedPiece {
   Range local;   // within the parameter's tp shard
   Index offset;  // from the start of the flat's owned range
 
-  /// What it has of the flat's counted range.
+  /// Returns the part of this piece that lies in the flat buffer's counted range.
   Range counted() const {
     return {std::max(offset, flat.counted.begin),
             std::min(offset + local.size(), flat.counted.end)};
@@ -58,9 +59,9 @@ struct OwnedPiece {
 /// Where each parameter of this stage lies in ZeRO's buffers. It holds no device memory.
 class Partition {
  public:
-  /// 16 bytes in a 16-bit dtype, for vector loads and tensor cores.
+  /// Eight 16-bit elements make 16 bytes, which vector loads and tensor cores need.
   static constexpr Index alignment = 8;
-  /// Of the shards that are rounded to 8 bits, as matrices of so many columns.
+  /// Shards that are rounded to FP8 are treated as matrices with this many columns.
   static constexpr Index fp8_alignment = 64;
 
   Partition(const std::deque<ParameterRecord>& parameters, int tp, const Sharding& dense,
@@ -68,7 +69,7 @@ class Partition {
       : locations_(parameters.size()) {
     Index persistent = 0;
     for (const ParameterRecord& record : parameters) {
-      // By whole tensors, and over all stages, so that every rank decides alike.
+      // Persistence goes by full sizes and counts all stages, so that every rank decides alike.
       const Index size = record.shape.elements();
       const bool persists =
           !record.expert_rank && size <= options.persistence_threshold &&
@@ -124,7 +125,8 @@ class Partition {
   const Flat& flat_of(const ParameterRecord& record) const { return *location(record).flat; }
   Index offset_of(const ParameterRecord& record) const { return location(record).range.begin; }
 
-  /// False if this stage does not hold them.
+  /// Returns whether `next` directly follows `record` in memory. It is false if this stage does not
+  /// hold them.
   bool adjoins(const ParameterRecord& record, const ParameterRecord& next) const {
     const Location &first = location(record), &second = location(next);
     return first.flat != nullptr && first.flat == second.flat &&
@@ -139,8 +141,8 @@ class Partition {
     return {*flat, {begin - range.begin, end - range.begin}, begin - flat->owned.begin};
   }
 
-  /// Overlap needs several units in full at once. In a model of few units that would be all of it,
-  /// so by default overlap gives way at this share of `total`.
+  /// Overlap needs several full units in memory at once, which could be all of a model with few
+  /// units. So by default it is limited to this many of `total` elements.
   static Index overlap_limit(Index total) { return total - (total / 4); }
 
  private:

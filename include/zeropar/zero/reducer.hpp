@@ -9,7 +9,7 @@
 
 namespace zeropar::detail {
 
-/// One flat's gradients on their way to its owner.
+/// The reduction of one flat buffer's gradients to their owners.
 struct Reduction {
   const Flat* flat;
   float* whole;  // this rank's contribution, which is overwritten; `owned` may lie within it
@@ -17,7 +17,7 @@ struct Reduction {
   bool adds;  // to what `owned` holds
 };
 
-/// Sums gradients over ranks beside the computation, in the dtype that the options choose.
+/// Sums gradients over ranks in `reduce_dtype`, overlapped with computation if the options allow.
 template <Backend B>
 class Reducer {
  public:
@@ -31,19 +31,19 @@ class Reducer {
   bool overlaps() const { return lane_.overlaps(); }
   bool holds_memory() const { return !wires_.empty(); }
 
-  /// One launch within each sharding group.
+  /// Reduces the gradients to their owners, with one launch per sharding group.
   void to_owners(std::span<const Reduction> reductions) {
     for (const Sharding* sharding : shardings_)
       to_owners(*sharding, those_of(sharding, reductions));
   }
 
-  /// The same among the ranks that own the same shard. It reads only `flat` and `owned`.
+  /// All-reduces among the ranks that own the same shard. It reads only `flat` and `owned`.
   void across_copies(std::span<const Reduction> reductions) {
     for (const Sharding* sharding : shardings_)
       across_copies(*sharding, those_of(sharding, reductions));
   }
 
-  /// Makes the compute stream wait for all of it.
+  /// Makes the compute stream wait for all launched reductions.
   void join() {
     lane_.join();
     wires_.clear();
@@ -100,7 +100,7 @@ class Reducer {
     }
   }
 
-  /// `values` as they travel: themselves, or a converted copy.
+  /// Returns `values` in the dtype that is sent: the same memory, or a converted copy.
   std::byte* wire(std::byte* values, DType from, DType to, Index count) {
     if (from == to) return values;
     wires_.push_back(rank_.memory().allocate(count * size_of(to), Use::buffers));

@@ -6,8 +6,8 @@
 
 namespace zeropar::detail {
 
-/// Weights that every rank holds whole, sharing the part that it updated: all at stages 0 to 2, and
-/// the persistent ones at stage 3.
+/// Weights that every rank holds in full: all weights at stages 0 to 2, and the persistent ones at
+/// stage 3. After an update, the ranks all-gather the ranges that they own.
 template <Backend B>
 class ResidentWeights {
  public:

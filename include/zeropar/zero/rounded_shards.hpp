@@ -33,16 +33,17 @@ class RoundedShards {
     scales_ = zero.rank.memory().allocate(std::ssize(matrices_) * scale_pitch, Use::buffers);
   }
 
-  /// Empty if the flat is gathered as it is.
+  /// Returns the FP8 shard, or an empty buffer if this flat buffer is gathered unrounded.
   Buffer codes(const Flat& flat) const {
     return withdrawn_[flat.index] ? Buffer() : codes_[flat.index];
   }
 
-  /// An operation needs the flat's values themselves, and will in later steps too. The codes keep
-  /// their memory, which a captured step may still use.
+  /// Stops rounding this flat buffer, because an operation needs its exact values in every step.
+  /// The FP8 shard keeps its memory, which a captured step may still use.
   void withdraw(const Flat& flat) { withdrawn_[flat.index] = true; }
 
-  /// Empty unless so many elements from the start of this weight are rounded with one scale.
+  /// Returns the scale of the `elements` values that start at this weight, or an empty buffer
+  /// unless they are rounded with a single scale.
   Buffer scale(const ParameterRecord& record, Index elements) const {
     if (!codes(zero_.partition.flat_of(record))) return {};
     const std::size_t matrix = matrix_of_[to_size(record.index)];
@@ -71,7 +72,7 @@ class RoundedShards {
     const Flat* flat;
     Range range;
 
-    /// From the start of the flat's owned range.
+    /// Returns the owned part of the matrix, relative to the start of the flat's owned range.
     Range owned() const {
       const auto clamped = [&](Index at) {
         return std::clamp(at, flat->owned.begin, flat->owned.end) - flat->owned.begin;

@@ -25,7 +25,8 @@ inline Tier tier_of(const ZeroOptions& options, Use use) {
   return folder.empty() ? Tier::host : Tier::disk;
 }
 
-/// What every part of ZeRO is made from. All of it outlives them.
+/// The references that every ZeRO component is constructed from. Their targets outlive the
+/// components.
 template <Backend B>
 struct ZeroSetup {
   Rank<B>& rank;
@@ -36,7 +37,7 @@ struct ZeroSetup {
   HostSide<B>* host;  // null unless a GPU offloads something
   OffloadFiles& files;
 
-  /// Zeros, so that padding stays finite through every update.
+  /// Allocates a zeroed array, so that its padding stays finite through every update.
   Held allocate(Index elements, DType dtype, Use use, Tier tier = Tier::device) const {
     const Index bytes = elements * size_of(dtype);
     if (tier == Tier::device) return {allocate_cleared(rank, bytes, use), dtype};
@@ -60,7 +61,7 @@ struct ZeroSetup {
     });
   }
 
-  /// The reverse, on the compute stream.
+  /// Issues a copy from the device to an offloaded array, on the compute stream.
   void save(const Held& to, const void* device, Index count) const {
     const Index bytes = count * size_of(to.dtype);
     if (to.tier == Tier::host) return rank.stream().download(to.at(0), device, bytes);
@@ -70,7 +71,7 @@ struct ZeroSetup {
     });
   }
 
-  /// The first elements of an array where kernels can read them: itself, or a copy.
+  /// Returns the array if it is on the device, and otherwise a copy of its first `count` elements.
   Held on_device(const Held& array, Index count) const {
     if (array.tier == Tier::device) return array;
     Held copy{rank.memory().allocate(count * size_of(array.dtype), Use::buffers), array.dtype};

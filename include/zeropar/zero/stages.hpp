@@ -12,24 +12,27 @@ namespace zeropar::detail {
 /// The weights and gradients of one ZeRO stage, as the optimizer and the engine see them.
 class Storage : public ParameterStore {
  public:
-  /// The flat's owned range.
+  /// Returns the weights in the range of the flat buffer that this rank owns.
   virtual Held owned_weights(const Flat& flat) const = 0;
-  /// On the device, to be changed there. `stow_gradients` then puts offloaded ones back.
+  /// Returns the owned gradients on the device, for writing. `stow_gradients` then moves offloaded
+  /// ones back.
   virtual Held owned_gradients(const Flat& flat) = 0;
   virtual void stow_gradients() = 0;
-  /// The same for reading, in whichever tier.
+  /// Returns the owned gradients for reading only, in whichever tier holds them.
   virtual Held stored_gradients(const Flat& flat) = 0;
-  /// Before a step: from stage 2 on, the last one's gradients make room for activations.
+  /// From stage 2 on, this frees the last step's gradients, to make room for activations.
   virtual void drop_gradients() = 0;
 
-  /// The owned weights have changed. `await_published` must follow before they are used.
+  /// Shares the owned weights after they have changed. Call `await_published` before using them.
   virtual void publish(const Flat& flat) = 0;
   virtual void await_published() = 0;
 
-  /// Around all micro-batches of a step or an evaluation. After a step the gradients are reduced.
+  /// These two bracket all micro-batches of a step or an evaluation. After a training step's
+  /// `end_step`, the gradients are reduced.
   virtual void begin_step(bool training) = 0;
   virtual void end_step() = 0;
-  /// Around each backward pass. `last` if no later one of this step is in the same pipeline chunk.
+  /// These two bracket each backward pass. `last` means that this step has no later backward pass
+  /// in the same pipeline chunk.
   virtual void begin_backward(bool last) = 0;
   virtual void end_backward() = 0;
 };
@@ -80,7 +83,7 @@ class ResidentStorage : public Storage {
   Gradients<B, ShardsGradients> gradients_;
 };
 
-/// Stage 3: stage 2, but only its persistent weights are resident.
+/// Stage 3 works like stage 2, except that only the persistent weights are resident.
 template <Backend B>
 class GatheringStorage final : public ResidentStorage<B, true> {
   using Base = ResidentStorage<B, true>;
@@ -111,7 +114,7 @@ class GatheringStorage final : public ResidentStorage<B, true> {
   GatheredWeights<B> gathered_;
 };
 
-/// A stage as a value. Only the stages that a program names are compiled into it.
+/// A ZeRO stage as a run-time value. Only the stages that a program names are compiled into it.
 template <Backend B>
 struct StageChoice {
   int stage;

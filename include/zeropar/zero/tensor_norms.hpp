@@ -8,8 +8,7 @@
 
 namespace zeropar::detail {
 
-/// The places of two squared norms for each trainable tensor in one array, and their sum over
-/// ranks.
+/// Lays out an array with two squared norms for each trainable tensor, and sums it over ranks.
 template <Backend B>
 class TensorNorms {
  public:
@@ -28,7 +27,7 @@ class TensorNorms {
   Index count() const { return starts_.back(); }
   Index place_of(const ParameterRecord& record) const { return places_[to_size(record.index)]; }
 
-  /// Makes norms on the device those of whole tensors.
+  /// Sums the shards' norms on the device into those of the full tensors.
   void share(float* norms) const {
     const auto sum = [&](const Group& group, std::size_t first_kind) {
       float* first = norms + starts_[first_kind];

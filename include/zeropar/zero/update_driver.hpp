@@ -99,7 +99,8 @@ class UpdateDriver {
     expect(arrays, false, norms_.has_value(), norms_ ? norms_->count() : 0);
   }
 
-  /// Floats for the length of a window: an array in fp32, or a direction that is only measured.
+  /// Returns one window of fp32 scratch memory, for a converted array or for a direction whose norm
+  /// alone is needed.
   float* scratch_for(std::size_t array) {
     if (!scratch_[array])
       scratch_[array] =
@@ -225,7 +226,7 @@ class UpdateDriver {
     if (measures) call.arrays.states[states] = scratch_for(direction);
     call.squared_norms = norm;
     const Held& copy = windows[weights];
-    // A skipped step's kernel writes nothing, but staged weights are written back all the same.
+    // A skipped step's kernel writes nothing, but staged weights are still written back.
     if (copy && copy.dtype != DType::fp32 && (on_host_ || !zero_.options.offload_parameters)) {
       call.rounded = copy.at(at);
       call.dtype = copy.dtype;

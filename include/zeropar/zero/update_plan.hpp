@@ -23,7 +23,7 @@ class UpdatePlan {
     Index first;                    // the element of that one's tp shard at which it starts
   };
 
-  /// What moves between the tiers at once. Windows start at whole blocks of the disk.
+  /// The part of a shard that moves between tiers at once. Windows start on disk block boundaries.
   struct Window {
     Range range;
     std::vector<Piece> pieces;
@@ -31,7 +31,7 @@ class UpdatePlan {
 
   struct Shard {
     const Flat* flat;
-    /// Each ends with the last parameter whose rule has that state.
+    /// Each state array ends with the last parameter whose rule uses that state.
     std::array<Held, kernels::max_rule_states> states{};
     std::array<Index, kernels::max_rule_states> state_sizes{};
     std::vector<Window> windows{};
@@ -70,7 +70,7 @@ class UpdatePlan {
   }
 
  private:
-  /// Offloaded state takes smaller windows, since three of them are on their way at once.
+  /// Offloaded state uses smaller windows, since three of them are in flight at once.
   static Index window_size(ShardedState<B>& state) {
     const Index most = state.offloads() ? Index{1} << 21 : ZeroOptions{}.sub_group;
     return round_up(std::min(state.setup().options.sub_group, most),
@@ -81,7 +81,7 @@ class UpdatePlan {
     const OwnedPiece owned = state_.partition().owned_piece(record);
     const UpdateRates rates = rule_.grouping.rates_for(record);
     const GroupUpdate<B>& rule = rule_.rule_for(record);
-    // Norms and stochastic rounding go by the parameter.
+    // Norms and stochastic rounding work per parameter, so such pieces cannot be merged.
     const bool may_join =
         rule.reach != Reach::norms && state_.setup().options.state_dtype == DType::fp32;
     const Index end = round_up(owned.offset + owned.local.size(), Partition::alignment);

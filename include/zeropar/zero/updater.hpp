@@ -16,8 +16,8 @@ struct UpdateSettings {
   LossScale loss_scale;
 };
 
-/// Takes reduced gradients to new weights: the norm, the decision to skip, clipping, and the update
-/// of the owned ranges. Every decision is made on the device.
+/// Turns reduced gradients into new weights. It computes the norm, decides whether to skip the
+/// step, clips, and updates the owned ranges. Every decision is made on the device.
 template <Backend B>
 class Updater {
  public:
@@ -101,7 +101,8 @@ class Updater {
     rank_.communicate(rank_.groups().along(Axis::tp), calls_, rank_.stream());
   }
 
-  /// The stages that hold a copy of a parameter all get the same bits, and so keep equal weights.
+  /// Sums a tied parameter's gradients over the stages that hold a copy. They all get identical
+  /// bits, so their weights stay equal.
   void sum_tied_gradients() {
     for (const auto& shard : plan_.shards()) {
       const Flat& flat = *shard.flat;

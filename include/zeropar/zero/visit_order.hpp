@@ -37,8 +37,8 @@ class VisitOrder {
   bool is_running(int unit) const { return !visits_.empty() && visits_.back() == unit; }
   bool is_wanted(int unit) const { return chosen_at_[to_size(unit)] == choices_; }
 
-  /// The units to have from now on: this one, those to gather ahead, and those that are
-  /// `resident(unit)` and soon needed again.
+  /// Records a visit, and returns the units that should now be gathered: this one, those to
+  /// prefetch, and those that are `resident(unit)` and soon needed again.
   template <class Resident>
   const std::vector<int>& visit(int unit, const Resident& resident) {
     const std::size_t position = visits_.size();

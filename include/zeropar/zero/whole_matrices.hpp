@@ -12,9 +12,10 @@
 
 namespace zeropar::detail {
 
-/// Takes the direction of each matrix to one owner, which transforms it whole, and brings the
-/// result back to all who update a part of it. It travels over ZeRO's shards first and over tp
-/// second. The owners are spread over the shards, their copies and tp.
+/// Runs rules such as Muon's, which need a full matrix. Each matrix's update direction is gathered
+/// to one owner, transformed there, and sent back to the ranks that update a part of it. It is
+/// gathered over ZeRO's shards first and over tp second. The owners are spread over all these ranks
+/// and their copies.
 template <Backend B>
 class WholeMatrices {
  public:
@@ -39,7 +40,7 @@ class WholeMatrices {
   }
 
   std::size_t rounds() const { return rounds_.size(); }
-  /// Which of the plan's shards a round has.
+  /// Returns the range of the plan's shards that belong to a round.
   Range shards_of(std::size_t round) const { return rounds_[round].shards; }
 
   /// `directions` has the owned range of each of the round's flats, by the flat's index.
@@ -147,7 +148,7 @@ class WholeMatrices {
   Range split_of(const ParameterRecord& record, int rank) const {
     return share_of(record.shape[*record.split_dim] / record.segments, tp_.size(), rank);
   }
-  /// The elements of the matrix for each index of that.
+  /// Returns the number of matrix elements per index of the range that `split_of` returns.
   static Index slice_of(const ParameterRecord& record) {
     return record.shape.elements() / record.shape[*record.split_dim] * record.segments;
   }
@@ -167,7 +168,7 @@ class WholeMatrices {
     }
   }
 
-  /// On the owner.
+  /// Returns where the owner keeps the tp shard of `rank`.
   std::span<float> tp_shard(const Matrix& m, int rank) const {
     if (!m.flat->split || rank == m.tp)
       return {m.local.template data<float>(), to_size(m.slot.range.size())};

@@ -11,7 +11,8 @@
 
 namespace zeropar::detail {
 
-/// Letters as MPI messages. An error loses the letter, and the monitor's deadlines notice that.
+/// Sends the monitor's messages over MPI. An error loses the message, which the monitor's deadlines
+/// then detect.
 class MpiPost final : public Post {
  public:
   explicit MpiPost(MpiSession& session) : session_(session) {}
@@ -32,7 +33,7 @@ class MpiPost final : public Post {
 
   bool poll() override {
     const std::lock_guard lock(session_.mutex());
-    // The first look may only fetch from the network what the second then finds.
+    // The first probe may only pull in from the network what the second one then finds.
     for (int misses = 0; misses < 2;) misses = start_receiving() ? 0 : misses + 1;
     std::set<int> held_up;
     for (auto message = coming_.begin(); message != coming_.end();) {
