@@ -11,7 +11,8 @@
 
 namespace zeropar {
 
-/// One rank's part in a collective. Reductions are sums.
+/// Describes one rank's call of a collective. Reductions are sums. In the table, `size` is the
+/// number of members, and `rank` is this one's index.
 ///
 /// | kind           | reads        | writes       | in place when             |
 /// |----------------|--------------|--------------|---------------------------|
@@ -22,10 +23,10 @@ namespace zeropar {
 /// | send           | count        |              |                           |
 /// | receive        |              | count        |                           |
 ///
-/// A send and its receive involve only their two ranks, match in the order issued, and agree in
-/// count, dtype and subject. Nothing is buffered: a send may not end until its receive has begun.
-/// NCCL does not promise that one part of a launch ends before the others' peers have come, so a
-/// schedule must not depend on that.
+/// A send and its receive involve only their two ranks. They are matched in the order of issue, and
+/// must agree in count, dtype and subject. Nothing is buffered, so a send might not finish until
+/// its receive has begun. With NCCL, one transfer of a launch might not finish until the peers of
+/// all its other transfers have arrived, and a schedule must allow for that.
 struct Collective {
   enum class Kind : std::uint8_t {
     all_reduce,
@@ -47,7 +48,7 @@ struct Collective {
   bool is_transfer() const { return kind == Kind::send || kind == Kind::receive; }
 };
 
-/// For messages.
+/// Returns the collective's name, such as "all-reduce".
 inline std::string to_string(Collective::Kind kind) {
   switch (kind) {
     case Collective::Kind::all_reduce: return "all-reduce";
@@ -101,28 +102,32 @@ class Communicator {
   virtual int size() const = 0;
   virtual int rank() const = 0;
 
-  /// Issues `calls` to `stream` as one launch. Every member issues the same calls in the same
-  /// order. Or else all of `calls` are sends and receives, which then advance together. The buffers
-  /// must live until the stream has passed them.
+  /// Issues `calls` to `stream` as one launch. If they are collectives, every member must issue the
+  /// same calls in the same order. Otherwise they must all be sends and receives, which then
+  /// progress concurrently. The buffers must stay alive until the stream has finished the calls.
   virtual void run(std::span<const Collective> calls, typename B::Stream& stream) = 0;
 
-  /// Every rank calls this, each with the ascending `members` of its own subgroup.
+  /// Creates a communicator for a subgroup. Every rank calls this, each with the `members` of its
+  /// own subgroup in ascending order.
   virtual std::unique_ptr<Communicator> subgroup(std::span<const int> members) = 0;
 
-  /// Ends the job: peers that wait, now or later, get an exception. The first cause is kept.
+  /// Fails the job: peers that are waiting, or that wait later, get an exception. Only the first
+  /// cause is kept.
   virtual void abort(const std::exception_ptr& cause) noexcept = 0;
 
-  /// Null if its collectives can be part of a graph.
+  /// Returns why its collectives cannot be captured in a graph, or null if they can.
   virtual const char* why_not_capturable() const = 0;
 
-  /// Whether the transport itself starts the launches of all subgroups in the order of their issue,
-  /// so that they cannot deadlock when they are on different streams.
+  /// Returns whether the transport itself starts the launches of all subgroups in the order of
+  /// issue. Launches on different streams then cannot deadlock.
   virtual bool orders_launches() const { return false; }
 
-  /// Whether it is the caller's, who may run collectives of other communicators on the same GPU.
+  /// Returns whether the communicator belongs to the caller, who may also run collectives of other
+  /// communicators on the same GPU.
   virtual bool is_borrowed() const { return false; }
 
-  /// The transport's name, for a rank whose groups do or do not overlap.
+  /// Returns the transport's name for logs. The argument says whether this rank's groups may
+  /// communicate concurrently.
   virtual std::string describe(bool /*groups_overlap*/) const { return "an unnamed transport"; }
 };
 

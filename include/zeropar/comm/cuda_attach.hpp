@@ -72,8 +72,9 @@ class NcclAttachment {
 
 }  // namespace detail
 
-/// A rank on the caller's communicator and GPU, in place of `launch`. Collective. What it borrows
-/// stays as it is, and must outlive it.
+/// Creates a rank on your own NCCL communicator and GPU, as an alternative to `launch`. All ranks
+/// must call this together. The rank does not reconfigure the resources that it borrows, and they
+/// must outlive it.
 template <std::same_as<Cuda> B = Cuda>
 std::shared_ptr<Rank<B>> attach(ncclComm_t communicator, const CudaAttachOptions& options = {}) {
   const auto attachment = std::make_shared<detail::NcclAttachment<B>>(communicator, options);

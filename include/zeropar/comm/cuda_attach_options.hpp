@@ -8,28 +8,29 @@
 #include "zeropar/comm/mesh.hpp"
 #include "zeropar/core/allocator.hpp"
 
-// What cudaStream_t, cublasHandle_t and ncclComm_t point to, so that this header needs no toolkit.
+// These are the types that cudaStream_t, cublasHandle_t and ncclComm_t point to. Declaring them
+// here keeps this header independent of the CUDA toolkit.
 struct CUstream_st;    // NOLINT(readability-identifier-naming)
 struct cublasContext;  // NOLINT(readability-identifier-naming)
 struct ncclComm;       // NOLINT(readability-identifier-naming)
 
 namespace zeropar {
 
-/// What a rank borrows beside the NCCL communicator.
+/// The options of `attach` for an NCCL communicator.
 struct CudaAttachOptions {
-  /// On which the rank computes, in order with the caller's own work there.
+  /// The stream on which the rank computes. Its work is ordered with your own work on that stream.
   CUstream_st* stream = nullptr;
-  /// The default is one of the rank's own.
+  /// A cuBLAS handle to borrow. By default the rank creates its own.
   cublasContext* cublas = nullptr;
-  /// The default is `cudaMalloc`.
+  /// The allocator of device memory. The default is `cudaMalloc`.
   Allocator allocator{};
   /// The default is data parallelism over the whole communicator.
   std::optional<Mesh> mesh{};
   /// How long a collective may take before the rank fails.
   std::chrono::milliseconds deadline = std::chrono::minutes(10);
-  /// Called once, on another thread, when the rank fails: the place to call `ncclCommAbort`.
+  /// The rank calls this once, on another thread, when it fails. Call `ncclCommAbort` from it.
   std::function<void()> on_failure{};
-  /// Whose attention kernels run.
+  /// Chooses which implementation of attention runs.
   AttentionKernels attention = AttentionKernels::automatic;
 };
 

@@ -12,12 +12,12 @@
 
 namespace zeropar {
 
-/// Ranks that communicate together, as one of them sees it.
+/// A group of ranks that communicate together, as seen from one of its members.
 struct Group {
-  Axis axis;                 // that it lies along; a group over both dp and cp counts as dp
-  std::vector<int> members;  // ranks of the job, ascending
-  int index;                 // of this rank among them
-  std::size_t id;            // among the groups of this rank
+  Axis axis;                 // the mesh axis that it spans; dp if it spans both dp and cp
+  std::vector<int> members;  // the members' ranks in the job, ascending
+  int index;                 // this rank's position in `members`
+  std::size_t id;            // the group's number among this rank's groups
 
   int size() const { return static_cast<int>(members.size()); }
 };
@@ -50,14 +50,15 @@ class Groups {
 
   /// The ranks that train the same parameters on different data: dp times cp.
   const Group& replicas() const { return *replicas_; }
-  /// The ep ranks that hold all experts between them, and the replicas that hold this rank's.
+  /// `experts` is the ep ranks that together hold all experts. `expert_replicas` is the ranks that
+  /// hold the same experts as this one.
   const Group& experts() const { return *experts_; }
   const Group& expert_replicas() const { return *expert_replicas_; }
 
   // The first request for each of the following is collective over the whole job, and needs idle
   // streams.
 
-  /// This rank's run of `length` neighbours within `whole`.
+  /// Cuts `whole` into runs of `length` consecutive members, and returns this rank's run.
   const Group& run_of(const Group& whole, int length) {
     const Group*& known = runs_[{whole.id, length}];
     if (known == nullptr)
@@ -65,7 +66,8 @@ class Groups {
     return *known;
   }
 
-  /// The members of `whole` that have this rank's place in each run of `length`.
+  /// Returns the members of `whole` that have the same position as this rank in their run of
+  /// `length`.
   const Group& across_runs_of(const Group& whole, int length) {
     const Group*& known = across_[{whole.id, length}];
     if (known == nullptr)

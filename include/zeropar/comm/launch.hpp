@@ -14,7 +14,7 @@
 #include "zeropar/comm/rank.hpp"
 #include "zeropar/comm/threads.hpp"
 
-// The target zeropar::mpi defines this. All units of a program must agree on it.
+// The target zeropar::mpi defines this macro. All translation units of a program must agree on it.
 #ifdef ZEROPAR_WITH_MPI
 #include "zeropar/comm/mpi/mpi.hpp"
 #include "zeropar/comm/mpi/post.hpp"
@@ -22,20 +22,20 @@
 
 namespace zeropar {
 
-/// How the ranks of a job start and wait.
+/// The options of `launch`.
 struct LaunchOptions {
-  /// CPU threads per rank; 0 shares the cores evenly.
+  /// The number of CPU threads per rank. 0 divides the cores evenly among the ranks.
   int threads = 0;
   /// How long a rank waits for its peers in one collective before the job fails.
   std::chrono::milliseconds deadline = std::chrono::minutes(10);
-  /// CUDA: put all ranks on the first GPU, so that one GPU can run any layout.
+  /// For CUDA, this puts all ranks on the first GPU, so that one GPU can run any layout.
   bool share_device = false;
-  /// CUDA: a path on shared storage at which ranks that are processes meet, instead of using MPI.
-  /// Processes of one host need none.
+  /// For CUDA, a path on shared storage through which the processes of a job find each other
+  /// without MPI. Processes on a single host do not need it.
   std::string rendezvous{};
-  /// CUDA: whose attention kernels run.
+  /// For CUDA, this chooses which implementation of attention runs.
   AttentionKernels attention = AttentionKernels::automatic;
-  /// Runs all ranks as threads of this process, whatever a launcher's variables say.
+  /// Runs all ranks as threads of this process, even under mpirun, srun or torchrun.
   bool ignores_launcher = false;
 };
 
@@ -187,8 +187,9 @@ void run_ranks(const Mesh& mesh, const LaunchOptions& options,
 
 /// Calls `body(rank)` once for each rank of `mesh`, concurrently, and returns when all are done.
 /// Under mpirun, srun or torchrun each process is one rank; otherwise the ranks are threads.
-/// If one throws, the others get that exception at their next collective, and so does the caller.
-/// In other processes it arrives as an `Error` with the same text.
+///
+/// If one rank throws, the others get the exception at their next collective, and `launch` rethrows
+/// it. In other processes it arrives as an `Error` with the same text.
 template <Backend B, class Body>
 void launch(const Mesh& mesh, const LaunchOptions& options, Body&& body) {
   detail::run_ranks<B>(mesh, options, [&body](Rank<B>& rank) { body(rank); });

@@ -12,7 +12,7 @@
 
 namespace zeropar {
 
-/// The ways in which a mesh's ranks differ.
+/// The axes of a mesh, one for each kind of parallelism.
 enum class Axis : std::uint8_t {
   dp,  // data parallel: different samples
   tp,  // tensor parallel: different parts of each layer
@@ -26,7 +26,7 @@ inline constexpr std::array all_axes{Axis::dp, Axis::tp, Axis::pp, Axis::cp};
 
 }  // namespace detail
 
-/// "dp", "tp", "pp" or "cp".
+/// Returns "dp", "tp", "pp" or "cp".
 inline std::string to_string(Axis axis) {
   return std::array{"dp", "tp", "pp", "cp"}[static_cast<std::size_t>(axis)];
 }
@@ -39,10 +39,11 @@ struct Mesh {
   int tp = 1;
   int pp = 1;
   int cp = 1;
-  /// Expert parallelism is no axis: each run of this many dp ranks shares out the experts.
+  /// Expert parallelism adds no axis. The experts are distributed over each group of `ep`
+  /// consecutive dp ranks, so `ep` must divide `dp`.
   int ep = 1;
-  /// Neighbouring ranks differ in the last of these. By default that is tp, which talks the most
-  /// and so stays within a host.
+  /// The axes from outermost to innermost: consecutive ranks differ in the last one. By default
+  /// that is tp, which communicates the most and so should stay within a host.
   std::array<Axis, detail::all_axes.size()> order{Axis::pp, Axis::dp, Axis::cp, Axis::tp};
 
   int size(Axis axis) const { return this->*member(axis); }
@@ -50,7 +51,8 @@ struct Mesh {
   int size() const { return dp * tp * pp * cp; }
   int index(int rank, Axis axis) const { return rank / stride(axis) % size(axis); }
 
-  /// The ranks that differ from `rank` on these axes alone, itself included, in ascending order.
+  /// Returns the ranks that differ from `rank` only on these axes, itself included, in ascending
+  /// order.
   std::vector<int> peers(int rank, std::initializer_list<Axis> axes) const {
     for (const Axis axis : axes) rank -= index(rank, axis) * stride(axis);
     std::vector<int> ranks{rank};
@@ -79,7 +81,7 @@ struct Mesh {
                     " needs an ep that divides dp, since dp ranks share out the experts");
   }
 
-  /// Throws, with a mesh that would fit, unless this one has `started` ranks.
+  /// Throws unless the mesh has `started` ranks. The message suggests a mesh that would fit.
   void require_size(int started) const {
     if (started == size()) return;
     Mesh fitting = started % (size() / dp) == 0 ? *this : Mesh{};
@@ -89,7 +91,8 @@ struct Mesh {
                  " processes were started; start ", size(), ", or use the mesh ", fitting);
   }
 
-  /// The same ranks with the largest extent on `axis` that `fits`, and the rest of them on dp.
+  /// Returns a mesh of the same size in which `axis` shrinks to the largest divisor that `fits`
+  /// accepts. The freed ranks move to dp. Error messages use it to suggest a mesh.
   template <class Fits>
   Mesh narrowed(Axis axis, const Fits& fits) const {
     Mesh mesh = *this;
@@ -113,7 +116,7 @@ struct Mesh {
   }
 };
 
-/// As in "dp=2,tp=2".
+/// Formats the mesh, as in "dp=2,tp=2".
 inline std::string to_string(const Mesh& mesh) {
   std::string text = detail::concat("dp=", mesh.dp, ",tp=", mesh.tp);
   for (const Axis axis : {Axis::pp, Axis::cp}) {

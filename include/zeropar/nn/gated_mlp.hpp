@@ -10,17 +10,19 @@
 
 namespace zeropar {
 
-/// For `GatedMlp`.
+/// The options of `GatedMlp`.
 struct GatedMlpOptions {
   Activation activation = Activation::silu;
   LinearOptions linear{};
-  /// Whether LoRA knows gate and up as the one layer `gate_up_proj`.
+  /// If true, LoRA treats the gate and up projections as one layer named `gate_up_proj`.
   bool fused = false;
 };
 
-/// down(activation(gate(x)) * up(x)). Its planned members are `mlp.{gate,up,down}_proj`. As the
-/// expert of `Experts`, whole or with Megatron's split, it runs in grouped products and can have no
-/// bias.
+/// The gated MLP of Llama and similar models: down(activation(gate(x)) * up(x)). A plan names its
+/// members `mlp.{gate,up,down}_proj`.
+///
+/// As the expert of `Experts`, it runs in grouped matrix products if it is replicated or split as
+/// in Megatron-LM. It cannot have a bias in that case.
 template <class ThePlan = Plan<>>
 class GatedMlp {
   using GateLayer = Planned<ThePlan, "mlp.gate_proj", Linear>;
@@ -51,7 +53,7 @@ class GatedMlp {
     return down(detail::project_and_gate(x, gate, up, activation_));
   }
 
-  /// For `Experts`: the rows of all that this rank holds, through their own weights.
+  /// `Experts` calls this to run all experts of this rank, each on its own rows of `x`.
   template <Real T, Backend B>
   static detail::LocalMatrix run_grouped(Context<B>& context, const std::deque<GatedMlp>& experts,
                                          const detail::LocalMatrix& x,

@@ -10,10 +10,11 @@
 
 namespace zeropar {
 
-/// For `head_loss`.
+/// The options of `head_loss`.
 struct HeadLossOptions {
-  /// The rows of logits that exist at once. Each chunk passes over the head's whole gradient, which
-  /// slows a GPU down if they are few. 0 is 1,024 on the CPU, and 4,096 on a GPU that has room.
+  /// The number of rows of logits that exist at once. Each chunk reads and writes the head's full
+  /// gradient, so small chunks slow a GPU down. 0 chooses 1,024 on the CPU, and up to 4,096 on a
+  /// GPU, depending on its memory.
   Index chunk_rows = 0;
   float label_smoothing = 0.0F, z_loss = 0.0F;  // as in `CrossEntropyOptions`
   float logit_cap = 0.0F;                       // as in `soft_cap`
@@ -22,15 +23,15 @@ struct HeadLossOptions {
 
 namespace detail {
 
-/// The most rows, from 1,024 to 4,096, whose logits take at most 1/32 of a GPU's memory. That is
-/// first rounded down to a power of two, so that a plan needs only a rough figure for it.
+/// Returns the largest row count from 1,024 to 4,096 whose logits take at most 1/32 of the GPU's
+/// memory. The memory is rounded down to a power of two, so the planner needs only a rough figure.
 inline Index default_chunk_rows(Index gpu_bytes, Index row_bytes) {
   const std::size_t rows = std::bit_floor(to_size(gpu_bytes)) / 32 / to_size(row_bytes);
   return std::clamp<Index>(static_cast<Index>(std::bit_floor(rows)), 1024, 4096);
 }
 
-/// `in_chunks(products, rows)` if the head's logits can be made in chunks, and otherwise
-/// `at_once(logits)`.
+/// Returns `in_chunks(products, rows)` if the head's logits can be computed in chunks, and
+/// otherwise `at_once(logits)`.
 template <class Head, Backend B, Real T, class P, class InChunks, class AtOnce>
 auto through_head(const Head& head, const Tensor<B, T, P>& x, Index chunk_rows,
                   [[maybe_unused]] const InChunks& in_chunks, const AtOnce& at_once) {
@@ -71,23 +72,23 @@ Loss masked_head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T
 
 }  // namespace detail
 
-/// `cross_entropy(head(x), labels)`, for x[..., hidden]. If `head` is a plain or `ColWise` Linear,
-/// the logits exist only a chunk at a time, unless its adapter is MoRA's.
+/// Computes `cross_entropy(head(x), labels)` for x[..., hidden]. If `head` is a plain or `ColWise`
+/// Linear without a MoRA adapter, it saves memory by computing the logits one chunk at a time.
 template <class Head, Backend B, Real T, class P>
 Loss head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
                const HeadLossOptions& options = {}) {
   return detail::masked_head_loss(head, x, labels, Buffer(), options);
 }
 
-/// The same for `cross_entropy(head(x), labels, mask)`.
+/// Computes `cross_entropy(head(x), labels, mask)` in the same way.
 template <class Head, Backend B, Real T, class P>
 Loss head_loss(const Head& head, const Tensor<B, T, P>& x, const Ids<B, T>& labels,
                const Input<B, T>& mask, const HeadLossOptions& options = {}) {
   return detail::masked_head_loss(head, x, labels, detail::mask_for(labels, mask), options);
 }
 
-/// `log_probabilities(head(x), labels)`, with the logits in chunks as in `head_loss`. Backward then
-/// computes them a second time.
+/// Computes `log_probabilities(head(x), labels)`, with the logits in chunks as in `head_loss`. The
+/// backward pass then recomputes the logits.
 template <class Head, Backend B, Real T, class P>
 Tensor<B, float, Replicate> head_log_probabilities(const Head& head, const Tensor<B, T, P>& x,
                                                    const Ids<B, T>& labels, Index chunk_rows = 0,

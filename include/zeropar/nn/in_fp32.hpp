@@ -8,8 +8,9 @@
 
 namespace zeropar {
 
-/// `Layer` with fp32 weights and arithmetic under any precision. It takes and gives tensors of the
-/// model's own dtype; its first argument is a tensor or ids.
+/// Wraps `Layer` so that its weights and arithmetic are in fp32, whatever the policy's precision.
+/// Its inputs and outputs keep the model's dtype. The first argument of a call must be a tensor or
+/// ids.
 template <class Layer>
 class InFp32 : public Layer {
  public:
@@ -17,7 +18,7 @@ class InFp32 : public Layer {
   explicit InFp32(const Scope& scope, const Arguments&... arguments)
       : Layer(scope.in_fp32(), arguments...) {}
 
-  // So that callers can write the options of a Linear or an Embedding in braces.
+  // This overload lets callers write the options of a Linear or an Embedding in braces.
   template <class Same = Layer>
   InFp32(const Scope& scope, Index first, Index second, const typename Same::Settings& options)
       : Layer(scope.in_fp32(), first, second, options) {}

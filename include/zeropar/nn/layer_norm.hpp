@@ -5,8 +5,8 @@
 
 namespace zeropar {
 
-/// Gives each row of x[..., size] a mean of zero and a variance of one, then a learned gain and
-/// bias. Placements and errors are those of `layer_norm`.
+/// Normalises each row of x[..., size] to a mean of zero and a variance of one, then applies a
+/// learned gain and bias. See `layer_norm` for placements and errors.
 class LayerNorm {
  public:
   LayerNorm(const Scope& scope, Index size, float epsilon = 1e-5F)

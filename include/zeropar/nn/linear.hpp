@@ -14,12 +14,12 @@
 
 namespace zeropar {
 
-/// For a `Linear` of any style.
+/// The options of a `Linear`, replicated or parallel.
 struct LinearOptions {
   bool bias = false;
-  /// The default is PyTorch's: uniform within 1 / sqrt(in). A bias starts at zero.
+  /// The default is PyTorch's: uniform in [-1 / sqrt(in), 1 / sqrt(in)]. A bias starts at zero.
   std::optional<Init> init{};
-  /// Another layer's weight to use in place of a new one, such as an embedding table.
+  /// If set, the layer shares this weight, such as an embedding table, and declares no new one.
   Parameter tied_to{};
 };
 
@@ -74,7 +74,7 @@ class LinearParameters {
   Adapter adapter_;
 };
 
-/// The equal parts into which each rank's features divide.
+/// Splits each rank's features into `Parts` equal tensors.
 template <std::size_t Parts, class X>
 std::array<X, Parts> segments_of(const X& x) {
   const Index own = x.columns() / Index{Parts}, whole = x.shape()[feature] / Index{Parts};
@@ -88,9 +88,9 @@ std::array<X, Parts> segments_of(const X& x) {
 
 }  // namespace detail
 
-/// y[..., out] = x[..., in] weight^T + bias, with the whole weight on every tp rank. It keeps any
-/// placement with whole features. Throws if x has another size, or a tied weight another shape or
-/// split.
+/// A linear layer: y[..., out] = x[..., in] weight^T + bias. The weight is replicated on every tp
+/// rank. The output has the placement of x, which must not be `Partial` or split on features.
+/// Throws if x has the wrong size, or if a tied weight has the wrong shape or split.
 class Linear : public detail::LinearParameters {
  public:
   static constexpr bool splits_output = false;
@@ -108,8 +108,8 @@ class Linear : public detail::LinearParameters {
   }
 };
 
-/// `Parts` linear layers of one input as one product, such as q, k and v. The weight is [Parts *
-/// out, in], and the result an array of `Parts` tensors [..., out].
+/// Computes `Parts` linear layers of one input, such as q, k and v, in one matrix product. The
+/// weight is `[Parts * out, in]`, and the result is an array of `Parts` tensors [..., out].
 template <std::size_t Parts>
 class FusedLinear : public detail::LinearParameters {
  public:

@@ -13,35 +13,37 @@ namespace zeropar {
 /// Which biases LoRA trains: none, those of the adapted layers, or all.
 enum class TrainedBiases : std::uint8_t { none, adapted, all };
 
-/// What a layer that is tied to an embedding shares with it under LoRA.
+/// Chooses what a layer that is tied to an embedding, such as the output head, shares with that
+/// embedding under LoRA.
 enum class Tying : std::uint8_t {
-  weight,   // Each of the two may have an adapter of its own.
-  adapter,  // the weight, and the embedding's adapter too
+  weight,   // They share the weight, and each may have its own adapter.
+  adapter,  // They share the weight and the embedding's adapter.
   none,     // The layer gets a weight of its own, which `load_model` fills from the table.
 };
 
-/// Gives linear layers and embeddings of an unchanged model low-rank adapters, and freezes all
-/// else.
+/// The options of LoRA. It adds low-rank adapters to the linear layers and embeddings of a model,
+/// with no change to the model's code, and freezes all other parameters. An adapted linear layer
+/// computes `W x + scale() * B A x`.
 struct LoraOptions {
   static constexpr Index max_rank = 4096;
 
   Index rank = 8;
   float alpha = 8.0F;
   float dropout = 0.0F;  // of each adapter's input
-  /// Globs over whole layer names, such as "*.q_proj". By default, every Linear in `Blocks`. A glob
-  /// that ends in * leaves out embeddings.
+  /// Glob patterns of the layers to adapt, matched against full names, such as "*.q_proj". The
+  /// default is every Linear in `Blocks`. A pattern that ends in * does not match embeddings.
   std::vector<std::string> targets{};
-  /// Globs over whole parameter names that stay trainable.
+  /// Glob patterns of parameters that stay trainable, matched against full names.
   std::vector<std::string> trainable{};
   TrainedBiases biases = TrainedBiases::none;
 
   bool rank_stabilized = false;   // rsLoRA: the scale is alpha / sqrt(rank), not alpha / rank
-  float up_lr_multiplier = 1.0F;  // LoRA+: multiplies the learning rate of the second factor
-  bool pissa = false;             // the factors start as the weight's top: see `start_pissa`
-  bool quick = false;             // one product with the merged weight
-  bool mixer = false;             // a trained square between the factors
-  bool mora = false;              // one square of as many values, in place of the factors
-  bool up_bias = false;           // a trained bias after the second factor
+  float up_lr_multiplier = 1.0F;  // LoRA+: multiplies the learning rate of B
+  bool pissa = false;             // PiSSA: A and B start from the SVD of W; see `start_pissa`
+  bool quick = false;             // merges the adapter into W, to run only one product
+  bool mixer = false;             // adds a trained [rank, rank] matrix between A and B
+  bool mora = false;              // MoRA: one square matrix of equal size replaces A and B
+  bool up_bias = false;           // adds a trained bias after B
   Tying tying = Tying::weight;
 
   float scale() const {
@@ -52,12 +54,12 @@ struct LoraOptions {
 
 namespace detail {
 
-/// A layer that got an adapter. The parts of a fused one follow each other, with its name.
+/// A layer that has an adapter. The parts of a fused layer are consecutive entries with its name.
 struct AdaptedLayer {
   std::string name;
   Parameter weight, bias{};
   Adapter adapter{};
-  /// PiSSA's factors as they started, and so what was taken out of the weight.
+  /// PiSSA's initial factors, whose product was subtracted from the weight.
   Parameter first_down{}, first_up{};
   bool is_embedding = false;
 };

@@ -18,10 +18,11 @@
 
 namespace zeropar {
 
-/// What a setting of a model decides.
+/// Says whether a model's setting must match when a checkpoint is loaded. See
+/// `Scope::compare_across_ranks`.
 enum class Setting : std::uint8_t {
-  function,  // what the weights compute, so a checkpoint loads only if it is the same
-  training,  // only how they are trained, as a dropout rate does
+  function,  // It changes what the weights compute, so a checkpoint's value must match.
+  training,  // It affects only training, as a dropout rate does.
 };
 
 }  // namespace zeropar

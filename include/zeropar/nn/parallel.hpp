@@ -35,10 +35,11 @@ using RowWiseOutput = typename AskedPlacements<Replicate, Options...>::Output;
 
 }  // namespace detail
 
-/// `Layer` spread over the tensor axis. It is constructed and called like `Layer`, and gives the
-/// same numbers. Sizes need not divide evenly. ColWise takes whole features or ids, and gives
-/// `Shard<feature>`. RowWise takes `Shard<feature>` or ids, and gives `Replicate`. styles.hpp has
-/// the options.
+/// The tensor-parallel form of `Layer`. It is constructed and called like `Layer`, and computes the
+/// same function. Sizes need not divide evenly.
+///
+/// `ColWise` takes an input with unsplit features, or ids, and returns `Shard<feature>`. `RowWise`
+/// takes `Shard<feature>` or ids, and returns `Replicate`. styles.hpp lists the options.
 template <class Style, class Layer, class... Options>
 class Parallel {
   static_assert(!std::is_same_v<Layer, Layer>,
@@ -85,7 +86,7 @@ class Parallel<ColWise, Linear, Options...> : public detail::LinearParameters {
   }
 };
 
-/// Each part is split on its own, so that a rank has its share of q, of k and of v.
+/// Each part is split separately, so that every rank holds a share of q, of k and of v.
 template <std::size_t Parts, class... Options>
 class Parallel<ColWise, FusedLinear<Parts>, Options...> : public detail::LinearParameters {
   static_assert(sizeof...(Options) == 0, "zeropar: a ColWise FusedLinear takes no options");
@@ -194,7 +195,7 @@ class Parallel<RowWise, Embedding, Options...> : public detail::EmbeddingParamet
   }
 };
 
-/// The weight is stored split, and gathered for each use.
+/// A `ColWise` norm stores its weight split over tp, and gathers it for each use.
 template <class... Options>
 class Parallel<ColWise, RmsNorm, Options...> : public RmsNorm {
   static_assert((std::is_same_v<Options, detail::OnlyWeight> && ...),

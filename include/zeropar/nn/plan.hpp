@@ -12,9 +12,9 @@
 
 namespace zeropar {
 
-/// A rule with this option may match no member.
+/// A rule with this option need not match any member. For other rules, that is an error.
 struct Optional {};
-/// As a rule's style or option, it wraps the member in `InFp32`.
+/// Use this as a rule's style or option to wrap the matching members in `InFp32`.
 struct KeepFp32 {};
 
 namespace detail {
@@ -37,18 +37,19 @@ struct NoRule {
   using Apply = Layer;
 };
 
-/// The tensor that a pattern ends in, or nothing.
+/// Returns the pattern's suffix ".weight" or ".bias", or an empty string.
 constexpr std::string_view tensor_of(std::string_view pattern) {
   return pattern.ends_with(".weight") ? ".weight" : pattern.ends_with(".bias") ? ".bias" : "";
 }
 
 }  // namespace detail
 
-/// Members whose name matches the glob `Pattern` become `Parallel<Style, Layer, Options...>`.
-/// The style `Replicate` leaves them as they are, to exempt them from a later rule. A pattern that
-/// ends in ".weight" or ".bias" splits only that tensor of them. ColWise and RowWise pass over
-/// members that are no Linear, convolution or Embedding, except for a norm whose weight the pattern
-/// names.
+/// One rule of a `Plan`: members whose name matches the glob `Pattern` become
+/// `Parallel<Style, Layer, Options...>`. The style `Replicate` leaves them unchanged, which exempts
+/// them from later rules. A pattern that ends in ".weight" or ".bias" splits only that parameter.
+///
+/// `ColWise` and `RowWise` rules match only linear layers, convolutions and embeddings, and an
+/// `RmsNorm` if the pattern ends in ".weight".
 template <detail::FixedString Pattern, class Style, class... Options>
 struct Rule {
   static constexpr detail::RuleInfo info{Pattern.view(), detail::is_one_of<Optional, Options...>,
@@ -67,13 +68,14 @@ struct Rule {
                                    InFp32<Placed<Layer>>, Placed<Layer>>;
 };
 
-/// How to parallelise a model. The first rule that matches a member wins, and a member that none
-/// matches stays whole. `Plan<>` is the serial model.
+/// A list of `Rule`s that says how to split a model over the tp ranks. The first rule that matches
+/// a member applies, and a member that no rule matches stays replicated. `Plan<>` splits nothing.
 template <class... Rules>
 struct Plan {
   static constexpr std::array<detail::RuleInfo, sizeof...(Rules)> rules{Rules::info...};
 
-  /// The position of the rule for `member`, or the number of rules.
+  /// Returns the index of the first rule that matches `member`, or the number of rules if none
+  /// does.
   template <class Layer>
   static constexpr std::size_t winner(std::string_view member) {
     std::size_t position = 0;
@@ -98,7 +100,7 @@ struct Plan {
 
 namespace detail {
 
-/// The layer that the plan chose. It also reports the choice, so that idle rules are found.
+/// The layer that the plan chose. It also reports the choice, so that unused rules can be detected.
 template <class ThePlan, FixedString Name, std::size_t Winner, class Chosen>
 class PlannedLayer : public Chosen {
  public:
@@ -108,7 +110,7 @@ class PlannedLayer : public Chosen {
     report(scope);
   }
 
-  // So that callers can write the options of a Linear or an Embedding in braces.
+  // This overload lets callers write the options of a Linear or an Embedding in braces.
   template <class Layer = Chosen>
   PlannedLayer(const Scope& scope, Index first, Index second,
                const typename Layer::Settings& options)
@@ -139,8 +141,9 @@ struct PlanChoice {
 
 }  // namespace detail
 
-/// A model's member, as `ThePlan` wants it. `Name` is what rules match; it has no layer index,
-/// as in "mlp.up_proj". Under `Plan<>` this is `Layer` itself.
+/// The type of a model's member: `Layer` with the matching rule of `ThePlan` applied. Rules are
+/// matched against `Name`, which has no layer index, as in "mlp.up_proj". Under `Plan<>` the type
+/// is `Layer` itself.
 template <class ThePlan, detail::FixedString Name, class Layer>
 using Planned = typename detail::PlanChoice<ThePlan, Name, Layer>::Type;
 

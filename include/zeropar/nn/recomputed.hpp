@@ -4,7 +4,8 @@
 
 namespace zeropar {
 
-/// `Layer`, keeping only its arguments for backward, whatever the policy says.
+/// Wraps `Layer` so that the backward pass always recomputes it, whatever the policy says. The
+/// forward pass saves only the layer's arguments.
 template <class Layer>
 class Recomputed : public Layer {
  public:

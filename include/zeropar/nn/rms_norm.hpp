@@ -5,8 +5,8 @@
 
 namespace zeropar {
 
-/// Scales each row of x[..., size] to a root mean square of one, then by a learned weight.
-/// Placements and errors are those of `rms_norm`.
+/// Normalises each row of x[..., size] to a root mean square of one, then multiplies it by a
+/// learned weight. See `rms_norm` for placements and errors.
 class RmsNorm {
  public:
   static constexpr float default_epsilon = 1e-6F;
@@ -19,7 +19,7 @@ class RmsNorm {
 
   auto operator()(const auto& x) const { return rms_norm(x, weight_, epsilon_, gain_); }
 
-  /// `{a + b, norm(a + b)}` in one pass: a residual connection and the norm after it.
+  /// Returns `{a + b, norm(a + b)}` from one kernel: a residual connection and the norm after it.
   auto operator()(const auto& a, const auto& b) const {
     return add_rms_norm(a, b, weight_, epsilon_, gain_);
   }

@@ -9,8 +9,8 @@
 
 namespace zeropar {
 
-/// A layer's place in the model, such as `model.layers.3.mlp`. Layers declare their parameters on
-/// it, which allocates nothing on the device.
+/// A scope names a layer's place in the model, such as `model.layers.3.mlp`. Layers declare their
+/// parameters on it. A declaration allocates nothing on the device.
 class Scope {
  public:
   explicit Scope(detail::ModelDescription& model) : model_(&model) {}
@@ -25,8 +25,8 @@ class Scope {
   const Mesh& mesh() const { return model_->mesh(); }
   const detail::SequenceSplit& sequence() const { return model_->sequence(); }
 
-  /// Declares `<path>.<name>`, with the shape of the whole parameter. `placement` is `Replicate`
-  /// or a `Shard`. Throws if the name is taken.
+  /// Declares the parameter `<path>.<name>`. `shape` is its full shape, before any split. The
+  /// placement is `Replicate` or a `Shard`. Throws if the name is taken.
   template <PlacementTag P = Replicate>
   Parameter parameter(std::string_view name, const Shape& shape, Init init,
                       P /*placement*/ = {}) const {
@@ -36,8 +36,8 @@ class Scope {
     return parameter(name, shape, init, P::placement, 1);
   }
 
-  /// The same with the placement as a value. A split dimension consists of `segments` equal parts,
-  /// and each is split alike.
+  /// This overload takes the placement as a run-time value. The split dimension consists of
+  /// `segments` equal parts, such as q, k and v, and each of them is split separately.
   Parameter parameter(std::string_view name, const Shape& shape, Init init, Placement placement,
                       Index segments) const {
     ParameterRecord& record =
@@ -58,32 +58,34 @@ class Scope {
     return parameter;
   }
 
-  /// Has the ranks compare a setting that no parameter shows, such as a number of heads. Unless
-  /// it is only for training, checkpoints store it, and load only into a model that has the same.
+  /// Records a setting that the parameters' shapes do not reveal, such as the number of heads. All
+  /// ranks must agree on it. With `Setting::function`, checkpoints also store it, and load only
+  /// into a model with the same value.
   template <class Value>
   void compare_across_ranks(std::string_view name, const Value& value,
                             Setting kind = Setting::function) const {
     model_->settings().push_back({name_of(name), detail::concat(value), kind});
   }
 
-  /// Makes everything declared below one ZeRO unit. Elsewhere each scope is a unit of its own.
+  /// Returns a scope whose parameters, including those of its children, form one ZeRO unit: they
+  /// are gathered and reduced together. By default, each scope is a separate unit.
   Scope as_unit() const {
     Scope scope = *this;
     if (!in_expert_) scope.unit_ = path_;
     return scope;
   }
 
-  /// The scope `<path>.<index>` of one of `Blocks`, which is a ZeRO unit.
+  /// Returns the scope `<path>.<index>` of one block of `Blocks`. A block is one ZeRO unit.
   Scope block(Index index) const {
     Scope scope = (*this / std::to_string(index)).as_unit();
     scope.block_index_ = index;
     return scope;
   }
-  /// Of the innermost block that this lies in, for layers that differ from block to block.
+  /// Returns the index of the innermost enclosing block, for layers that differ between blocks.
   Index block_index() const { return block_index_; }
 
-  /// The scope `<path>.<index>` of one of `count` experts. Only one of the ep ranks holds what is
-  /// declared below, and a rank's experts are one ZeRO unit. Throws unless ep divides `count`.
+  /// Returns the scope `<path>.<index>` of one of `count` experts. Only one ep rank holds its
+  /// parameters, and all experts of a rank form one ZeRO unit. Throws unless ep divides `count`.
   Scope expert(Index index, Index count) const {
     const int ep = mesh().ep;
     detail::require(!in_expert_, path_, ": experts cannot lie within an expert");
@@ -96,7 +98,7 @@ class Scope {
     return scope;
   }
 
-  /// Nothing that is declared below is trained, or gets an adapter.
+  /// Returns a scope whose parameters are not trained, and whose layers get no adapters.
   Scope frozen() const {
     Scope scope = *this;
     scope.frozen_ = true;
@@ -104,7 +106,7 @@ class Scope {
   }
   bool is_frozen() const { return frozen_; }
 
-  /// What is declared below gets an adapter only if `LoraOptions::targets` names it.
+  /// Returns a scope whose layers get an adapter only if `LoraOptions::targets` names them.
   Scope adapted_on_request() const {
     Scope scope = *this;
     scope.adapted_by_default_ = false;
@@ -112,27 +114,28 @@ class Scope {
   }
   bool is_adapted_by_default() const { return adapted_by_default_; }
 
-  /// For a Linear that other libraries know as some rows of the layer at `whole`. LoRA targets it
-  /// by that name, and the parts share their adapter's first factor.
+  /// Returns the scope of a Linear that other libraries store as some rows of the fused layer
+  /// `whole`. LoRA targets it by the fused name, and all parts share the adapter's A matrix.
   Scope part_of(const Scope& whole) const {
     Scope scope = *this;
     scope.whole_ = whole.path_;
     return scope;
   }
-  /// What `part_of` named, or else this.
+  /// Returns the fused scope that was given to `part_of`, or this scope if there is none.
   Scope whole() const {
     Scope scope = *this;
     scope.path_ = whole_.value_or(path_);
     return scope;
   }
 
-  /// How many blocks, not counting nested ones, the model has declared so far.
+  /// Returns how many blocks the model has declared so far, not counting nested ones.
   Index blocks_so_far() const { return std::ssize(model_->blocks()); }
 
-  /// For a layer whose work depends on its data. `reason` is a literal.
+  /// Makes `Engine::capture` throw with `reason`, which must be a string literal. Call it from a
+  /// layer whose kernels or sizes depend on its data.
   void forbid_capture(const char* reason) const { model_->why_not_capturable() = reason; }
 
-  /// Keeps the weights of everything declared below in fp32.
+  /// Returns a scope whose weights stay in fp32 under any precision.
   Scope in_fp32() const {
     Scope scope = *this;
     scope.in_fp32_ = true;

@@ -10,14 +10,15 @@
 
 namespace zeropar {
 
-/// An RMS norm on the queries and another on the keys, before their positions are applied.
+/// Chooses an RMS norm for the queries and another for the keys, applied before the rotary
+/// embedding.
 enum class QueryKeyNorm : std::uint8_t {
   none,
-  per_head,  // of each head, with one weight for all heads
-  whole,     // of all heads together, which a tp that splits them must gather
+  per_head,  // normalises each head, with one weight for all heads
+  whole,     // normalises all heads together, so it gathers them if tp splits them
 };
 
-/// For `SelfAttention`. `heads` and `attention.head_size` have no default.
+/// The options of `SelfAttention`. `heads` and `attention.head_size` must be set.
 struct SelfAttentionOptions {
   Index heads = 0;
   Index kv_heads = 0;  // 0: as many as `heads`
@@ -27,15 +28,17 @@ struct SelfAttentionOptions {
   QueryKeyNorm norm = QueryKeyNorm::none;
   float norm_epsilon = RmsNorm::default_epsilon;
   NormGain norm_gain = NormGain::weight;
-  /// Whether LoRA knows q, k and v as the one layer `qkv_proj`.
+  /// If true, LoRA treats the q, k and v projections as one layer named `qkv_proj`.
   bool fused = false;
 };
 
-/// Attention with its projections and rotary positions, on x[batch, seq, hidden]. Its planned
-/// members are `self_attn.{q,k,v,o}_proj`. Throws unless a tp that splits them divides the heads.
+/// Self-attention on x[batch, seq, hidden], with its four projections and rotary position
+/// embeddings. A plan names its members `self_attn.{q,k,v,o}_proj`. If the plan splits them, tp
+/// must divide the number of query heads, or the constructor throws.
 ///
-/// tp need not divide the key/value heads. Their weights are still split evenly, so each element
-/// has one owner. Their results are then gathered, and each rank takes the heads that it needs.
+/// tp need not divide the number of key/value heads. Their weights are still split evenly, so each
+/// element has one owner. The keys and values are then gathered, and each rank takes the heads that
+/// it needs.
 template <class ThePlan = Plan<>>
 class SelfAttention {
  public:
@@ -112,7 +115,7 @@ class SelfAttention {
     return redistribute<std::conditional_t<std::is_same_v<P, Shard<feature>>, Fanout, P>>(x);
   }
 
-  /// Each head `copies_` times, so that the ranks can divide them evenly.
+  /// Repeats each key/value head `copies_` times, so that the heads divide evenly among the ranks.
   template <class X>
   X shared(const X& x) const {
     if (copies_ == 1) return x;

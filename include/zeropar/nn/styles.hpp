@@ -1,6 +1,6 @@
 #pragma once
 
-// The tags that `Parallel` and `Rule` take.
+// These tags are the styles and options of `Parallel` and `Rule`.
 
 #include <type_traits>
 
@@ -10,36 +10,40 @@ namespace zeropar {
 
 // ---- Styles that split weights
 
-/// Splits the output features: a Linear's rows of weight[out, in], an Embedding's hidden size.
+/// Column parallelism splits the output features: the rows of a Linear's weight[out, in], or an
+/// Embedding's hidden size.
 struct ColWise {};
-/// Splits what is summed over: a Linear's input features, an Embedding's vocabulary.
+/// Row parallelism splits the dimension that is summed over: a Linear's input features, or an
+/// Embedding's vocabulary.
 struct RowWise {};
 
 // ---- Their options
 
-/// ColWise or SequenceWise: return the whole output on every rank.
+/// With this option, a `ColWise` or `SequenceWise` layer returns the full output on every rank.
 struct GatherOutput {};
-/// RowWise Linear: take a whole input, and use this rank's slice of it.
+/// With this option, a `RowWise` layer takes a replicated input and uses this rank's slice of it.
 struct SplitInput {};
-/// RowWise: return the `Partial` sum, so that several can be added before one all-reduce.
+/// With this option, a `RowWise` layer returns its `Partial` sum, so that you can add several of
+/// them before one all-reduce.
 struct PartialOutput {};
 
 // ---- Sequence parallelism: styles of any layer. The last three are also options of the above.
 
-/// Split the inputs on the sequence.
+/// Splits the layer's inputs along the sequence.
 struct SequenceWise {};
-/// Split the inputs on the sequence, and gather the output.
+/// Splits the layer's inputs along the sequence, and gathers its output.
 struct SequenceEnable {};
-/// Split the output on the sequence. After RowWise, that is one reduce-scatter.
+/// Splits the layer's output along the sequence. After `RowWise`, that takes one reduce-scatter.
 struct ScatterSequence {};
-/// Gather the inputs.
+/// Gathers the layer's inputs, so that every rank has the full sequence.
 struct GatherSequence {};
-/// Gather the inputs, and split the output on the sequence.
+/// Gathers the layer's inputs, and splits its output along the sequence.
 struct SequenceDisable {};
 
 namespace detail {
 
-/// What a rule for one tensor adds: the layer's other tensor stays whole.
+/// A rule whose pattern ends in ".weight" or ".bias" adds one of these options. The layer's other
+/// parameter then stays replicated.
 struct OnlyWeight {};
 struct OnlyBias {};
 

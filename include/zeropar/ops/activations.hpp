@@ -8,7 +8,7 @@
 
 namespace zeropar {
 
-/// Of a gated MLP. `gelu` is the tanh form.
+/// The activation of a gated MLP. `gelu` is the tanh approximation.
 enum class Activation : std::uint8_t { silu, gelu };
 
 namespace detail {
@@ -75,57 +75,58 @@ Tensor<B, T, P> activate([[maybe_unused]] const Function& function, const Tensor
 
 }  // namespace detail
 
-/// max(x, 0). Like all activations it keeps the shape, and any placement but `Partial`, and
-/// throws on a `Scalar`.
+/// Returns max(x, 0). Like all activations, it keeps the shape and placement of x, does not accept
+/// `Partial`, and throws on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> relu(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Relu{}, x);
 }
 
-/// x * sigmoid(x)
+/// Returns x * sigmoid(x).
 template <Backend B, Real T, class P>
 Tensor<B, T, P> silu(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Silu{}, x);
 }
 
-/// The tanh form.
+/// Returns GELU in its tanh approximation.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> gelu(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Gelu{}, x);
 }
 
-/// The form with erf, which is PyTorch's default.
+/// Returns GELU in its erf form, which is PyTorch's default.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> gelu_exact(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::ExactGelu{}, x);
 }
 
-/// 1 / (1 + exp(-x))
+/// Returns 1 / (1 + exp(-x)).
 template <Backend B, Real T, class P>
 Tensor<B, T, P> sigmoid(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Sigmoid{}, x);
 }
 
-/// The hyperbolic tangent.
+/// Returns the hyperbolic tangent of x.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> tanh(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Tanh{}, x);
 }
 
-/// log(1 + exp(x)), with no overflow.
+/// Returns log(1 + exp(x)), computed without overflow.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> softplus(const Tensor<B, T, P>& x) {
   return detail::activate(detail::functions::Softplus{}, x);
 }
 
-/// cap * tanh(x / cap), which stays within the cap. A cap of 0 leaves x as it is.
+/// Returns cap * tanh(x / cap), which lies between -cap and cap. A cap of 0 returns x unchanged.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> soft_cap(const Tensor<B, T, P>& x, float cap) {
   detail::require_cap(cap, "soft_cap: the cap");
   return cap > 0.0F ? detail::activate(detail::functions::SoftCap{cap}, x) : x;
 }
 
-/// silu(gate) * up, of one placement that is not `Partial`. Throws if the shapes differ.
+/// Returns silu(gate) * up. Both inputs must have the same placement, which cannot be `Partial`.
+/// Throws if the shapes differ.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
   detail::require(gate.shape() == up.shape(), "swiglu: the shapes ", gate.shape(), " and ",
@@ -137,7 +138,7 @@ Tensor<B, T, P> swiglu(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up) {
   }
 }
 
-/// The same with either activation.
+/// Returns activation(gate) * up, with the same requirements as `swiglu`.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> gated(const Tensor<B, T, P>& gate, const Tensor<B, T, Q>& up,
                       Activation activation) {

@@ -38,8 +38,8 @@ Matrix columns_for(const Tensor<B, T, P>& x, Parameter vector, const char* opera
 
 }  // namespace detail
 
-/// x + bias, where the bias has one value, or one for each feature. x is [..., features] and not
-/// `Partial`. Throws on a bias of another size, and on a `Scalar`.
+/// Returns x + bias for x[..., features], which cannot be `Partial`. The bias has either one value
+/// or one per feature. Throws on a bias of another size, and on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   Context<B>& context = x.context();
@@ -62,8 +62,8 @@ Tensor<B, T, P> add_bias(const Tensor<B, T, P>& x, Parameter bias) {
   return y;
 }
 
-/// x * gain, where the gain has one value, or one for each feature. x is a `Scalar`, or
-/// whatever `add_bias` takes.
+/// Returns x * gain, where the gain has either one value or one per feature. x is a `Scalar`, or
+/// any tensor that `add_bias` takes.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> scale(const Tensor<B, T, P>& x, Parameter gain) {
   Context<B>& context = x.context();

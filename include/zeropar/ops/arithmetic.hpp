@@ -1,6 +1,6 @@
 #pragma once
 
-// Operators between tensors, parameters and numbers, which are broadcast as in NumPy. Each throws
+// These operators combine tensors, parameters and numbers, with NumPy's broadcasting. Each throws
 // if the shapes do not fit, or if the result would depend on which samples a rank has.
 
 #include <type_traits>
@@ -58,14 +58,14 @@ Tensor<B, T, P> multiple_of(const Tensor<B, T, P>& x, Number factor, const char*
 
 }  // namespace detail
 
-/// Two `Partial`s add up with no communication.
+/// Adds element by element. Two `Partial` tensors are added without communication.
 template <class X, class Y>
   requires detail::AreOperands<X, Y>
 auto operator+(const X& a, const Y& b) {
   return detail::combine<detail::placing::Combination::sum>("add", detail::functions::Sum{}, a, b);
 }
 
-/// As `+`, of the negative.
+/// Subtracts element by element, with the same placement rules as `+`.
 template <class X, class Y>
   requires detail::AreOperands<X, Y>
 auto operator-(const X& a, const Y& b) {
@@ -73,7 +73,7 @@ auto operator-(const X& a, const Y& b) {
                                                             detail::functions::Sum{-1.0F}, a, b);
 }
 
-/// Element by element. A `Partial` or a `Scalar` may be scaled, but not multiplied by another.
+/// Multiplies element by element. At most one operand may be `Partial` or a `Scalar`.
 template <class X, class Y>
   requires detail::AreOperands<X, Y>
 auto operator*(const X& a, const Y& b) {
@@ -87,7 +87,7 @@ auto operator*(const X& a, const Y& b) {
   }
 }
 
-/// Dividing by a number multiplies by its reciprocal.
+/// Divides element by element. Division by a number multiplies by its reciprocal.
 template <class X, class Y>
   requires detail::AreOperands<X, Y>
 auto operator/(const X& a, const Y& b) {
@@ -104,14 +104,14 @@ Tensor<B, T, P> operator-(const Tensor<B, T, P>& x) {
   return -1.0F * x;
 }
 
-/// 1 where a < b, and 0 elsewhere, as a condition for `where`. It has no gradient.
+/// Returns 1 where a < b and 0 elsewhere, as a condition for `where`. It has no gradient.
 template <class X, class Y>
   requires detail::AreOperands<X, Y>
 auto less(const X& a, const Y& b) {
   return detail::map_named("less", detail::functions::Comparison{1.0F, 0.0F}, a, b);
 }
 
-/// The same for a == b.
+/// Returns 1 where a == b and 0 elsewhere. It has no gradient.
 template <class X, class Y>
   requires detail::AreOperands<X, Y>
 auto equal(const X& a, const Y& b) {

@@ -73,15 +73,16 @@ Tensor<B, T, P> record_attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK
 
 }  // namespace detail
 
-/// For `attention`. `head_size` has no default.
+/// The options of `attention`. `head_size` must be set.
 struct AttentionOptions {
   Index head_size = 0;
   bool causal = true;
   float dropout = 0.0F;          // of the attention weights, in training
   std::optional<float> scale{};  // of the scores, in place of 1 / sqrt(head_size)
-  /// A query sees only so many positions, its own among them. It needs `causal`. 0 is all.
+  /// The sliding window: a query sees at most this many positions, including its own. It needs
+  /// `causal`. 0 means no limit.
   Index window = 0;
-  float score_cap = 0.0F;  // as in `soft_cap`, of the scaled scores
+  float score_cap = 0.0F;  // applies `soft_cap` to the scaled scores; 0 is off
 };
 
 namespace detail {
@@ -151,11 +152,13 @@ void show_attention(const AnyTensor<B, T>& q, const AnyTensor<B, T>& k, const At
 
 }  // namespace detail
 
-/// softmax(q k^T / sqrt(head_size)) v for each head, without ever storing the score matrix. q is
-/// [batch, seq, heads * head_size]; k and v may have fewer heads, each serving a group. Unless it
-/// is causal or under context parallelism, they may have another length. With `documents`, a query
-/// sees only keys of its own, causal or not. All three are whole, or all are `Shard<feature>`.
-/// Throws if their shapes disagree, or a split would cut a head.
+/// Computes softmax(q k^T / sqrt(head_size)) v for each head, without storing the score matrix. q
+/// is [batch, seq, heads * head_size]. k and v may have fewer heads (grouped-query attention). They
+/// may also have another length, unless the attention is causal or cp > 1. With `documents`, a
+/// query sees only the keys of its own document, whether or not the attention is causal.
+///
+/// q, k and v must have the same placement: unsplit, `Shard<feature>` or `Shard<0>`. Throws if
+/// their shapes disagree, or if a split would cut through a head.
 template <Backend B, Real T, class P, class PK, class PV>
 Tensor<B, T, P> attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
                           const Tensor<B, T, PV>& v, const AttentionOptions& options,
@@ -170,7 +173,8 @@ Tensor<B, T, P> attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
                       options.dropout);
 }
 
-/// Attention to another sequence, in which every query sees all keys that are not `padded`.
+/// Computes cross-attention, in which every query sees all keys that `padded` does not mark as
+/// padding.
 template <Backend B, Real T, class P, class PK, class PV>
 Tensor<B, T, P> attention(const Tensor<B, T, P>& q, const Tensor<B, T, PK>& k,
                           const Tensor<B, T, PV>& v, const AttentionOptions& options,

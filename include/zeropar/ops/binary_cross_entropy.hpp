@@ -42,8 +42,8 @@ struct BinaryCrossEntropyBackward {
 
 }  // namespace detail::kernels
 
-/// The mean over all elements, for `Replicate` logits and a float field of probabilities. Throws if
-/// the shapes differ.
+/// Returns the binary cross-entropy of `Replicate` logits, averaged over all elements. `targets` is
+/// a float field of the batch that holds probabilities. Throws if the shapes differ.
 template <Backend B, Real T, class P>
 Loss binary_cross_entropy(const Tensor<B, T, P>& logits, const Input<B, T>& targets) {
   namespace kernels = detail::kernels;

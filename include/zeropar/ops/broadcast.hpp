@@ -1,6 +1,6 @@
 #pragma once
 
-// How tensors, parameters and numbers become the operands of one operation.
+// These helpers turn tensors, parameters and numbers into the operands of one operation.
 
 #include <algorithm>
 #include <optional>
@@ -196,16 +196,18 @@ AnyTensor<B, T> expanded(const AnyTensor<B, T>& given, const Shape& shape, Place
 
 }  // namespace detail
 
-/// A parameter as a whole tensor, for a function of parameters alone. `like` is any tensor of the
-/// micro-batch, and gives the dtype. A parameter that tp splits is gathered.
+/// Returns a parameter as a replicated tensor, for a function that depends only on parameters. A
+/// parameter that tp splits is gathered. `like` is any tensor of the micro-batch, and supplies the
+/// dtype.
 template <Backend B, Real T, class P>
 Tensor<B, T, Replicate> as_tensor(Parameter parameter, const Tensor<B, T, P>& like) {
   return {detail::parameter_tensor<T>(like.context(), parameter, Replicate::placement),
           "as_tensor"};
 }
 
-/// x, repeated as NumPy would to fill `shape`. Take that from a tensor, as in
-/// `other.shape().with(seq, 1)`, so that it says where the samples are. Throws if x does not fit.
+/// Broadcasts x to `shape`, as NumPy does. Derive the shape from a tensor's, as in
+/// `other.shape().with(seq, 1)`, so that it records which dimension holds the samples. Throws if x
+/// cannot be broadcast to it.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> broadcast(const Tensor<B, T, P>& x, const Shape& shape) {
   detail::require_no_scalar(x.shape(), "broadcast");

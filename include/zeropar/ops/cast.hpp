@@ -23,8 +23,8 @@ struct IdsAsNumbers : PerItem {
 
 }  // namespace detail::kernels
 
-/// An integer field or `positions` as numbers, to make masks from. Only `float` keeps large ones
-/// exact.
+/// Converts an integer field or the result of `positions` to a tensor, for example to build a mask.
+/// Only `float` keeps large ids exact.
 template <Real To, Backend B, Real From>
 Tensor<B, To, Replicate> cast(const Ids<B, From>& ids) {
   Tensor<B, To, Replicate> y(ids.context(), ids.shape(), false);
@@ -32,7 +32,7 @@ Tensor<B, To, Replicate> cast(const Ids<B, From>& ids) {
   return y;
 }
 
-/// The same tensor stored as `To`. One of the two types is `float`.
+/// Converts a tensor to the element type `To`. If the types differ, one of them must be `float`.
 template <Real To, Backend B, Real From, class P>
 Tensor<B, To, P> cast(const Tensor<B, From, P>& x) {
   static_assert(std::is_same_v<To, From> || detail::is_one_of<float, To, From>,

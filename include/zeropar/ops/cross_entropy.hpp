@@ -9,15 +9,16 @@
 
 namespace zeropar {
 
-/// For `cross_entropy`. The first two change the loss of each label, and neither makes vocabulary
-/// shards exchange more.
+/// The options of `cross_entropy`. Label smoothing and the z-loss need no extra communication
+/// between vocabulary shards.
 struct CrossEntropyOptions {
-  /// The share of each target that is spread evenly over all classes, as in PyTorch.
+  /// The fraction of each target's probability that is spread evenly over all classes, as in
+  /// PyTorch.
   float label_smoothing = 0.0F;
-  /// Adds this times the square of the logits' log-sum-exp, which keeps them from drifting.
+  /// The coefficient of the z-loss, logsumexp(logits)^2, which keeps the logits from drifting.
   float z_loss = 0.0F;
-  /// Outside training, also reports the statistic "accuracy": the share of labels that have the
-  /// largest logit. Of equal logits, the first counts as the largest.
+  /// If true, evaluation also reports the statistic "accuracy": the fraction of labels that have
+  /// the largest logit. Ties go to the first class.
   bool accuracy = false;
 };
 
@@ -195,9 +196,9 @@ const Buffer& mask_for(const Ids<B, T>& labels, const Input<B, T>& mask) {
 
 }  // namespace detail
 
-/// The mean cross-entropy of logits[..., vocabulary] over all labels in the global batch that are
-/// not `ignored_label`. Logits that are split on the vocabulary are never gathered. They are
-/// `Replicate` or `Shard<feature>`. Throws unless labels[...] has their shape and lies within the
+/// Returns the cross-entropy of logits[..., vocabulary], averaged over all labels in the global
+/// batch that are not `ignored_label`. The logits are `Replicate` or `Shard<feature>`, and a split
+/// vocabulary is never gathered. Throws unless the labels have the shape [...] and lie within the
 /// vocabulary.
 template <Backend B, Real T, class P>
 Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels,
@@ -213,15 +214,16 @@ Loss cross_entropy(const Tensor<B, T, P>& /*logits*/, const Input<B, T>& /*label
   return Loss(detail::LossTerm{});
 }
 
-/// sum(cross-entropy * mask) / sum(mask), both over the labels that are not ignored.
+/// Returns sum(cross-entropy * mask) / sum(mask), where both sums skip the ignored labels.
 template <Backend B, Real T, class P>
 Loss cross_entropy(const Tensor<B, T, P>& logits, const Ids<B, T>& labels, const Input<B, T>& mask,
                    const CrossEntropyOptions& options = {}) {
   return detail::masked_cross_entropy(logits, labels, detail::mask_for(labels, mask), options);
 }
 
-/// log softmax(logits) at each label, in fp32 and in the labels' shape. It is 0 for
-/// `ignored_label`. It takes what `cross_entropy` takes, and likewise never gathers the logits.
+/// Returns log_softmax(logits) at each label, as an fp32 tensor of the labels' shape. An
+/// `ignored_label` gives 0. It takes the same inputs as `cross_entropy`, and never gathers the
+/// logits either.
 template <Backend B, Real T, class P>
 Tensor<B, float, Replicate> log_probabilities(const Tensor<B, T, P>& logits,
                                               const Ids<B, T>& labels) {

@@ -10,25 +10,26 @@
 
 namespace zeropar {
 
-/// Where the documents of a micro-batch's sequences begin and end, for `positions`, `rotary` and
-/// `attention`. A cheap, immutable handle that is valid during one call of the loss function. An
-/// empty one leaves each sequence whole.
+/// The document boundaries within a micro-batch's packed sequences, for `positions`, `rotary` and
+/// `attention`. If it is empty, each sequence is one document. It is a cheap, immutable handle that
+/// is valid during one call of the loss function.
 class Documents {
  public:
   Documents() = default;
-  /// `spans` is a `kernels::Span` for each token of `shape`, on every rank alike.
+  /// `spans` holds a `kernels::Span` for each token of `shape`. It is not split over tp or cp.
   Documents(const Shape& shape, Buffer spans) : shape_(shape), spans_(std::move(spans)) {}
 
   explicit operator bool() const { return shape_.dims() > 0; }
 
-  /// These, or if they are empty `documents(tokens, end_of_document)`.
+  /// Returns these documents, or `documents(tokens, end_of_document)` if they are empty.
   template <Backend B, Real T>
   Documents or_cut_at(const Ids<B, T>& tokens, std::optional<Token> end_of_document) const {
     return *this ? *this : documents(tokens, end_of_document);
   }
 
-  /// These, for an operation on [batch, seq, ...]. While tokens are generated, it also places each
-  /// row's newest token. Throws if their tokens had another shape.
+  /// Returns the documents for an operation on [batch, seq, ...]. During generation, the result
+  /// also locates each row's newest token. Throws if the documents came from tokens of another
+  /// shape.
   template <Backend B>
   Documents for_shape(Context<B>& context, const Shape& shape, const char* operation) const {
     if (!*this) return of_newest_tokens(context, shape, std::nullopt);
@@ -37,7 +38,7 @@ class Documents {
     return *this;
   }
 
-  /// The same for the sequences that this rank holds of x[batch, seq, ...].
+  /// Like `for_shape`, but only for the sequences of x[batch, seq, ...] that this rank holds.
   template <Backend B, Real T, class P>
   Documents held_of(const Tensor<B, T, P>& x, const char* operation) const {
     Documents all = for_shape(x.context(), x.shape(), operation);
@@ -47,7 +48,8 @@ class Documents {
             all.spans_.at(rows.begin * x.shape()[seq] * bytes_of<detail::kernels::Span>)};
   }
 
-  /// Empty unless the pass runs the newest tokens of a cache.
+  /// Locates the newest token of each cached sequence during generation. The result is empty in any
+  /// other pass.
   template <Backend B>
   static Documents of_newest_tokens(Context<B>& context, const Shape& shape,
                                     std::optional<Token> end_of_document) {
@@ -62,7 +64,7 @@ class Documents {
 
   const Buffer& spans() const { return spans_; }
 
-  /// For a kernel. Whoever keeps it must keep a copy of the handle too.
+  /// Returns the table that kernels read. It is valid only while a copy of this handle exists.
   detail::kernels::DocumentTable table() const {
     return {spans_.data<detail::kernels::Span>(), *this ? shape_[seq] : 0};
   }
@@ -120,23 +122,26 @@ void require_padding_at_ends(const Ids<B, T>& mask) {
 
 }  // namespace detail
 
-/// Cuts each sequence of tokens[batch, seq], a field of the batch, after every `end_of_document`.
-/// With no such id the result is empty. It takes one kernel, and neither waits nor communicates.
+/// Splits each sequence of tokens[batch, seq] into documents after every `end_of_document`.
+/// `tokens` must be a field of the batch. If `end_of_document` is unset, the result is empty. It
+/// runs one kernel, and neither blocks nor communicates.
 template <Backend B, Real T>
 Documents documents(const Ids<B, T>& tokens, std::optional<Token> end_of_document) {
   if (!end_of_document) return {};
   return detail::find_documents<B, T>(&tokens, *end_of_document, nullptr);
 }
 
-/// A padding mask [batch, seq], an integer field that is 0 at either end of a row. Tokens do not
-/// see the padding, and their positions start at the first of them. Throws on a 0 between tokens.
+/// Turns a padding mask into `Documents`. mask[batch, seq] is an integer field of the batch in
+/// which 0 marks padding. Real tokens do not attend to the padding, and their positions start at
+/// the first real token. Padding may lie at either end of a row; a 0 between tokens throws.
 template <Backend B, Real T>
 Documents padding(const Ids<B, T>& mask) {
   detail::require_padding_at_ends(mask);
   return detail::find_documents<B, T>(nullptr, 0, &mask);
 }
 
-/// Both at once. Throws as `padding` does, or if the shapes differ.
+/// Combines document boundaries with a padding mask. Throws as `padding` does, or if the shapes
+/// differ.
 template <Backend B, Real T>
 Documents documents(const Ids<B, T>& tokens, std::optional<Token> end_of_document,
                     const Ids<B, T>& mask) {

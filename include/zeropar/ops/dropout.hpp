@@ -87,9 +87,10 @@ AnyTensor<B, T> dropped(const AnyTensor<B, T>& x, const kernels::Noise& noise) {
 
 }  // namespace detail
 
-/// In training, zeroes each element of x with probability `rate` (in steps of 2^-16)
-/// and scales the rest to keep the mean. The mask is the same in every layout, and is never stored.
-/// It keeps any placement. Throws on a rate outside [0, 1), and on a `Scalar`.
+/// During training, zeroes each element of x with probability `rate`, and scales the others to
+/// preserve the mean. The rate is rounded to a multiple of 2^-16. The mask is the same in every
+/// layout, and is never stored. The result has the placement of x. Throws on a rate outside [0, 1),
+/// and on a `Scalar`.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> dropout(const Tensor<B, T, P>& x, float rate) {
   detail::require_dropout_rate(rate, "dropout");

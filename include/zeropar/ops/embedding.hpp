@@ -95,8 +95,8 @@ Tensor<B, T, Out> look_up(const Ids<B, T>& ids, Parameter table, std::optional<T
 
 }  // namespace detail
 
-/// The rows of a replicated table[vocabulary, hidden] that `ids` name: [..., hidden].
-/// Throws on an id outside the vocabulary. Looking up `padding_id` gives its row no gradient.
+/// Looks up ids [...] in a replicated table[vocabulary, hidden], and returns [..., hidden]. The row
+/// `padding_id` gets no gradient. Throws on an id outside the vocabulary.
 template <Backend B, Real T>
 Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table,
                                   std::optional<Token> padding_id = {}) {
@@ -105,9 +105,9 @@ Tensor<B, T, Replicate> embedding(const Ids<B, T>& ids, Parameter table,
   return detail::look_up<Replicate>(ids, table, padding_id);
 }
 
-/// The position 0, 1, ... of each of x[batch, seq, ...], ids or a tensor, in its whole sequence, to
-/// look up in a learned table. They restart in each of `documents`. Throws on fewer than two
-/// dimensions.
+/// Returns the position ids [batch, seq] of x[batch, seq, ...], for a learned position embedding. x
+/// is ids or a tensor. Positions count from 0 in the full sequence, even under cp, and restart in
+/// each of `documents`. Throws if x has fewer than two dimensions.
 template <class X>
 auto positions(const X& x, const Documents& documents = {}) {
   return [&]<Backend B>(Context<B>& context) -> Ids<B, typename X::Element> {

@@ -31,10 +31,12 @@ AnyTensor<B, T> mix(const AnyTensor<B, T>& x, const AnyTensor<B, float>& logits,
 
 }  // namespace detail
 
-/// Each token of x[batch, seq, hidden] as the weighted sum of its experts' outputs, by the gate's
-/// logits[batch, seq, experts]. `expert(e, rows)` is called for each that this ep rank holds, with
-/// [1, any number, hidden], and returns as much. `Experts` is this with its parameters. Throws if
-/// the shapes disagree with each other or the options.
+/// Routes each token of x[batch, seq, hidden] by the gate's logits[batch, seq, experts], and
+/// returns the weighted sum of its experts' outputs. `expert(e, rows)` is called for each expert on
+/// this ep rank. It takes [1, tokens, hidden] and must return the same shape. Throws if the shapes
+/// disagree with each other or with the options.
+///
+/// The layer `Experts` adds the parameters to this function.
 template <Backend B, Real T, class Expert>
 Tensor<B, T, Replicate> mixture(const Tensor<B, T, Replicate>& x,
                                 const Tensor<B, float, Replicate>& logits,

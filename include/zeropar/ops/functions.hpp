@@ -1,6 +1,7 @@
 #pragma once
 
-// Element-wise mathematics. Each keeps any placement but `Partial`, and throws on a `Scalar`.
+// These element-wise functions keep their input's placement. They do not accept `Partial`, and
+// throw on a `Scalar`.
 
 #include <cmath>
 #include <type_traits>
@@ -101,31 +102,31 @@ struct Choice {
 
 }  // namespace detail::functions
 
-/// e^x
+/// Returns e^x.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> exp(const Tensor<B, T, P>& x) {
   return detail::map_named("exp", detail::functions::Exp{}, x);
 }
 
-/// The natural logarithm.
+/// Returns the natural logarithm of x.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> log(const Tensor<B, T, P>& x) {
   return detail::map_named("log", detail::functions::Log{}, x);
 }
 
-/// The square root.
+/// Returns the square root of x.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> sqrt(const Tensor<B, T, P>& x) {
   return detail::map_named("sqrt", detail::functions::Sqrt{}, x);
 }
 
-/// The magnitude. Its slope at 0 is 0.
+/// Returns the absolute value of x. The derivative at 0 is 0.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> abs(const Tensor<B, T, P>& x) {
   return detail::map_named("abs", detail::functions::Abs{}, x);
 }
 
-/// a^b, for tensors, parameters or numbers.
+/// Returns a^b. Each operand may be a tensor, a parameter or a number.
 template <class X, class Y>
   requires detail::AreOperands<X, Y>
 auto pow(const X& a, const Y& b) {
@@ -137,14 +138,15 @@ auto pow(const X& a, const Y& b) {
   return detail::map_named("pow", detail::functions::Power{}, a, b);
 }
 
-/// x, raised to `low` and then cut to `high`. Each may be a tensor, a parameter or a number.
+/// Returns min(max(x, low), high). Each operand may be a tensor, a parameter or a number.
 template <class X, class Low, class High>
   requires detail::AreOperands<X, Low, High>
 auto clamp(const X& x, const Low& low, const High& high) {
   return detail::map_named("clamp", detail::functions::Clamp{}, x, low, high);
 }
 
-/// a where the condition is not 0, and b elsewhere. Each may be a tensor, a parameter or a number.
+/// Returns `a` where the condition is not 0, and `b` elsewhere. Each operand may be a tensor, a
+/// parameter or a number.
 template <class Condition, class X, class Y>
   requires detail::AreOperands<Condition, X, Y>
 auto where(const Condition& condition, const X& a, const Y& b) {

@@ -123,10 +123,14 @@ AnyTensor<B, T> gathered(const AnyTensor<B, T>& x, int given, const Ids<B, Compu
 
 }  // namespace detail
 
-/// The entries of dimension `dim` that `ids` name. The ids are like the dimensions before `dim`,
-/// which then goes, or have one more, which takes its place. So logits[batch, seq, classes] with
-/// ids[batch, seq] give [batch, seq], and x[batch, seq, hidden] with ids[batch, k] along `seq`
-/// gives [batch, k, hidden]. `ignored_label` gives zeros. A `Shard` gives `Partial`.
+/// Selects entries of dimension `dim` by `ids`. The leading dimensions of the ids must be those of
+/// x before `dim`. If the ids have no further dimension, `dim` is removed. If they have one more,
+/// it replaces `dim`:
+///
+///     gather(logits[batch, seq, classes], feature, ids[batch, seq]) is [batch, seq]
+///     gather(x[batch, seq, hidden], seq, ids[batch, k])             is [batch, k, hidden]
+///
+/// An `ignored_label` selects zeros. If x is a `Shard`, the result is `Partial`.
 template <Backend B, Real T, class P, Real Compute>
 auto gather(const Tensor<B, T, P>& x, int dim, const Ids<B, Compute>& ids) {
   constexpr detail::placing::Ruling ruling = detail::placing::reduce(P::placement, true);

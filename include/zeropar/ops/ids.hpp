@@ -1,6 +1,6 @@
 #pragma once
 
-// Ids made from a batch's ids, on the device. None of these waits or communicates.
+// These functions derive new ids from a batch's ids on the device. None blocks or communicates.
 
 #include <limits>
 
@@ -53,23 +53,25 @@ Ids<B, T> replace_ids(const Ids<B, T>& ids, const Ids<B, T>& tested, Range repla
 
 }  // namespace detail
 
-/// With `replacement` for every negative id: 0 for placeholders, or `ignored_label` for labels.
+/// Replaces every negative id with `replacement`. Use 0 for the placeholders among input tokens,
+/// and `ignored_label` for labels.
 template <Backend B, Real T>
 Ids<B, T> replace_negative(const Ids<B, T>& ids, Token replacement) {
   return detail::replace_ids(ids, ids, {std::numeric_limits<Token>::min(), 0}, replacement,
                              "replace_negative");
 }
 
-/// A loss mask by token: `labels`, ignored wherever the input is `id`, if there is one. Throws if
-/// the shapes differ.
+/// Returns `labels` with `ignored_label` wherever `tokens` equals `id`. If `id` is unset, the
+/// labels are unchanged. Throws if the shapes differ.
 template <Backend B, Real T>
 Ids<B, T> ignore_where(const Ids<B, T>& labels, const Ids<B, T>& tokens, std::optional<Token> id) {
   if (!id) return labels;
   return detail::replace_ids(labels, tokens, {*id, Index{*id} + 1}, ignored_label, "ignore_where");
 }
 
-/// Labels [batch, seq] from classes[batch]: each at its row's last token that is not `padding_id`,
-/// and ignored elsewhere. Throws unless both are fields of the batch.
+/// Turns classes[batch] into labels[batch, seq], for sequence classification. Each row has its
+/// class at its last token that is not `padding_id`, and `ignored_label` elsewhere. Throws unless
+/// both inputs are fields of the batch.
 template <Backend B, Real T>
 Ids<B, T> label_last_tokens(const Ids<B, T>& classes, const Ids<B, T>& tokens,
                             std::optional<Token> padding_id) {

@@ -27,9 +27,9 @@ HostTensor<float> whole_on_host(const AnyTensor<B, T>& x) {
 
 }  // namespace detail
 
-/// Calls `look(values)` with the whole of x, in fp32 on the host, once for each micro-batch. It
-/// runs on one rank of each data-parallel replica: the first in tp and cp, on the stage that
-/// computes this line. It waits for the device.
+/// Calls `look(values)` with the full tensor x on the host in fp32, once per micro-batch, for
+/// debugging. `look` runs on one rank per data-parallel replica: the first in tp and cp, on the
+/// pipeline stage that computes this call. It waits for the device.
 template <Backend B, Real T, class P, class Look>
 void inspect(const Tensor<B, T, P>& x, const Look& look) {
   Context<B>& context = x.context();

@@ -5,10 +5,12 @@
 
 namespace zeropar {
 
-/// temperature^2 * KL(teacher || student) of the softmaxes of logits / temperature, averaged over
-/// all positions whose label is not ignored. Only the student gets a gradient. Logits that are
-/// split on the vocabulary are never gathered. Both are [..., vocabulary], and `Replicate` or
-/// `Shard<feature>`. Throws if the shapes disagree.
+/// Returns the distillation loss temperature^2 * KL(teacher || student), where both distributions
+/// are softmax(logits / temperature). It is averaged over all positions whose label is not ignored.
+/// Only the student gets a gradient.
+///
+/// Both logits are [..., vocabulary], and `Replicate` or `Shard<feature>`. A split vocabulary is
+/// never gathered. Throws if the shapes disagree.
 template <Backend B, Real T, class P>
 Loss kl_divergence(const Tensor<B, T, P>& student, const Tensor<B, T, P>& teacher,
                    const Ids<B, T>& labels, float temperature = 1.0F) {

@@ -5,8 +5,9 @@
 
 namespace zeropar {
 
-/// (x - mean) / sqrt(variance + epsilon) * weight + bias, over the last dimension. It keeps any
-/// placement with whole features. Throws unless both vectors have that size.
+/// Returns (x - mean) / sqrt(variance + epsilon) * weight + bias, over the last dimension. The
+/// result has the placement of x, which must not be `Partial` or split on features. Throws unless
+/// the weight and the bias have one value per feature.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> layer_norm(const Tensor<B, T, P>& x, Parameter weight, Parameter bias,
                            float epsilon) {

@@ -29,8 +29,9 @@ Tensor<B, T, Out> multiply_by_weight(const Tensor<B, T, P>& x, Parameter weight,
 
 }  // namespace detail
 
-/// x[..., in] times the transpose of a replicated weight[out, in]. It keeps any placement with
-/// whole features. Throws if the weight is split, or the sizes disagree.
+/// Multiplies x[..., in] by the transpose of a replicated weight[out, in]. The result has the
+/// placement of x, which must not be `Partial` or split on features. Throws if the weight is split,
+/// or if the sizes disagree.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> linear(const Tensor<B, T, P>& x, Parameter weight,
                        const detail::Adapter& adapter = {}) {

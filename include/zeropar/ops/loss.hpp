@@ -36,7 +36,9 @@ struct StatisticTerm {
 
 }  // namespace detail
 
-/// What a loss function returns: up to eight terms, combined with `+` and `*`, and any statistics.
+/// The result of a loss function. It holds up to eight terms, which you combine with `+` and scale
+/// with `*`, and optionally some statistics to report. Each term is a sum divided by a weight, and
+/// both are totalled over the global batch.
 class Loss {
  public:
   explicit Loss(detail::LossTerm term) : count_(1), late_(term.late) {
@@ -47,10 +49,11 @@ class Loss {
 
   std::span<const detail::StatisticTerm> statistics() const { return {statistics_.data(), named_}; }
 
-  /// Whether any of its sums has to wait for the backward pass.
+  /// Returns whether any of its sums is computed only in the backward pass.
   bool late() const { return late_; }
 
-  /// Also reports `statistic`, averaged by its own weights. It gets no gradient.
+  /// Returns this loss with `statistic` added to its report under `name`. The statistic is averaged
+  /// by its own weights, and gets no gradient.
   Loss with(std::string_view name, const Loss& statistic) const {
     Loss result = *this;
     result.late_ = late_ || statistic.late_;
@@ -62,8 +65,9 @@ class Loss {
     return result;
   }
 
-  /// Also reports a number from the host, averaged by the weight of this loss's first term. Every
-  /// rank must name the same statistics in the same order; one that has no value passes `nullopt`.
+  /// Returns this loss with a host number added to its report, averaged by the weight of the first
+  /// term. Every rank must name the same statistics in the same order. A rank that has no value
+  /// passes `std::nullopt`.
   Loss with(std::string_view name, std::optional<double> value) const {
     Loss result = *this;
     result.add({spelled(name), 0, Buffer(), terms_[0].sum ? terms_[0].weight : Buffer(),
@@ -193,8 +197,8 @@ auto start_sum(Context<B>& context, bool needs_gradient) {
 
 }  // namespace detail
 
-/// The sum of all elements, as a `Scalar`; that of a shard is `Partial`. Scalars add up with `+`,
-/// and become a loss through `sum_loss`.
+/// Returns the sum of all elements as a `Scalar`, which is `Partial` if x is a `Shard`. Add scalars
+/// with `+`, and turn them into a loss with `sum_loss`.
 template <Backend B, Real T, class P>
 auto sum(const Tensor<B, T, P>& x) {
   detail::require_shared_out(x.context(), x.shape(), "sum");
@@ -203,7 +207,7 @@ auto sum(const Tensor<B, T, P>& x) {
   return total;
 }
 
-/// The same for (a - b)^2.
+/// Returns the sum of (a - b)^2 over all elements, as a `Scalar` like that of `sum`.
 template <Backend B, Real T, class P>
 auto squared_distance(const Tensor<B, T, P>& a, const Tensor<B, T, P>& b) {
   static_assert(!P::placement.summed(),
@@ -217,7 +221,8 @@ auto squared_distance(const Tensor<B, T, P>& a, const Tensor<B, T, P>& b) {
   return total;
 }
 
-/// A term with the sum of `x` and a weight of the caller's choice. x is `Replicate`.
+/// Returns the loss sum(x) / weight, where both are totalled over the global batch. `weight` is
+/// this micro-batch's part of the divisor. x must be `Replicate`.
 template <Backend B, Real T, class P>
 Loss sum_loss(const Tensor<B, T, P>& x, float weight) {
   detail::check_loss_inputs<P>();
@@ -230,7 +235,8 @@ Loss sum_loss(const Tensor<B, T, P>& x, float weight) {
   return Loss(term);
 }
 
-/// The mean of all elements in the global batch. x is `Replicate`. Throws on a `Scalar`.
+/// Returns the mean of all elements of x over the global batch. x must be `Replicate`. Throws on a
+/// `Scalar`.
 template <Backend B, Real T, class P>
 Loss mean_loss(const Tensor<B, T, P>& x) {
   detail::require_no_scalar(x.shape(), "mean_loss");
@@ -244,15 +250,15 @@ Loss mean_loss(const Tensor<B, T, P>& x) {
   return Loss(term);
 }
 
-/// The mean squared error against a field of the batch, which is read in fp32. The prediction is
-/// `Replicate`. Throws if the shapes differ.
+/// Returns the mean squared error against a field of the batch, which is read in fp32. The
+/// prediction must be `Replicate`. Throws if the shapes differ.
 template <Backend B, Real T, class P>
 Loss mse(const Tensor<B, T, P>& prediction, const Input<B, T>& target) {
   detail::check_loss_inputs<P>();
   return detail::squared_error(prediction, target.shape(), target.exact(), nullptr);
 }
 
-/// The mean squared error between two activations. Both get a gradient.
+/// Returns the mean squared error between two activations. Both get a gradient.
 template <Backend B, Real T, class P, class Q>
 Loss mse(const Tensor<B, T, P>& prediction, const Tensor<B, T, Q>& target) {
   detail::check_loss_inputs<P, Q>();

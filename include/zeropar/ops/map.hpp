@@ -1,6 +1,6 @@
 #pragma once
 
-// Any element-wise function as a differentiable operation, with broadcasting.
+// `map` turns any element-wise function into a differentiable operation, with broadcasting.
 
 #include <array>
 #include <type_traits>
@@ -192,9 +192,11 @@ auto map_named(const char* operation, const Function& function, const X&... x) {
 
 }  // namespace detail
 
-/// `function.value(x...)` of each element, for one to three tensors, parameters or numbers, which
-/// are broadcast as in NumPy. `function.derivative(x...)` gives its slope, or its `Slopes`. Both
-/// are ZEROPAR_MATH templates on a back end's vectors. No operand may be `Partial`.
+/// Applies `function.value(x...)` to each element of one to three operands. They are tensors,
+/// parameters or numbers, are broadcast as in NumPy, and cannot be `Partial`.
+///
+/// `function.derivative(x...)` returns the derivative, or `Slopes` with one for each operand. Write
+/// both members as `ZEROPAR_MATH` templates, since they are called on the back end's vector type.
 template <class Function, class... X>
   requires detail::AreOperands<X...>
 auto map(const Function& function, const X&... x) {

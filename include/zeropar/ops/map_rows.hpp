@@ -1,6 +1,6 @@
 #pragma once
 
-// Any function of whole rows as a differentiable operation.
+// `map_rows` turns any function of full rows into a differentiable operation.
 
 #include "zeropar/backend/portable/portable.hpp"
 #include "zeropar/ops/operation.hpp"
@@ -66,9 +66,9 @@ struct MapRows : PerRow {
 
 }  // namespace detail::kernels
 
-/// `function.forward(row)` for each row of x[..., features], and `function.backward(row)` for its
-/// gradient. Both may call `row.sum`, `row.max` and `row.size`, and end with `row.write`. It keeps
-/// any placement with whole features.
+/// Calls `function.forward(row)` for each row of x[..., features], and `function.backward(row)` for
+/// its gradient. Both may call `row.sum`, `row.max` and `row.size`, and must end with `row.write`.
+/// The result has the placement of x, which must not be `Partial` or split on features.
 template <class Function, Backend B, Real T, class P>
 Tensor<B, T, P> map_rows(const Function& function, const Tensor<B, T, P>& x) {
   static_assert(

@@ -90,9 +90,12 @@ AnyTensor<B, T> matrix_product(const AnyTensor<B, T>& a, const AnyTensor<B, T>& 
 
 }  // namespace detail
 
-/// a[..., m, k] times b[..., k, n], whose other dimensions are broadcast. One may be a parameter.
-/// Two whole operands, or two that are split on one batch dimension, keep that placement. A
-/// `Fanout` takes on the other's. If k is split, the result is `Partial`.
+/// Multiplies a[..., m, k] by b[..., k, n], broadcasting the leading dimensions. One operand may be
+/// a parameter.
+///
+/// If both operands are unsplit, or both are split on the same batch dimension, the result keeps
+/// that placement. If one is `Fanout`, the result takes the other's placement. If k is split, the
+/// result is `Partial`.
 template <class X, class Y>
   requires detail::AreOperands<X, Y> && (!std::is_arithmetic_v<X> && !std::is_arithmetic_v<Y>)
 auto matmul(const X& a, const Y& b) {

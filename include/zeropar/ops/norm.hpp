@@ -10,17 +10,19 @@
 
 namespace zeropar {
 
-/// What an RMS norm multiplies by. Gemma's adds the one in fp32, and its weight starts at zero.
+/// Chooses what an RMS norm multiplies by. Gemma uses `one_plus_weight`, where the 1 is added in
+/// fp32 and the weight starts at zero.
 enum class NormGain : std::uint8_t { weight, one_plus_weight };
 
-/// What `add_rms_norm` returns: a + b, and its norm.
+/// The result of `add_rms_norm`: a + b, and that sum normalised.
 template <class X>
 struct NormedSum {
   X sum;
   X normed;
 };
 
-/// a + b, left for its first reader to compute. An RMS norm does that in its own pass over memory.
+/// Returns a + b lazily: the first operation that reads the result computes it. An RMS norm fuses
+/// the addition into its own kernel.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> add_in_next_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
   detail::placing::refuse<std::is_same_v<P, Q> ? detail::placing::Misfit::none
@@ -96,16 +98,17 @@ Tensor<B, T, P> normalize(const Tensor<B, T, P>& x, Parameter weight, float epsi
 
 }  // namespace detail
 
-/// x / sqrt(mean(x^2) + epsilon) * weight, over the last dimension. It keeps any placement with
-/// whole features. Throws unless the weight has that size.
+/// Returns x / sqrt(mean(x^2) + epsilon) * weight, over the last dimension. The result has the
+/// placement of x, which must not be `Partial` or split on features. Throws unless the weight has
+/// one value per feature.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> rms_norm(const Tensor<B, T, P>& x, Parameter weight, float epsilon,
                          NormGain gain = NormGain::weight) {
   return detail::normalize(x, weight, epsilon, gain);
 }
 
-/// a + b and its norm, in one pass over memory. Placements and errors are those of `+` and
-/// `rms_norm`.
+/// Returns a + b and its `rms_norm` from one pass over memory. Placements and errors are those of
+/// `+` and `rms_norm`.
 template <Backend B, Real T, class P, class Q>
 NormedSum<Tensor<B, T, P>> add_rms_norm(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b,
                                         Parameter weight, float epsilon,

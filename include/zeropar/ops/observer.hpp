@@ -9,7 +9,7 @@
 
 namespace zeropar {
 
-/// What decides one attention's scores.
+/// The inputs that determine the scores of one call of `attention`.
 template <Backend B, Real T>
 struct AttentionInputs {
   Tensor<B, T, Shard<feature>> queries, keys;
@@ -19,19 +19,19 @@ struct AttentionInputs {
   Documents documents;
 };
 
-/// Keeps hidden states, queries and keys from inside any model that is built on `Blocks` and
-/// `attention`, through recomputation and across pipeline stages. Losses on them reach the model.
-/// It is valid during one call of the loss function.
+/// Captures hidden states, queries and keys from inside any model that is built on `Blocks` and
+/// `attention`. It works through recomputation and across pipeline stages, and gradients flow back
+/// through the captured tensors. It is valid during one call of the loss function.
 template <Backend B, Real T>
 class Observer {
  public:
-  /// `tokens` may be any ids of the micro-batch. Backward reads `list` too, so it must outlive the
-  /// step.
+  /// `tokens` may be any ids of the micro-batch. `list` must outlive the step, because the backward
+  /// pass reads it too.
   Observer(const Ids<B, T>& tokens, const WatchList& list)
       : context_(tokens.context()), list_(list), taps_(&context_.rank().memory().host_objects()) {}
   Observer(const Ids<B, T>&, const WatchList&&) = delete;
 
-  /// Returns `forward()`, and keeps what the list names of it.
+  /// Returns `forward()`, and captures the tensors that the watch list names while it runs.
   template <class Forward>
   auto run(const Forward& forward) {
     std::vector<detail::Tap>& all = context_.taps();
@@ -46,7 +46,8 @@ class Observer {
     return result;
   }
 
-  /// Split on the sequence, so that the tp ranks share the work of a loss on it.
+  /// Returns a captured hidden state. It is split along the sequence, so that the tp ranks share
+  /// the work of a loss on it.
   Tensor<B, T, Shard<seq>> state(Index ordinal) const {
     return restored<Shard<seq>>(find(Kind::state, ordinal));
   }

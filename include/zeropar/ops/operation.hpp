@@ -1,7 +1,7 @@
 #pragma once
 
-// What operations share: reading the inputs, making the result and recording the way back. Only
-// these helpers know that some passes have shapes and no values.
+// These helpers do what all operations share: they read the inputs, create the result and record
+// the backward closure. They also handle shape-only passes, so that their callers need not.
 
 #include <array>
 #include <tuple>
@@ -71,10 +71,12 @@ Tensor<B, T, TagOf<Ruled.gives>> typed(const AnyTensor<B, T>& result, const char
 
 }  // namespace detail
 
-/// An operation of your own on this rank's shards, whose result has `shape` and the placement `P`.
-/// `forward(y, x...)` and `backward(dy, dx, x...)` get device pointers, where `dx` is an array with
-/// one for each input. Each must write all of its outputs, and runs only where there are values.
-/// `backward` is copied, and runs after the loss function has returned.
+/// Defines your own operation on this rank's shards. The result has the full shape `shape` and the
+/// placement `P`.
+///
+/// `forward(y, x...)` and `backward(dy, dx, x...)` receive device pointers; `dx` is an array with
+/// one pointer per input. Each must write all of its outputs, and neither runs in a shape-only
+/// pass. `backward` is copied, and runs after the loss function has returned.
 template <PlacementTag P, class Forward, class Backward, Backend B, Real T, class... Inputs>
 Tensor<B, T, P> operation(const Shape& shape, const Forward& forward, const Backward& backward,
                           const Tensor<B, T, Inputs>&... inputs) {
@@ -94,7 +96,7 @@ Tensor<B, T, P> operation(const Shape& shape, const Forward& forward, const Back
   return {detail::record<B, T>({&inputs...}, shape, P::placement, fill), "operation"};
 }
 
-/// The same value, through which no gradient flows.
+/// Returns the value of x, detached so that no gradient flows through it.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> stop_gradient(const Tensor<B, T, P>& x) {
   return {x.context(), x.shape(), x.buffer(), false};

@@ -1,7 +1,7 @@
 #pragma once
 
-// Operations over one dimension, which tp may have split. Each throws if that dimension holds the
-// samples, or if cp splits it.
+// These operations work over one dimension, which tp may split. Each throws if that dimension holds
+// the samples, or if cp splits it.
 
 #include "zeropar/ops/arithmetic.hpp"
 #include "zeropar/ops/shapes.hpp"
@@ -211,8 +211,9 @@ inline constexpr placing::Ruling kept_unless_partial =
 
 }  // namespace detail
 
-/// x summed over one dimension, which it loses. A `Shard` gives `Partial`. As `sum<Dim>(x)`, it
-/// does so only if that dimension is the split one, and otherwise stays split.
+/// Sums x over one dimension, and removes that dimension. With `sum(x, dim)`, any `Shard` gives
+/// `Partial`. With `sum<Dim>(x)`, that happens only if `Dim` is the split dimension; otherwise the
+/// result stays split.
 template <Backend B, Real T, class P>
 auto sum(const Tensor<B, T, P>& x, int dim) {
   constexpr detail::placing::Ruling ruling = detail::placing::reduce(P::placement, true);
@@ -225,7 +226,7 @@ auto sum(const Tensor<B, T, P>& x) {
       detail::summed(x, Dim, false), "sum");
 }
 
-/// The same, divided by the extent.
+/// Averages x over one dimension, and removes that dimension. Placements are those of `sum`.
 template <Backend B, Real T, class P>
 auto mean(const Tensor<B, T, P>& x, int dim) {
   constexpr detail::placing::Ruling ruling = detail::placing::reduce(P::placement, true);
@@ -238,8 +239,9 @@ auto mean(const Tensor<B, T, P>& x) {
       detail::summed(x, Dim, true), "mean");
 }
 
-/// The largest entry of one dimension, which x loses. x is not `Partial`, and a `Shard` gives
-/// `Replicate`. As `max<Dim>(x)`, a split of another dimension stays.
+/// Returns the maximum over one dimension, and removes that dimension. x cannot be `Partial`. With
+/// `max(x, dim)`, any `Shard` gives `Replicate`. With `max<Dim>(x)`, a split of another dimension
+/// is kept.
 template <Backend B, Real T, class P>
 auto max(const Tensor<B, T, P>& x, int dim) {
   constexpr detail::placing::Ruling ruling = detail::placing::reduce(P::placement, false);
@@ -252,7 +254,7 @@ auto max(const Tensor<B, T, P>& x) {
                                                                           "max");
 }
 
-/// log(sum(exp(x))) with no overflow. Placements are those of `max`.
+/// Returns log(sum(exp(x))) over one dimension, without overflow. Placements are those of `max`.
 template <Backend B, Real T, class P>
 auto logsumexp(const Tensor<B, T, P>& x, int dim) {
   constexpr detail::placing::Ruling ruling = detail::placing::reduce(P::placement, false);
@@ -266,15 +268,15 @@ auto logsumexp(const Tensor<B, T, P>& x) {
       detail::log_sum_exp(x, Dim), "logsumexp");
 }
 
-/// exp(x) / sum(exp(x)) over one dimension. It keeps any placement but `Partial`. If tp splits that
-/// dimension, the ranks exchange two floats for each row.
+/// Returns exp(x) / sum(exp(x)) over one dimension. The result has the placement of x, which cannot
+/// be `Partial`. If tp splits that dimension, the ranks exchange two floats per row.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> softmax(const Tensor<B, T, P>& x, int dim) {
   return detail::typed<detail::kept_unless_partial<P::placement>>(detail::normalized(x, dim, false),
                                                                   "softmax");
 }
 
-/// Its logarithm.
+/// Returns the logarithm of `softmax(x, dim)`, with the same placements.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> log_softmax(const Tensor<B, T, P>& x, int dim) {
   return detail::typed<detail::kept_unless_partial<P::placement>>(detail::normalized(x, dim, true),

@@ -69,9 +69,10 @@ class Rotation {
 
 }  // namespace detail
 
-/// Rotary positions 0, 1, ... on x[batch, seq, heads * head_size]. Element j of a head pairs with
-/// element j + turning() / 2, as in Hugging Face's Llama. They restart in each of `documents`. x is
-/// whole or `Shard<feature>`. Throws on an odd head size.
+/// Applies rotary position embeddings to x[batch, seq, heads * head_size]. Positions count from 0,
+/// and restart in each of `documents`. Element j of a head is paired with element
+/// `j + options.turning() / 2`, as in Hugging Face's Llama. x is unsplit, `Shard<feature>` or
+/// `Shard<0>`. Throws on an odd head size.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> rotary(const Tensor<B, T, P>& x, const RotaryOptions& options,
                        const Documents& documents = {}) {

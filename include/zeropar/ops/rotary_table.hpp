@@ -14,7 +14,8 @@
 
 namespace zeropar {
 
-/// A number for each pair of a head that turns. They lie in place, so a step allocates nothing.
+/// LongRoPE's factors, one for each rotated pair of a head's elements. They are stored inline, so
+/// that copying them during a step allocates nothing.
 class PairFactors {
  public:
   static constexpr std::size_t most = 128;
@@ -33,24 +34,25 @@ class PairFactors {
   std::size_t count_ = 0;
 };
 
-/// Stretches rotary positions beyond the length that a model was trained on.
+/// Scales rotary position embeddings for sequences longer than those that a model was trained on.
 struct RotaryScaling {
   enum class Kind : std::uint8_t { none, linear, llama3, yarn, longrope };
 
   Kind kind = Kind::none;
   double factor = 1.0;
-  // llama3 stretches only the frequencies that turn few times within the original context.
+  // Llama 3 scales only the frequencies that make few rotations within the original context.
   double low_frequency_factor = 1.0;
   double high_frequency_factor = 4.0;
   double original_context = 8192.0;
-  // So does YaRN, between these numbers of turns. Truncating moves both to whole pairs.
+  // YaRN does the same, with a ramp between `beta_slow` and `beta_fast` rotations. `truncates`
+  // rounds the ends of the ramp to whole pairs.
   double beta_slow = 1.0;
   double beta_fast = 32.0;
   bool truncates = true;
   // LongRoPE divides each frequency by its long factor if a sequence exceeds the original context.
   PairFactors short_factors{};
   PairFactors long_factors{};
-  /// Multiplies what turns. By default, YaRN and LongRoPE derive it from `factor`.
+  /// Multiplies the rotated elements. By default, YaRN and LongRoPE derive it from `factor`.
   std::optional<double> attention_factor{};
 
   double gain() const {
@@ -63,7 +65,7 @@ struct RotaryScaling {
   bool operator==(const RotaryScaling&) const = default;
 };
 
-/// For messages, and for comparing a model with its checkpoint.
+/// Describes the scaling, for messages and for comparing a model with its checkpoint.
 inline std::string to_string(const RotaryScaling& s) {
   using detail::concat;
   using Kind = RotaryScaling::Kind;
@@ -85,14 +87,15 @@ inline std::string to_string(const RotaryScaling& s) {
   return concat("longrope by", factors, " beyond ", rest);
 }
 
-/// For `rotary`. `head_size` has no default.
+/// The options of `rotary`. `head_size` must be set.
 struct RotaryOptions {
   Index head_size = 0;
   double theta = 10000.0;
   RotaryScaling scaling{};
-  /// Only this share of each head turns, from its start.
+  /// The fraction of each head's elements that is rotated, counted from the start of the head.
   double share = 1.0;
 
+  /// Returns the number of rotated elements in each head.
   Index turning() const { return static_cast<Index>(static_cast<double>(head_size) * share); }
 
   bool operator==(const RotaryOptions&) const = default;

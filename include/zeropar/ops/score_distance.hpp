@@ -132,10 +132,10 @@ class ScoreGaps {
 
 }  // namespace detail
 
-/// The sum over heads, queries and keys of (the student's score - the teacher's)^2, before the
-/// softmax, and 0 where the student masks it. Only the student gets a gradient. They need as many
-/// heads, of any size. No score matrix is ever whole. Throws if the heads, samples or lengths
-/// differ.
+/// Returns the sum of (student's score - teacher's score)^2 over heads, queries and keys. Scores
+/// are taken before the softmax, and those that the student masks are left out. Only the student
+/// gets a gradient. A full score matrix is never stored. The head sizes may differ, but it throws
+/// if the numbers of heads, samples or positions do.
 template <Backend B, Real T>
 Scalar<B, Partial> score_distance(const AttentionInputs<B, T>& student,
                                   const AttentionInputs<B, T>& teacher) {

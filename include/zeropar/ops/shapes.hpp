@@ -1,7 +1,7 @@
 #pragma once
 
-// Operations that rename or reorder dimensions. They are linear, so they take any placement, and a
-// split moves with its dimension.
+// These operations reshape or reorder dimensions. They are linear, so they take any placement, and
+// a split follows its dimension.
 
 #include <algorithm>
 #include <utility>
@@ -101,15 +101,16 @@ AnyTensor<B, T> unsqueezed(const AnyTensor<B, T>& x, int given) {
 
 }  // namespace detail
 
-/// Cuts dimension `Dim` into two, with no copy. A split of it becomes one of `outer`, which tp must
-/// then divide: `unflatten<feature>(x, heads, size)` turns `Shard<feature>` into `Shard<-2>`.
+/// Reshapes dimension `Dim` into [outer, inner], without a copy. If `Dim` is split, the result is
+/// split on `outer`, which tp must then divide. For example, `unflatten<feature>(x, heads, size)`
+/// turns `Shard<feature>` into `Shard<-2>`.
 template <int Dim, Backend B, Real T, class P>
 auto unflatten(const Tensor<B, T, P>& x, Index outer, Index inner) {
   constexpr detail::placing::Ruling ruling{detail::placing::after_splice(P::placement, Dim, 1, 2)};
   return detail::typed<ruling>(detail::unflattened(x, Dim, outer, inner), "unflatten");
 }
 
-/// Joins dimension `Dim` with the next, with no copy. Only the first of them may be split.
+/// Merges dimension `Dim` with the next one, without a copy. Only the first of them may be split.
 template <int Dim, Backend B, Real T, class P>
 auto flatten(const Tensor<B, T, P>& x) {
   return detail::typed<detail::placing::flatten(P::placement, Dim)>(detail::flattened(x, Dim),
@@ -123,7 +124,7 @@ auto unsqueeze(const Tensor<B, T, P>& x) {
                                                                       "unsqueeze");
 }
 
-/// Swaps two dimensions, as a copy.
+/// Returns a copy of x with two dimensions swapped.
 template <int First, int Second, Backend B, Real T, class P>
 auto transpose(const Tensor<B, T, P>& x) {
   constexpr detail::placing::Ruling ruling{detail::placing::transpose(P::placement, First, Second)};

@@ -1,7 +1,7 @@
 #pragma once
 
-// Operations that take or place a part of one dimension. They are linear, and keep any placement.
-// Each throws if that dimension holds the samples, or is split by tp or cp.
+// These operations slice, pad or concatenate along one dimension. They are linear, and keep any
+// placement. Each throws if that dimension holds the samples, or is split by tp or cp.
 
 #include <type_traits>
 
@@ -119,7 +119,8 @@ AnyTensor<B, T> concatenated(const AnyTensor<B, T>& a, const AnyTensor<B, T>& b,
 
 }  // namespace detail
 
-/// The entries [part.begin, part.end) of one dimension, as a copy. Throws if they lie outside it.
+/// Returns a copy of the entries [part.begin, part.end) of one dimension. Throws if they are out of
+/// range.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> slice(const Tensor<B, T, P>& x, int dim, Range part) {
   const int cut = detail::whole_dimension(x, dim, "slice");
@@ -129,14 +130,15 @@ Tensor<B, T, P> slice(const Tensor<B, T, P>& x, int dim, Range part) {
   return {detail::local_slice(x, cut, part, part.size()), "slice"};
 }
 
-/// With so many zeros before and after the entries of one dimension.
+/// Pads one dimension with `before` zeros at its start and `after` zeros at its end.
 template <Backend B, Real T, class P>
 Tensor<B, T, P> pad(const Tensor<B, T, P>& x, int dim, Index before, Index after) {
   return {detail::padded(x, dim, before, after), "pad"};
 }
 
-/// a and then b along one dimension, which is the only one in which their shapes may differ. Their
-/// placements must fit as in a sum. One may be a parameter, which is broadcast like a class token.
+/// Concatenates a and b along `dim`, the only dimension in which their shapes may differ. Their
+/// placements must be compatible as for `+`. One operand may be a parameter, such as a class token,
+/// which is repeated for each sample.
 template <class X, class Y>
   requires detail::AreOperands<X, Y> && (!std::is_arithmetic_v<X> && !std::is_arithmetic_v<Y>)
 auto concatenate(const X& a, const Y& b, int dim) {
@@ -149,7 +151,7 @@ auto concatenate(const X& a, const Y& b, int dim) {
       detail::concatenated(*both[0].tensor, *both[1].tensor, dim, ruling.gives), "concatenate");
 }
 
-/// The same along the features.
+/// Concatenates a and b along the last dimension.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> concatenate(const Tensor<B, T, P>& a, const Tensor<B, T, Q>& b) {
   static_assert(std::is_same_v<P, Q> && !std::is_same_v<P, Shard<feature>>,

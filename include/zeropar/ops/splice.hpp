@@ -78,9 +78,10 @@ Tensor<B, T, Replicate> splice_whole(const Tensor<B, T, Replicate>& x,
 
 }  // namespace detail
 
-/// embeddings[batch, seq, hidden], with each row's frames[batch, count, hidden] in order wherever
-/// its `tokens` are negative. So each row has its own offset and length; spare frames are unused.
-/// Throws if a row has too few.
+/// Inserts frames[batch, count, hidden], such as audio or image features, into embeddings[batch,
+/// seq, hidden]. In each row, the frames replace, in order, the embeddings whose `tokens` are
+/// negative. So rows may differ in where they take frames and how many. Leftover frames are
+/// ignored. Throws if a row has too few.
 template <Backend B, Real T, class P, class Q>
 Tensor<B, T, P> splice(const Tensor<B, T, P>& embeddings, const Tensor<B, T, Q>& frames,
                        const Ids<B, T>& tokens) {

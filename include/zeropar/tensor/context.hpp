@@ -18,7 +18,7 @@
 namespace zeropar {
 namespace detail {
 
-/// What a call of the loss function is for.
+/// The purpose of one call of the loss function.
 enum class Pass : std::uint8_t {
   check,     // only shapes flow, and nothing reaches the device
   weigh,     // only shapes flow, but losses count their weights, ahead of any backward pass
@@ -28,10 +28,11 @@ enum class Pass : std::uint8_t {
 
 }  // namespace detail
 
-/// What operations work with: the stream, memory, parameters and tape of one rank.
+/// A context gives operations one rank's stream, memory, parameters and autograd tape.
 ///
-/// While only shapes flow, as they do through other stages' layers, allocations are empty and `run`
-/// and `communicate` do nothing, so an operation is written once, with no test for the pass.
+/// Some passes compute only shapes, as do the layers that belong to other pipeline stages. There,
+/// `allocate` returns an empty buffer, and `run` and `communicate` do nothing. So an operation is
+/// written once, and need not test which pass it is in.
 template <Backend B>
 class Context {
  public:
@@ -50,13 +51,15 @@ class Context {
   const detail::SequenceSplit& sequence() const { return sequence_; }
   detail::NoiseSource<B>& noise() { return noise_; }
   detail::ForwardState<B>& state() { return state_; }
-  /// Null unless this pass goes on with earlier sequences, or is to be gone on with.
+  /// Returns the hook of a key/value cache during generation, and null otherwise.
   detail::SequenceHook<B>* sequence_hook() const { return hook_; }
-  /// The most positions that a sequence of `length` in this pass may come to have.
+  /// Returns the longest that a sequence can become: the cache's capacity during generation, and
+  /// `length` otherwise.
   Index full_length(Index length) const { return hook_ != nullptr ? hook_->capacity() : length; }
-  /// The randomness of one call of dropout.
+  /// Returns the random state for one call of dropout.
   detail::kernels::Noise draw(float rate) { return noise_.draw(state_.noise, rate, computes()); }
-  /// For transfers that overlap an operation's kernels. The operation joins it before it returns.
+  /// Returns the lane for transfers that overlap an operation's kernels. The operation must join it
+  /// before returning.
   detail::Lane<B>& lane() { return lane_; }
 
   template <class T>
@@ -64,7 +67,8 @@ class Context {
     return computes() ? rank_.memory().template allocate<T>(elements, use) : Buffer();
   }
 
-  /// Memory for a kernel that can run in place: `saved` itself if nothing else holds it.
+  /// Returns output memory for a kernel that can run in place: `saved` itself if nothing else holds
+  /// it, and otherwise a new buffer.
   Buffer reuse(const Buffer& saved, Index bytes) const {
     return is_writable(saved) ? saved : allocate<std::byte>(bytes);
   }
@@ -74,7 +78,8 @@ class Context {
     if (computes()) rank_.stream().run(kernel);
   }
 
-  /// `count` values in another dtype, one of the two being fp32; or themselves, in the same.
+  /// Returns `count` values converted between fp32 and another dtype. If the dtypes are equal, it
+  /// returns `values` itself.
   Buffer converted(const Buffer& values, DType from, DType to, Index count) const {
     if (from == to || !computes()) return from == to ? values : Buffer();
     Buffer result = allocate<std::byte>(count * size_of(to));
@@ -82,7 +87,8 @@ class Context {
     return result;
   }
 
-  /// `allocate` and `run` for a loss's weight, which is computed while weighing too.
+  /// These two are `allocate` and `run` for a loss's weight, such as its token count. They also
+  /// work in the shape-only pass that totals those weights.
   Buffer allocate_weight() const {
     return pass_ >= detail::Pass::weigh ? rank_.memory().template allocate<float>(1) : Buffer();
   }
@@ -95,13 +101,15 @@ class Context {
     if (computes()) rank_.communicate(axis, call);
   }
 
-  /// A table that is the same in every step. `make()` returns its floats, the first time only.
+  /// Returns a table that is the same in every step. `make()` returns its floats, and is called
+  /// only the first time that `key` is used.
   template <class Key, class Make>
   Buffer constant(const Key& key, const Make& make) {
     return computes() ? constants_.find(rank_, key, make) : Buffer();
   }
 
-  /// For an operation that mixes positions and has no rule for context parallelism.
+  /// Throws if cp > 1. Call it from an operation that mixes positions and does not support context
+  /// parallelism.
   template <class Name>
   void require_whole_sequences(const Name& operation, const Shape& input) const {
     const int dim = input.roles().positions;
@@ -121,33 +129,35 @@ class Context {
     return node;
   }
 
-  /// A node that has a gradient from the start, for a closure that serves several outputs.
+  /// Returns a node that already has a gradient, so its backward closure always runs. Use it for a
+  /// closure that serves several outputs.
   NodeRef make_trigger(bool needs_gradient) const {
     NodeRef node = make_node(needs_gradient);
     if (node->needs_gradient) node->gradient = allocate<float>(1);
     return node;
   }
 
-  /// Records `closure(gradient of output)`, which gives activations their gradients.
+  /// Records `closure(gradient of output)` for the backward pass. The closure writes the gradients
+  /// of the operation's inputs.
   template <class Closure>
   void on_backward(const NodeRef& output, const Closure& closure) {
     record(output, nullptr, When::in_order, closure);
   }
 
-  /// The same for a closure that also writes `gradient(parameter)` if that is trainable.
+  /// Records a closure that also writes `gradient(parameter)` if the parameter is trainable.
   template <class Closure>
   void on_backward(const NodeRef& output, Parameter parameter, const Closure& closure) {
     record(output, parameter->trainable ? &parameter.record() : nullptr, When::in_order, closure);
   }
 
-  /// For a closure that writes `gradient(parameter)` and nothing else. It may run much later, and
-  /// never does if the parameter is frozen.
+  /// Records a closure that writes `gradient(parameter)` and nothing else. A pipeline schedule may
+  /// defer it, and it never runs if the parameter is frozen.
   template <class Closure>
   void on_weight_backward(const NodeRef& output, Parameter parameter, const Closure& closure) {
     if (parameter->trainable) record(output, &parameter.record(), When::any_time, closure);
   }
 
-  /// For a kernel that can add to a gradient as it writes.
+  /// Returns where a kernel should write a tensor's gradient, and whether it must add to it.
   template <class T>
   GradientTarget<T> gradient(Node& node, Index elements) const {
     const bool exists = static_cast<bool>(node.gradient);
@@ -160,7 +170,8 @@ class Context {
     return {node.gradient.data<T>(), exists};
   }
 
-  /// For a gradient that is already computed. The buffer is shared, never written.
+  /// Adds an already computed gradient to a tensor's. The buffer may be shared rather than copied,
+  /// and is not modified while the caller holds it.
   template <class T>
   void add_gradient(Node& node, const Buffer& gradient, Index elements) const {
     if (!node.needs_gradient) return;
@@ -176,7 +187,7 @@ class Context {
 
   // ---- Parameters
 
-  /// Throws unless the running pipeline chunk holds it.
+  /// Throws unless the current pipeline chunk holds the parameter.
   void require_here(Parameter parameter) const {
     parameter->require_in_chunk(chunk_);
     detail::require(
@@ -184,7 +195,8 @@ class Context {
         "the model has no reference; set EngineOptions::keeps_reference");
   }
 
-  /// This rank's shard. Closures call this again rather than keep it, so that ZeRO-3 can free it.
+  /// Returns this rank's tp shard of a parameter. A backward closure should call this again rather
+  /// than keep the buffer, so that ZeRO-3 can free it in between.
   template <Real T>
   Buffer value(Parameter parameter) const {
     require_here(parameter);
@@ -194,10 +206,11 @@ class Context {
     return converted(stored, parameter->dtype, dtype_of<T>, parameter->local_shape().elements());
   }
 
-  /// Where this step keeps the 8-bit form of a weight, or null.
+  /// Returns where this step caches the FP8 form of a weight, or null if it caches none.
   detail::Fp8Matrix* kept_in_fp8(Parameter weight) { return fp8_.place_of(in_use(weight).index); }
 
-  /// So many elements from the start of a weight, if ZeRO-3 gathers them in 8 bits; or else empty.
+  /// Returns the first `elements` values of a weight if ZeRO-3 gathers them in FP8, and otherwise
+  /// an empty matrix.
   detail::Fp8Matrix gathered_in_fp8(Parameter weight, Index elements) const {
     return store_.codes(in_use(weight), elements);
   }
@@ -215,7 +228,7 @@ class Context {
     return {aside.data<float>(), false};
   }
 
-  /// For a gradient of this rank's shard that is already computed, in fp32.
+  /// Adds an already computed fp32 gradient to that of this rank's shard of the parameter.
   void add_gradient(Parameter parameter, const Buffer& gradient) {
     const auto add = [this, parameter](const Buffer& part) {
       const Index count = parameter->local_shape().elements();
@@ -259,7 +272,8 @@ class Context {
 
   void note_fanout(const NodeRef& converted) { fanned_out_.emplace_back(converted); }
 
-  /// Conversions to `Fanout` are shared only by consumers that are on one stretch of one tape.
+  /// Drops the cached conversions to `Fanout`. Consumers may share one only within the same
+  /// pipeline chunk and recomputed region.
   void forget_fanouts() {
     for (const std::weak_ptr<Node>& converted : fanned_out_) {
       if (const NodeRef node = converted.lock()) {
@@ -272,8 +286,8 @@ class Context {
 
   int chunk() const { return chunk_; }
 
-  /// What follows belongs to this pipeline chunk. It may be an earlier one, as long as no tensor
-  /// then flows backwards.
+  /// Assigns the operations that follow to this pipeline chunk. It may be an earlier chunk, as long
+  /// as no tensor then flows backwards.
   void enter_chunk(int chunk, const std::string& block) {
     if (chunk == chunk_) return;
     detail::require(!discarding(), "a recomputed region spans the pipeline cut at ", block,
@@ -282,7 +296,7 @@ class Context {
     chunk_ = chunk;
   }
 
-  /// Between these two, nothing is kept for backward.
+  /// Between `begin_discarding` and `end_discarding`, nothing is saved for the backward pass.
   void begin_discarding() {
     forget_fanouts();
     ++open_regions_;

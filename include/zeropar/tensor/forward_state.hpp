@@ -10,7 +10,7 @@
 
 namespace zeropar {
 
-/// One rank's side of a pass; context.hpp defines it.
+/// One rank's state during a forward or backward pass. It is defined in context.hpp.
 template <Backend B>
 class Context;
 
@@ -23,8 +23,8 @@ struct AttentionTask;
 /// One rank's q, k and v, or their gradients.
 using Qkv = std::array<Buffer, 3>;
 
-/// All that decides what a forward pass computes from here on, beside its tensors and parameters.
-/// Recomputation copies it whole, so whatever is added here is repeated faithfully.
+/// Everything besides tensors and parameters that determines what a forward pass computes next.
+/// Recomputation copies the whole struct, so any field added here is restored too.
 template <Backend B>
 struct ForwardState {
   NoiseCursor noise{};
@@ -39,7 +39,7 @@ struct ForwardState {
   bool as_reference = false;
 };
 
-/// Lets a pass go on with sequences that earlier passes have begun.
+/// Lets a pass continue sequences that earlier passes began, as a key/value cache does.
 template <Backend B>
 class SequenceHook {
  public:
@@ -51,8 +51,8 @@ class SequenceHook {
   virtual void begin_forward() = 0;
   /// The most positions that a sequence may come to have.
   virtual Index capacity() const = 0;
-  /// Nothing if the pass starts its sequences. Otherwise it runs one more token of each, and this
-  /// places them, as a `kernels::Span` each.
+  /// Returns nothing if the pass starts its sequences. Otherwise the pass runs one more token of
+  /// each, and this returns a `kernels::Span` that locates each such token.
   virtual std::optional<Buffer> newest_spans(Rank<B>& rank,
                                              std::optional<Token> end_of_document) = 0;
   /// Sees each call of attention, and may give its result.

@@ -14,7 +14,8 @@
 
 namespace zeropar {
 
-/// How a parameter starts. Random values depend on the seed, the name and the element alone.
+/// The initial distribution of a parameter. Random values depend only on the seed, the parameter's
+/// name and the element's index, so they are the same in every layout.
 struct Init {
   detail::kernels::Distribution distribution = detail::kernels::Distribution::constant;
   float scale = 0.0F;
@@ -24,36 +25,38 @@ struct Init {
   static Init normal(float deviation) { return {detail::kernels::Distribution::normal, deviation}; }
 };
 
-/// All that ZeRO and the optimizer know about a parameter. It holds no memory.
+/// Describes one parameter to ZeRO and the optimizer. It holds no values.
 struct ParameterRecord {
   std::string name;
   Shape shape;                   // of the whole parameter
-  std::optional<int> split_dim;  // on the tensor axis
+  std::optional<int> split_dim;  // the dimension that tp splits, if any
   Range split;                   // this rank's part of that dimension
   Init init;
   int unit = 0;   // parameters of one unit are gathered and reduced together
   int index = 0;  // in the order of declaration
   bool trainable = true;
   DType dtype = DType::fp32;  // of its working weights
-  /// Unknown until first used: whether each tp rank computes only a part of its gradient.
+  /// Whether each tp rank computes only a part of the gradient. It is unset until the first use.
   std::optional<bool> fans_out;
-  // Ascending. Several hold a copy each of a tied or shared parameter.
+  // The pipeline chunks and stages that hold the parameter, in ascending order. A tied or shared
+  // parameter has a copy in several.
   std::vector<int> chunks{0}, stages{0};
   bool on_every_stage = true;
-  bool held = true;  // by this rank's stage, and among its experts
+  bool held = true;  // false if only other pipeline stages or ep ranks hold it
 
-  /// `split_dim` has this many equal parts, such as q, k and v. `split` is within each.
+  /// `split_dim` consists of this many equal parts, such as q, k and v. `split` applies to each.
   Index segments = 1;
   std::string unit_name{};
-  std::optional<int> expert_rank{};  // of the ep ranks, the one that holds it; unless ep is 1
+  std::optional<int> expert_rank{};  // the ep rank that holds this expert weight, if ep > 1
   bool tied = false;
   bool in_adapter = false;
-  bool trains_under_lora = false;  // as a new head must
-  float lr_multiplier = 1.0F;      // beside that of its optimizer's group
+  bool trains_under_lora = false;  // set for a new head, for example
+  float lr_multiplier = 1.0F;      // applied on top of its optimizer group's multiplier
   void* borrowed = nullptr;        // this rank's shard, if it lies in the caller's memory
-  /// ZeRO stores it right after that parameter if it can, so that one product can take both.
+  /// If possible, ZeRO stores this parameter right after `follows`, so that one matrix product can
+  /// use both.
   const ParameterRecord* follows = nullptr;
-  std::vector<std::string> tied_layers{};  // the paths of those that use it beside its own layer
+  std::vector<std::string> tied_layers{};  // the paths of the other layers that use it
   /// Under `EngineOptions::keeps_reference`, a trainable parameter has this frozen copy.
   const ParameterRecord* reference = nullptr;
   bool is_reference = false;
@@ -61,9 +64,10 @@ struct ParameterRecord {
   bool in_block = false;
   bool of_linear = false;  // It is the weight of a linear layer.
   bool in_fp8 = false;     // Its products take 8-bit operands.
-  Index parts = 1;         // A fused weight stacks so many layers' own, such as q, k and v.
+  Index parts = 1;         // the number of layers that a fused weight stacks, such as q, k and v
 
-  /// Whether a model's folder holds it.
+  /// Returns whether the parameter belongs to the model itself, and so is neither an adapter nor a
+  /// reference copy.
   bool is_of_base_model() const { return !in_adapter && !is_reference; }
 
   Shape local_shape() const {
@@ -85,8 +89,9 @@ struct ParameterRecord {
         "Blocks, or list it in PipelineOptions::shared");
   }
 
-  /// ZeRO's storage is no part of a placement, so on dp and cp this is `Replicate`, but for an
-  /// expert's ep rank. On pp it is the first stage that holds the parameter, unless all do.
+  /// Returns the parameter's placement on a mesh axis. ZeRO's sharding does not count, so it is
+  /// `Replicate` on dp and cp, except that on dp an expert weight gives its ep rank. On pp it gives
+  /// the first stage that holds the parameter, or `Replicate` if all stages do.
   Placement placement(Axis axis) const {
     if (axis == Axis::pp && !on_every_stage) return {Placement::Kind::stage, stages.front()};
     if (axis == Axis::dp && expert_rank) return {Placement::Kind::stage, *expert_rank};
@@ -133,12 +138,13 @@ class ParameterStore {
 
   /// This rank's tp shard in the record's dtype, ready on the compute stream.
   virtual Buffer value(const ParameterRecord& record) = 0;
-  /// So many elements from its start as straight codes, if the store has them in that form.
+  /// Returns the weight's first `elements` values in FP8, untransposed, if they are stored that
+  /// way.
   virtual Fp8Matrix codes(const ParameterRecord& /*record*/, Index /*elements*/) { return {}; }
   /// Whether the value and the gradient of `next` begin where those of `record` end.
   virtual bool adjoins(const ParameterRecord& record, const ParameterRecord& next) const = 0;
 
-  /// The running backward pass has a closure that may write this gradient.
+  /// Announces that a closure of the running backward pass may write this gradient.
   virtual void expect_gradient(const ParameterRecord& record) = 0;
   /// The caller must write every element unless told to accumulate.
   virtual GradientTarget<float> gradient(const ParameterRecord& record) = 0;

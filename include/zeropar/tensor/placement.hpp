@@ -9,14 +9,15 @@
 
 namespace zeropar {
 
-/// How a tensor lies across one mesh axis, as a value.
+/// Describes at run time how a tensor is distributed over one mesh axis. `Replicate`, `Shard`,
+/// `Partial` and `Fanout` describe the same as types.
 struct Placement {
   enum class Kind : std::uint8_t { replicate, shard, partial, fanout, stage };
 
   Kind kind = Kind::replicate;
   int dim = 0;  // of a shard, where negative counts from the end; or the pipeline stage
 
-  /// The one table that every backward collective follows from.
+  /// Returns the placement of the tensor's gradient. Every backward collective follows from this.
   constexpr Placement gradient() const {
     switch (kind) {
       case Kind::partial: return {Kind::replicate};
@@ -33,7 +34,7 @@ struct Placement {
   bool operator==(const Placement&) const = default;
 };
 
-/// The name of its type, for messages.
+/// Returns the placement's name, such as "Shard<1>".
 inline std::string to_string(Placement placement) {
   switch (placement.kind) {
     case Placement::Kind::replicate: return "Replicate";
@@ -45,16 +46,17 @@ inline std::string to_string(Placement placement) {
   return detail::concat("Shard<", placement.dim, ">");
 }
 
-/// The named dimensions of an activation [batch, seq, ..., feature].
+/// `seq` and `feature` name two dimensions of an activation [batch, seq, ..., feature].
 inline constexpr int seq = 1;
 inline constexpr int feature = -1;
 
-/// The same value on every rank, used in the same way.
+/// Every rank holds the full value and uses it in the same way, so the gradient is replicated too.
 struct Replicate {
   static constexpr Placement placement{Placement::Kind::replicate};
 };
 
-/// Split on `Dim`. When the ranks do not divide the extent, the first ones hold one more.
+/// Each rank holds one slice of dimension `Dim`. If the slices cannot be equal, the first ranks
+/// hold one more entry.
 template <int Dim>
 struct Shard {
   static constexpr Placement placement{Placement::Kind::shard, Dim};
@@ -65,12 +67,13 @@ struct Partial {
   static constexpr Placement placement{Placement::Kind::partial};
 };
 
-/// The same value on every rank, feeding different work on each, so its gradient is `Partial`.
+/// Every rank holds the full value but uses it for different work, so the gradient is `Partial`.
+/// The input of a column-parallel layer is an example.
 struct Fanout {
   static constexpr Placement placement{Placement::Kind::fanout};
 };
 
-/// `Replicate`, a `Shard`, `Partial` or `Fanout`.
+/// Matches the placement types: `Replicate`, `Shard<Dim>`, `Partial` and `Fanout`.
 template <class P>
 concept PlacementTag = std::same_as<decltype(P::placement), const Placement>;
 

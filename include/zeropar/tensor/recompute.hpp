@@ -15,7 +15,7 @@ inline constexpr bool copies_whole =
     std::is_copy_constructible_v<X> && !std::is_array_v<X> && !std::is_pointer_v<X> &&
     std::is_same_v<std::unwrap_reference_t<X>, X> && !std::ranges::borrowed_range<X>;
 
-/// The tensors that a region tapped, which are further results of it.
+/// The side outputs of a recomputed region, which count as further results of it.
 template <Backend B>
 class RegionTaps {
  public:
@@ -50,7 +50,8 @@ class RegionTaps {
   bool needs_gradient_ = false;
 };
 
-/// Ends a region with a tensor of its own, whose one closure is `again()` and what that records.
+/// Ends a recomputed region. The result's backward closure calls `again()`, which records the
+/// region's real closures.
 template <Backend B, Real T, class P, class Again>
 Tensor<B, T, P> close_region(const Tensor<B, T, P>& inner, std::size_t first_tap,
                              const Again& again) {
@@ -73,10 +74,11 @@ Tensor<B, T, P> close_region(const Tensor<B, T, P>& inner, std::size_t first_tap
 
 }  // namespace detail
 
-/// `function(x, extra...)`, keeping only its arguments for backward, which calls it again. Dropout
-/// draws the same masks. The function and the arguments are copied, and outlive
-/// the loss function: capture layers by reference, and everything else by value. It returns one
-/// tensor.
+/// Returns `function(x, extra...)`, which must be one tensor, and saves only the arguments. The
+/// backward pass calls the function again, with the same dropout masks.
+///
+/// That call happens after the loss function has returned, on copies of the function and the
+/// arguments. So capture layers by reference, and everything else by value.
 template <class Function, class X, class... Extra>
 auto recompute(const Function& function, const X& x, const Extra&... extra) {
   static_assert((detail::copies_whole<Extra> && ...),
@@ -93,7 +95,8 @@ auto recompute(const Function& function, const X& x, const Extra&... extra) {
   return detail::close_region(function(x, extra...), first_tap, again);
 }
 
-/// Marks a part of a block, such as `Region::full_attn`: it is recomputed if the policy says so.
+/// Returns `function(x, extra...)` and marks it as a region of a block, such as
+/// `Region::full_attn`. It is recomputed only if the engine is set to recompute that region.
 template <class Function, class X, class... Extra>
 auto recompute_if(Region region, const Function& function, const X& x, const Extra&... extra) {
   using Result = decltype(recompute(function, x, extra...));

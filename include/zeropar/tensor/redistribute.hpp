@@ -41,9 +41,9 @@ AnyTensor<B, T> fanned_out(const AnyTensor<B, T>& x) {
 
 }  // namespace detail
 
-/// The same value with placement `To`. The two placements decide the collectives of both
-/// directions; docs/placements.md has the table. Converting one tensor to `Fanout` twice costs
-/// nothing more.
+/// Returns the same value with the placement `To`. The two placements determine the collectives of
+/// the forward and backward passes; docs/placements.md lists them. Repeated conversions of one
+/// tensor to `Fanout` share their collectives.
 template <PlacementTag To, Backend B, Real T, class From>
 Tensor<B, T, To> redistribute(const Tensor<B, T, From>& x) {
   if constexpr (std::is_same_v<From, To>) {
@@ -55,7 +55,8 @@ Tensor<B, T, To> redistribute(const Tensor<B, T, From>& x) {
   }
 }
 
-/// `x` with the placement of `model`, for code that is written once for every plan.
+/// Redistributes `x` to the placement of the second argument. Use it in code that must work under
+/// every plan.
 template <Backend B, Real T, class From, class To>
 Tensor<B, T, To> placed_like(const Tensor<B, T, From>& x, const Tensor<B, T, To>& /*model*/) {
   return redistribute<To>(x);

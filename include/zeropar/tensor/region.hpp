@@ -8,7 +8,8 @@
 
 namespace zeropar {
 
-/// The part of each block that backward computes again, so that forward need not keep it.
+/// The part of each block that the backward pass recomputes, so that the forward pass need not save
+/// its activations.
 enum class Region : std::uint8_t {
   none,
   core_attn,  // `attention` itself
@@ -16,7 +17,7 @@ enum class Region : std::uint8_t {
   full,       // the whole block
 };
 
-/// The enumerator's name.
+/// Returns the enumerator's name.
 inline std::string to_string(Region region) {
   return std::array{"none", "core_attn", "full_attn", "full"}[static_cast<std::size_t>(region)];
 }

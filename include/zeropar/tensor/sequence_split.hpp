@@ -12,24 +12,26 @@ namespace zeropar {
 /// How attention reaches the positions that other cp ranks hold.
 enum class ContextMode : std::uint8_t {
   ring,        // keys and values travel round the ranks
-  all_to_all,  // ranks trade their part of every head for all of some heads
+  all_to_all,  // each rank trades its positions of all heads for all positions of some heads
 };
 
-/// For messages.
+/// Returns "ring" or "all-to-all".
 inline std::string to_string(ContextMode mode) {
   return mode == ContextMode::ring ? "ring" : "all-to-all";
 }
 
 namespace detail {
 
-/// Which positions of a sequence each cp rank holds. For all-to-all that is one piece of cp. A ring
-/// cuts 2 cp pieces and gives rank r the r-th from each end, which evens out causal attention.
+/// Says which positions of a sequence each cp rank holds. All-to-all cuts the sequence into cp
+/// pieces, one per rank. The ring cuts it into 2 * cp pieces and gives rank r the r-th from each
+/// end, which balances the work of causal attention.
 struct SequenceSplit {
   Mesh mesh{};
   int index = 0;  // of this rank on cp
   ContextMode mode = ContextMode::ring;
 
-  /// The dimension that the cp ranks share out, or `Roles::none`. One position is broadcast.
+  /// Returns the dimension that cp splits, or `Roles::none`. An extent of 1 is broadcast, not
+  /// split.
   int split_dim(const Shape& shape) const {
     const int dim = shape.roles().positions;
     return mesh.cp > 1 && dim != Roles::none && shape[dim] != 1 ? dim : Roles::none;
@@ -64,7 +66,7 @@ struct SequenceSplit {
     return whole;
   }
 
-  /// `whose` ends the name of the sequence in the error.
+  /// Throws unless cp can split this length. `whose` describes the sequence in the error message.
   void require_length(Index length, const std::string& whose = "") const {
     const Index parts = pieces(mesh.cp);
     if (can_cut(length)) return;

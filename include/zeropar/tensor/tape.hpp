@@ -11,8 +11,8 @@
 
 namespace zeropar {
 
-/// A tensor's place in the backward pass. It does not hold the value, so an activation that no
-/// closure needs is freed as soon as the forward pass drops it.
+/// A tensor's node in the autograd graph. It does not hold the value, so an activation that no
+/// backward closure needs is freed as soon as the forward pass drops it.
 struct Node {
   bool needs_gradient = false;
   bool discarded = false;  // made in the first run of a recomputed region, and so on no tape
@@ -27,7 +27,8 @@ struct Node {
   std::array<Buffer, 2> addends;
 };
 
-/// What closures keep of a tensor whose value they do not need.
+/// A handle to a `Node`. A backward closure captures it when it needs a tensor's gradient but not
+/// its value.
 using NodeRef = std::shared_ptr<Node>;
 
 namespace detail {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Tensors that leave a model beside its result, so that no model has to pass them along.
+// Taps are side outputs: tensors that leave a model besides its result, so that the model's code
+// need not pass them along.
 
 #include <algorithm>
 #include <memory_resource>
@@ -10,7 +11,7 @@
 
 namespace zeropar {
 
-/// Which of a model's inner tensors an `Observer` keeps. Both lists count calls from 0.
+/// Lists the inner tensors of a model that an `Observer` keeps. Both lists count from 0.
 struct WatchList {
   /// State 0 is the first block's input, and state i + 1 the output of block i.
   std::vector<Index> states{};
@@ -20,7 +21,7 @@ struct WatchList {
 
 namespace detail {
 
-/// A tensor, with its type as values.
+/// One side output, with its placement and dtype as run-time values.
 struct Tap {
   enum class Kind : std::uint8_t {
     state,
@@ -48,7 +49,8 @@ struct Tap {
   Buffer spans{};  // of an attention's documents
 };
 
-/// What a forward pass taps, and how far it has come. Putting an earlier one back repeats its taps.
+/// Says which side outputs a forward pass keeps, and counts the calls so far. Restoring an earlier
+/// copy makes a recomputed region repeat its side outputs.
 struct Watch {
   const WatchList* list = nullptr;
   Index states = 0, attentions = 0;

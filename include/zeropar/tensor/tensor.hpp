@@ -6,16 +6,18 @@
 
 namespace zeropar {
 
-// A namespace of its own, so that the library's inner functions are not found through a `Tensor`.
+// This separate namespace keeps argument-dependent lookup on a `Tensor` from finding the library's
+// internal functions.
 namespace detail::erased {
 
-/// A tensor with its placement as a value. Operations are compiled once for all placements on it.
+/// A tensor whose placement is a run-time value, so that an operation on it is compiled once for
+/// all placements.
 template <Backend B, Real T>
 class AnyTensor {
  public:
   using Element = T;
 
-  /// Another handle to a tensor that exists.
+  /// Constructs another handle to an existing tensor.
   AnyTensor(Context<B>& context, const Shape& shape, Placement placed, Buffer buffer, NodeRef node)
       : context_(&context),
         shape_(shape),
@@ -23,14 +25,14 @@ class AnyTensor {
         buffer_(std::move(buffer)),
         node_(std::move(node)) {}
 
-  /// A new tensor with this value. Throws if it lacks the dimension to shard.
+  /// Constructs a new tensor with this value. Throws if the shape lacks the dimension to shard.
   AnyTensor(Context<B>& context, const Shape& shape, Placement placed, Buffer buffer,
             bool needs_gradient)
       : AnyTensor(context, shape, placed, std::move(buffer), context.make_node(needs_gradient)) {
     context.note_made(node_, buffer_, size(), dtype_of<T>);
   }
 
-  /// Uninitialised, for an operation to fill.
+  /// Allocates an uninitialised tensor, for an operation to fill.
   AnyTensor(Context<B>& context, const Shape& shape, Placement placed, bool needs_gradient)
       : AnyTensor(context, shape, placed, Buffer(), context.make_node(needs_gradient)) {
     buffer_ = context.template allocate<T>(size());
@@ -38,29 +40,31 @@ class AnyTensor {
   }
 
   Placement placed() const { return placed_; }
-  /// The same handle under another name for its placement.
+  /// Returns a handle to the same tensor with its placement spelled differently. No data moves.
   AnyTensor relabelled(Placement placed) const {
     return {*context_, shape_, placed, buffer_, node_};
   }
-  /// The dimension that tp splits, counted from 0, or `Roles::none`.
+  /// Returns the dimension that tp splits, counted from 0, or `Roles::none`.
   int split_dim() const { return placed_.sharded() ? shape_.resolve(placed_.dim) : Roles::none; }
 
-  /// The shape of the whole tensor, the same on every rank.
+  /// Returns the shape of the full tensor, before tp and cp split it.
   const Shape& shape() const { return shape_; }
 
-  /// The shape of what this rank holds.
+  /// Returns the shape of the part that this rank holds.
   Shape local_shape() const {
     const Shape shape = context_->sequence().local(shape_);
     if (!placed_.sharded()) return shape;
     return shape.with(placed_.dim, context_->rank().share(Axis::tp, shape[placed_.dim]).size());
   }
 
-  /// This rank's elements, and their count as a matrix [rows, last dimension].
+  /// `size` counts this rank's elements. `rows` and `columns` view them as a matrix whose columns
+  /// are the last dimension.
   Index size() const { return local_shape().elements(); }
   Index rows() const { return local_shape().before(feature); }
   Index columns() const { return local_shape()[feature]; }
 
-  /// Null while only shapes flow. Asking for one of these tells a pipeline what it must send.
+  /// `data` and `buffer` return this rank's values, which are null in a shape-only pass. Calling
+  /// them counts as a read, which is how a pipeline learns what it must send between stages.
   T* data() const { return buffer().template data<T>(); }
   const Buffer& buffer() const {
     context_->note_read(*node_, buffer_);
@@ -95,8 +99,8 @@ using erased::AnyTensor;
 
 }  // namespace detail
 
-/// An activation on back end `B`, stored as `T`, with placement `P` on the tensor axis.
-/// A cheap, immutable handle that is valid during one call of the loss function.
+/// An activation on the back end `B`, with the element type `T` and the placement `P` over the tp
+/// ranks. It is a cheap, immutable handle that is valid during one call of the loss function.
 template <Backend B, Real T, PlacementTag P>
 class Tensor : public detail::AnyTensor<B, T> {
   using Any = detail::AnyTensor<B, T>;
@@ -105,20 +109,21 @@ class Tensor : public detail::AnyTensor<B, T> {
   using PlacedAs = P;
   static constexpr Placement placement = P::placement;
 
-  /// Another handle to a tensor that exists.
+  /// Constructs another handle to an existing tensor.
   Tensor(Context<B>& context, const Shape& shape, Buffer buffer, NodeRef node)
       : Any(context, shape, placement, std::move(buffer), std::move(node)) {}
 
-  /// A new tensor with this value. Throws if it lacks the dimension to shard.
+  /// Constructs a new tensor with this value. Throws if the shape lacks the dimension to shard.
   Tensor(Context<B>& context, const Shape& shape, Buffer buffer, bool needs_gradient)
       : Any(context, shape, placement, std::move(buffer), needs_gradient) {}
 
-  /// Uninitialised, for an operation to fill.
+  /// Allocates an uninitialised tensor, for an operation to fill.
   Tensor(Context<B>& context, const Shape& shape, bool needs_gradient)
       : Any(context, shape, placement, needs_gradient) {}
 
-  /// The result of `operation`. Throws unless it has this placement, which types cannot tell if one
-  /// dimension is counted from the start and another from the end.
+  /// Gives the result of `operation` its static placement, and throws if the actual one differs.
+  /// The compiler cannot check that if one dimension is counted from the start and another from the
+  /// end.
   Tensor(const Any& result, const char* operation) : Any(result.relabelled(placement)) {
     const Placement found = result.placed();
     detail::require(found.kind == placement.kind && result.split_dim() == this->split_dim(),
@@ -128,8 +133,8 @@ class Tensor : public detail::AnyTensor<B, T> {
   }
 };
 
-/// A tensor of no dimensions. One that sums over samples or positions holds this rank's share of
-/// them, so only linear operations on it agree between layouts.
+/// An fp32 tensor with no dimensions. A sum over samples or positions holds only this rank's share
+/// of the total, so only linear operations on it give the same result in every layout.
 template <Backend B, PlacementTag P = Replicate>
 using Scalar = Tensor<B, float, P>;
 
@@ -155,8 +160,8 @@ class Ids {
  public:
   using Element = T;
 
-  /// `host` is the ids in the caller's batch, where they start at row `first_row`. It is null for
-  /// `positions`, and so is `whole`.
+  /// `host` points to these ids in the caller's batch, where they start at row `first_row`. `host`
+  /// and `whole` are null for the result of `positions`.
   Ids(Context<B>& context, const Shape& shape, Buffer buffer, const Token* host, Index first_row,
       Buffer whole = {})
       : context_(&context),
@@ -171,11 +176,11 @@ class Ids {
   Index size() const { return context_->sequence().local(shape_).elements(); }
   const Token* data() const { return buffer_.data<Token>(); }
   const Buffer& buffer() const { return buffer_; }
-  /// The ids at all positions, where `buffer` has those of this cp rank.
+  /// Returns the ids at all positions. `buffer` holds only those of this cp rank.
   const Buffer& whole() const { return whole_; }
   Context<B>& context() const { return *context_; }
 
-  /// The field in the caller's batch that these ids are, or were derived from.
+  /// Returns the field of the caller's batch that these ids come from.
   const Token* host() const { return host_; }
 
   Ids<B, float> in_fp32() const {
@@ -183,8 +188,8 @@ class Ids {
         .derived(shape_, buffer_, whole_, for_negatives_);
   }
 
-  /// Ids that are checked as these are: each is one of them, or is ignored as a label, or is
-  /// `for_negatives` in place of a negative one.
+  /// Returns new ids whose range is checked through the host copy of these. So each new id must be
+  /// one of these ids, or `ignored_label`, or `for_negatives` in place of a negative id.
   Ids derived(const Shape& shape, Buffer buffer, Buffer whole,
               std::optional<Token> for_negatives = {}) const {
     Ids ids = *this;
@@ -225,7 +230,7 @@ class Ids {
 
 namespace detail {
 
-/// Lets `x` leave the model beside its result.
+/// Makes `x` a side output of the model.
 template <Backend B, Real T>
 Tap& tap(const AnyTensor<B, T>& x, Tap::Kind kind, Index ordinal) {
   return x.context().taps().emplace_back(

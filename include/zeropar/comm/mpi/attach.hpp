@@ -14,15 +14,15 @@
 
 namespace zeropar {
 
-/// What a rank borrows beside the MPI communicator.
+/// The options of `attach` for an MPI communicator.
 struct MpiAttachOptions {
-  /// The default maps memory from the system.
+  /// The allocator of the rank's memory. By default, memory is mapped from the operating system.
   Allocator allocator{};
   /// The default is data parallelism over the whole communicator.
   std::optional<Mesh> mesh{};
   /// How long a rank waits for its peers in one collective before it fails.
   std::chrono::milliseconds deadline = std::chrono::minutes(10);
-  /// 0 shares the cores evenly.
+  /// The number of CPU threads per rank. 0 divides the cores evenly among the ranks.
   int threads = 0;
 };
 
@@ -98,8 +98,9 @@ class MpiAttachment {
 
 }  // namespace detail
 
-/// A rank on a copy of the caller's communicator, with the same number, in place of `launch`.
-/// Making it is collective, and so is its end, which MPI_Finalize brings about at the latest.
+/// Creates a rank on a duplicate of your MPI communicator, as an alternative to `launch`. It keeps
+/// its MPI rank number. Creating and destroying it are both collective. If it still exists at
+/// MPI_Finalize, it disconnects there.
 template <Backend B = Cpu>
 std::shared_ptr<Rank<B>> attach(MPI_Comm communicator, const MpiAttachOptions& options = {}) {
   const auto attachment = std::make_shared<detail::MpiAttachment<B>>(communicator, options);

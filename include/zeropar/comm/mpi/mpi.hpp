@@ -15,16 +15,17 @@
 
 namespace zeropar {
 
-/// Collectives between processes, for a back end whose memory is the host's.
+/// Implements collectives between processes with MPI, for a back end that computes in host memory.
 ///
-/// MPI's non-blocking collectives move the data, but its reductions do not fix the order of a sum,
-/// and would round bf16 at every hop. So each rank gets the summands of its part, and adds them in
-/// fp32 and in rank order. Every rank and every run then has the same bits, which are also those of
-/// `Threads`. Ranks first compare their calls, and write no result unless they agree.
+/// MPI's non-blocking collectives move the data. Its reductions are not used, because they do not
+/// fix the order of a sum, and would round bf16 at every hop. Instead, each rank receives the
+/// summands of its part, and adds them in fp32 in rank order. Results are then bit-identical across
+/// ranks and runs, and equal to those of `Threads`. The ranks first compare their calls, and write
+/// no result unless they agree.
 template <Backend B>
 class Mpi final : public Communicator<B> {
  public:
-  /// The job's communicator.
+  /// Constructs the communicator of the whole job.
   Mpi(detail::MpiSession& session, detail::Monitor& monitor)
       : Mpi(std::make_shared<Shared>(session, monitor), monitor.journal().everyone()) {}
 
@@ -45,7 +46,7 @@ class Mpi final : public Communicator<B> {
     }
   }
 
-  /// It needs no word from the others until its first collective.
+  /// This does not communicate. The subgroup connects at its first collective.
   std::unique_ptr<Communicator<B>> subgroup(std::span<const int> members) override {
     return std::unique_ptr<Mpi>(new Mpi(shared_, shared_->monitor.journal().split(team_, members)));
   }
@@ -103,7 +104,7 @@ class Mpi final : public Communicator<B> {
     }
   }
 
-  /// Each send and receive moves its data as soon as its own peer has come.
+  /// Each send and receive moves its data as soon as its own peer is ready.
   void transfer(std::span<const Collective> calls) {
     std::vector<detail::Operation>& headers = shared_->headers;
     std::vector<Stage>& stages = shared_->stages;
@@ -162,7 +163,8 @@ class Mpi final : public Communicator<B> {
     }
   }
 
-  /// Starting with the next rank, so that not all turn to the same one at once.
+  /// Visits the peers starting with the next rank, so that not all ranks address the same one at
+  /// once.
   template <class Visit>
   void for_peers(const Visit& visit) const {
     for (int step = 1; step < size(); ++step) visit((rank() + step) % size());

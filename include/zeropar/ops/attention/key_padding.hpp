@@ -37,16 +37,17 @@ struct PairWithKeys : PerItem {
 
 }  // namespace detail::kernels
 
-/// Which keys of an attention between two sequences are padding. A cheap handle that is valid
-/// during one call of the loss function.
+/// Marks which keys are padding in cross-attention. It is a cheap handle that is valid during one
+/// call of the loss function.
 class KeyPadding {
  public:
-  /// mask[batch, keys] is an integer field that is 0 at either end of a row. Throws on a 0 between
-  /// keys.
+  /// mask[batch, keys] is an integer field of the batch in which 0 marks padding. Padding may lie
+  /// at either end of a row; a 0 between real keys throws.
   template <Backend B, Real T>
   explicit KeyPadding(const Ids<B, T>& mask) : runs_(padding(mask)), mask_(mask.whole()) {}
 
-  /// The spans of the queries and of the keys, for the samples that this rank holds of k.
+  /// Returns the keys that each query sees and the queries that see each key, as two tables of
+  /// spans. They cover the samples of k that this rank holds.
   template <Backend B, Real T, class P>
   std::pair<Documents, Documents> tables(const Tensor<B, T, P>& k, Index queries) const {
     using detail::kernels::Span;

@@ -10,23 +10,24 @@
 
 namespace zeropar {
 
-/// Sequences of any lengths.
+/// Token sequences, which may differ in length.
 using TokenRows = std::vector<std::vector<Token>>;
 
-/// What `attention` remembers of some sequences while they grow, on the rank that computes each
-/// layer. It is for `next_logits`, and must not outlive its rank.
+/// Stores the keys and values of growing sequences for `next_logits`. Each rank caches the
+/// attention layers that it computes. A cache must not outlive its rank.
 class KeyValueCache {
  public:
   /// No sequence may grow past `capacity` tokens.
   explicit KeyValueCache(Index capacity) : capacity_(capacity) {}
 
   Index capacity() const { return capacity_; }
-  /// Whether passes run each row's newest token. The first one runs all that came before.
+  /// Returns whether the cache has been prefilled. The first pass prefills it with all but the last
+  /// token of each row, and every later pass runs only the newest token.
   bool is_primed() const { return primed_; }
 
   // ---- For the step
 
-  /// `rows` must live until the next call.
+  /// Tells the cache the current sequences. `rows` must stay alive until the next call.
   void advance_to(const TokenRows& rows) {
     detail::require(!primed_ || rows.size() == lengths_.size(), "a cache of ", lengths_.size(),
                     " sequences cannot continue ", rows.size());
@@ -53,14 +54,15 @@ class KeyValueCache {
 
   Index longest() const { return longest_; }
 
-  /// The keys and values of the next call of `attention`, empty until it first computes.
+  /// Returns the cached keys and values for the next call of `attention`. They are empty until that
+  /// layer has run on this rank.
   std::array<Buffer, 2>& next_layer() {
     if (calls_ == layers_.size()) layers_.emplace_back();
     return layers_[calls_++];
   }
 
-  /// For each row, from the start of its newest token's document to the capacity, counted from that
-  /// token.
+  /// Returns one span per row, from the start of the current document to the cache's capacity. Both
+  /// ends are relative to the row's newest token.
   template <Backend B>
   Buffer spans(Rank<B>& rank, std::optional<Token> end_of_document) {
     if (spans_ && spans_end_ == end_of_document) return spans_;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What mixtures add to a loss and to its report.
+// Mixture-of-experts layers add a load-balancing term and some statistics to the loss.
 
 #include <optional>
 
@@ -81,11 +81,14 @@ std::optional<TapSum<B>> take_pooled(Context<B>& context) {
 
 }  // namespace detail
 
-/// `loss`, plus the balance loss of all mixtures that have run so far, times their
-/// `balance_weight`. That is also reported as "balance", the share of the tokens' choices that
-/// found their expert full as "dropped", and a softmax gate's largest load as "load". With no such
-/// mixture this is `loss`. `x` is any tensor or ids of the micro-batch. Throws if their weights
+/// Returns `loss` plus the load-balancing loss of all mixture-of-experts layers that have run so
+/// far, scaled by their `balance_weight`. Without such layers it returns `loss`. `x` only supplies
+/// the context, so it can be any tensor or ids of the micro-batch. Throws if the layers' weights
 /// differ.
+///
+/// Where they apply, it also reports three statistics: "balance" is the unscaled balancing loss,
+/// "dropped" the fraction of routing choices whose expert was full, and "load" the largest expert
+/// load under a softmax gate.
 template <class X>
 Loss with_balance(const Loss& loss, const X& x) {
   using Kind = detail::Tap::Kind;

@@ -8,7 +8,7 @@
 
 namespace zeropar {
 
-/// "naive", "switch", "gshard" or "softmax".
+/// Returns "naive", "switch", "gshard" or "softmax".
 inline std::string to_string(Gate gate) {
   if (gate == Gate::softmax) return "softmax";
   return gate == Gate::naive ? "naive" : gate == Gate::gshard ? "gshard" : "switch";
@@ -25,32 +25,35 @@ inline std::optional<Gate> gate_named(const std::string& name) {
 
 }  // namespace detail
 
-/// The routing of a mixture. `count` has no default.
+/// The routing options of a mixture of experts. `count`, the number of experts, must be set.
 struct ExpertOptions {
   static constexpr Index max_count = 4096;
 
   Index count = 0;
   Gate gate = Gate::gshard;
-  /// The naive and softmax gates take any, and by default 2. Switch takes 1, and gshard 2.
+  /// The number of experts per token. The naive and softmax gates allow any number, and default to
+  /// 2. The switch gate needs 1, and the gshard gate 2.
   std::optional<Index> top_k{};
-  /// An expert takes ceil(capacity * top_k * seq / count) tokens of each sequence, the earliest
-  /// first, which keeps shapes static. With 0 nothing is dropped, and each layer reads its counts
-  /// from the device. The default is 1.2, or 0 for the naive and softmax gates.
+  /// The capacity factor. An expert takes the first ceil(capacity * top_k * seq / count) tokens
+  /// routed to it from each sequence, which keeps shapes static. With 0, no token is dropped, and
+  /// the host waits in each layer to read the counts from the device. The default is 1.2, or 0 for
+  /// the naive and softmax gates.
   std::optional<float> capacity{};
-  /// The same outside training. The default is twice `capacity`.
+  /// The capacity factor outside training. The default is twice `capacity`.
   std::optional<float> evaluation_capacity{};
-  /// Switch's jitter and gshard's random routing, in training.
+  /// Enables the switch gate's jitter and the gshard gate's random routing during training.
   bool noisy = true;
-  /// Of the balance loss in `with_balance`. The naive gate has none.
+  /// The coefficient of the load-balancing loss in `with_balance`. The naive gate has no such loss.
   float balance_weight = 0.01F;
   /// Whether the softmax gate scales the weights of a token's experts to add up to 1.
   bool renormalizes = true;
-  /// Of the gate's first weights. By default they are uniform within 1 / sqrt(hidden).
+  /// If set, the gate's initial weights are normal with this standard deviation. By default they
+  /// are uniform in [-1 / sqrt(hidden), 1 / sqrt(hidden)].
   std::optional<float> init_deviation{};
 
   bool operator==(const ExpertOptions&) const = default;
 
-  /// With the defaults filled in. Throws if settings contradict each other.
+  /// Returns these options with the defaults filled in. Throws if they contradict each other.
   ExpertOptions resolved() const {
     ExpertOptions o = *this;
     const Index usual = gate == Gate::switch_top1 ? 1 : 2;
