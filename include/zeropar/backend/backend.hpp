@@ -9,9 +9,9 @@
 
 namespace zeropar {
 
-/// Which kernels a GPU uses for attention.
+/// Chooses which attention kernels a GPU uses.
 enum class AttentionKernels : std::uint8_t {
-  automatic,  // cuDNN's where it takes the problem and agrees with ours, and otherwise ours
+  automatic,  // cuDNN's if they support the case and match ours in a trial, or else ours
   cudnn,      // cuDNN's, or an error that says why they cannot be used
   builtin,
 };
@@ -34,11 +34,11 @@ enum class StreamRole : std::uint8_t {
 
 }  // namespace detail
 
-/// What the rest of the library needs from a kind of processor.
+/// The interface that the library needs from a kind of processor, such as `Cpu` or `Cuda`.
 ///
-/// Work on a stream runs in order, at some time after the call that issues it. `record` marks
-/// everything issued so far; `wait` holds a stream until the mark that the event has at the time
-/// of the call. An event that was never recorded is complete.
+/// Work on a stream runs in order, at some time after the call that issues it. `record(event)`
+/// marks everything issued so far. `wait(event)` holds a stream until the event's latest mark, as
+/// of that call, is reached. An event that was never recorded is complete.
 template <class B>
 concept Backend =
     requires(typename B::Device device, typename B::Stream stream, typename B::Event event,
@@ -46,38 +46,40 @@ concept Backend =
       requires std::constructible_from<typename B::Device, detail::DeviceOptions>;
       requires std::constructible_from<typename B::Stream, typename B::Device&, detail::StreamRole>;
       requires std::constructible_from<typename B::Event, typename B::Device&>;
-      // Whether its memory is the host's, so that there is nowhere to offload to.
+      // True if device memory is the host's memory, so that there is nowhere to offload to.
       { B::is_host } -> std::convertible_to<bool>;
       // Names a stretch of host time for a profiler, until it is destroyed.
       requires std::constructible_from<typename B::ProfileRange, const char*>;
 
-      // Aligned to 256 bytes, or null when exhausted. Memory may still be in use on the compute
-      // stream when it is released.
+      // Returns memory aligned to 256 bytes, or null if there is none left. Memory may still be in
+      // use on the compute stream when it is released.
       { device.allocate(bytes) } -> std::same_as<void*>;
       device.release(memory, bytes);
-      // Host memory that `download` can write without blocking.
+      // Returns host memory that `download` can write without blocking.
       { device.allocate_host(bytes) } -> std::same_as<void*>;
       device.release_host(memory, bytes);
-      // Whether this device's kernels can use the caller's byte at that address.
+      // Returns whether this device's kernels can access the caller's memory at that address.
       { device.holds(memory) } -> std::same_as<bool>;
-      // The most that this rank could ever allocate.
+      // Returns the most bytes that this rank could ever allocate.
       { device.capacity() } -> std::same_as<Index>;
       { device.options() } -> std::convertible_to<detail::DeviceOptions>;
       { device.describe() } -> std::convertible_to<std::string>;
 
-      // Takes every struct of kernels.hpp. The struct is copied; what it points to is not.
+      // Runs any kernel struct of kernels.hpp. The struct is copied; what it points to is not.
       stream.run(detail::kernels::Clear{});
       stream.run(detail::kernels::Gemm<float, float>{});
-      // (device, host, bytes). The host memory may be reused as soon as the call returns.
+      // Copies to the device, as (device, host, bytes). The host memory may be reused as soon as
+      // the call returns.
       stream.upload(memory, memory, bytes);
-      // The same with no copy on the host: pinned memory is read when the stream gets there, and
-      // other memory at any time until then.
+      // Like `upload`, but without a staging copy. Pinned memory is read when the stream reaches
+      // the copy, and other memory at any time until then.
       stream.fetch(memory, memory, bytes);
-      // (host, device, bytes). The host memory is written when the stream gets there. Unless it is
-      // from `allocate_host`, this and `fetch` may first wait for the stream.
+      // Copies to the host, as (host, device, bytes), when the stream reaches the copy. Unless the
+      // host memory is from `allocate_host`, this and `fetch` may first wait for the stream.
       stream.download(memory, memory, bytes);
-      // Calls a function that issues work to the stream it is given and may wait for other threads.
-      // Such waits hold up the stream, and the caller only if the back end cannot avoid it.
+      // Calls a function that issues work to the stream it is given, and may wait for other
+      // threads. Such waits block the stream. They block the caller only if the back end cannot
+      // avoid it.
       stream.compose(work);
       stream.record(event);
       stream.wait(event);

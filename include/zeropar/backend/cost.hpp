@@ -19,10 +19,10 @@ enum class Arithmetic : std::uint8_t {
 
 }  // namespace detail
 
-/// What a kernel must do at the least. The planner asks each kernel for it, as `kernel.cost()`.
+/// A lower bound on a kernel's work. The planner gets it from `kernel.cost()`.
 struct KernelCost {
-  double bytes = 0.0;       // that it reads and writes
-  double operations = 0.0;  // exponentials, unless the library's own kernel says otherwise
+  double bytes = 0.0;       // bytes read and written
+  double operations = 0.0;  // a count of exponentials, unless `arithmetic` says otherwise
   detail::Arithmetic arithmetic = detail::Arithmetic::exponentials;
 };
 

@@ -7,21 +7,22 @@
 
 namespace zeropar {
 
-/// The loss is multiplied by a scale, so that small gradients survive in fp16. The defaults and the
-/// timing are DeepSpeed's.
+/// The options of loss scaling, which multiplies the loss so that small gradients do not underflow
+/// in fp16. The defaults, and the steps at which the scale changes, are DeepSpeed's.
 struct LossScale {
   float initial = 65536.0F;
   bool dynamic = true;
   Index window = 1000;  // the scale grows after this many steps with no overflow
-  /// It shrinks at this overflow, counted since it last grew, and at each later one.
+  /// The scale shrinks once this many overflows have occurred since it last grew, and at every
+  /// overflow after that.
   int hysteresis = 2;
   bool consecutive_hysteresis = false;  // a step with no overflow restarts that count
   float factor = 2.0F;
   float minimum = 1.0F;
-  bool grows_late = true;  // one step after the window, as in DeepSpeed since 0.17.1
+  bool grows_late = true;  // grows one step after the window, as DeepSpeed does since 0.17.1
 };
 
-/// One that never changes. A step that overflows is still skipped.
+/// Returns a loss scale that never changes. A step that overflows is still skipped.
 inline LossScale fixed_loss_scale(float scale) { return {.initial = scale, .dynamic = false}; }
 
 namespace detail {

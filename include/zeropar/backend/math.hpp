@@ -1,7 +1,7 @@
 #pragma once
 
-// Element-wise mathematics, written once. `F` is a back end's vector of floats, which supplies
-// arithmetic, comparisons and the functions that docs/operations.md lists.
+// These element-wise functions are written once for all back ends. `F` is a back end's vector of
+// floats, which supplies arithmetic, comparisons and the functions that docs/operations.md lists.
 
 #include <cmath>
 

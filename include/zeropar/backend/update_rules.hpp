@@ -1,20 +1,20 @@
 #pragma once
 
-// The element-wise part of each optimizer, for `kernels::Update`. A rule has
+// This header holds the element-wise part of each optimizer, for `kernels::Update`. A rule has:
 //
-//   states          how many fp32 arrays it reads and writes beside the weights
-//   prepare(step)   which folds in all that is the same for every element
-//   apply(prepared, gradient, weight, state)   on vectors of floats
+//   states          the number of fp32 arrays that it reads and writes besides the weights
+//   prepare(step)   which precomputes everything that is the same for all elements
+//   apply(prepared, gradient, weight, state)   which updates vectors of floats
 //
-// One that leaves the weights or the states as they are says so with `keeps_weight` or
-// `keeps_states`, and they are not written back.
+// A rule that does not change the weights or the states declares `keeps_weight` or `keeps_states`,
+// and they are then not written back.
 
 #include "zeropar/backend/math.hpp"
 #include "zeropar/core/dtype.hpp"
 
 namespace zeropar {
 
-/// What an update rule is told about the step and the parameter.
+/// The values for the current step and parameter that an update rule receives.
 struct UpdateStep {
   Index update;         // counts applied updates, from 1
   float lr;             // with the group's multiplier

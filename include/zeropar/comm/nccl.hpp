@@ -13,11 +13,11 @@
 
 namespace zeropar {
 
-/// Collectives between GPUs, one for each rank, whether the ranks are threads or processes.
+/// Implements collectives with NCCL. Each rank has its own GPU, and may be a thread or a process.
 class Nccl final : public Communicator<Cuda> {
  public:
-  /// Joins the job's communicator. `threads` is the job if its ranks are threads, and else null.
-  /// `orders_launches` says that NCCL's implicit launch order is on in this process.
+  /// Joins the job's communicator. `threads` is the job if its ranks are threads, and null
+  /// otherwise. `orders_launches` says whether NCCL's implicit launch order is on in this process.
   Nccl(std::shared_ptr<detail::NcclWatchdog> watchdog, const ncclUniqueId& id, int rank, int size,
        detail::ThreadJob* threads, bool orders_launches)
       : watchdog_(std::move(watchdog)),
@@ -39,8 +39,8 @@ class Nccl final : public Communicator<Cuda> {
     launches().end_setup(launch);
   }
 
-  /// The caller's communicator. The watchdog never adopts it, and so neither aborts nor destroys
-  /// it.
+  /// Borrows the caller's communicator. The watchdog does not own it, and so neither aborts nor
+  /// destroys it.
   Nccl(std::shared_ptr<detail::NcclWatchdog> watchdog, ncclComm_t borrowed, int rank, int size,
        const char* why_not_capturable)
       : watchdog_(std::move(watchdog)),
@@ -53,7 +53,7 @@ class Nccl final : public Communicator<Cuda> {
     borrowed_ = true;
   }
 
-  /// A subgroup of the job's communicator.
+  /// Creates a subgroup of the job's communicator.
   Nccl(Nccl& parent, std::span<const int> members)
       : watchdog_(parent.watchdog_),
         rank_(static_cast<int>(std::find(members.begin(), members.end(), parent.rank_) -
@@ -93,9 +93,9 @@ class Nccl final : public Communicator<Cuda> {
     const bool transfers = detail::are_transfers(calls, rank_, size_);
     const bool capturing = stream.capturing();
     launches().begin(team_, calls, capturing);
-    // Threads leave a launch together. One that went on alone could enter a call that waits for its
-    // GPU, such as an allocation or a kernel's first load, while holding a lock of the driver that
-    // its peers need for their half of the collective.
+    // Threads leave a launch together. A thread that ran ahead could enter a call that waits for
+    // its GPU, such as an allocation or a kernel's first load. It would then hold a driver lock
+    // that its peers need for their part of the collective.
     if (threads_ == nullptr) {
       launch(calls, stream);
     } else if (transfers) {

@@ -16,15 +16,16 @@
 
 namespace zeropar {
 
-/// One worker's place in the mesh, with its device, streams, memory and communicators.
-/// It belongs to one thread, and must outlive every engine and tensor made on it.
+/// One worker of a job: its position in the mesh, and its device, streams, memory and
+/// communicators. A rank belongs to one thread, and must outlive every engine and tensor created on
+/// it.
 template <Backend B>
 class Rank {
  public:
   using Stream = typename B::Stream;
   using Observer = std::function<void(const Group&, std::span<const Collective>, Stream&)>;
 
-  /// Every rank of `world` must construct its own at the same time.
+  /// All ranks of `world` must call this constructor together.
   Rank(const Mesh& mesh, typename B::Device& device, std::unique_ptr<Communicator<B>> world)
       : mesh_(mesh),
         device_(device),
@@ -44,11 +45,11 @@ class Rank {
   int index(Axis axis) const { return mesh_.index(index(), axis); }
   int size(Axis axis) const { return mesh_.size(axis); }
 
-  /// This rank's part of `total` items that are dealt out along `axis`.
+  /// Returns this rank's range of `total` items that are split evenly along `axis`.
   Range share(Axis axis, Index total) const { return share_of(total, size(axis), index(axis)); }
 
   typename B::Device& device() { return device_; }
-  /// The memory of the job's smallest GPU, and 0 on the CPU. All ranks get the same number.
+  /// Returns the memory of the job's smallest GPU, or 0 on the CPU. All ranks get the same number.
   Index gpu_bytes() const { return gpu_bytes_; }
   MemoryPool& memory() { return memory_; }
   Stream& stream() { return stream_; }
@@ -56,23 +57,25 @@ class Rank {
 
   detail::Groups<B>& groups() { return groups_; }
 
-  /// Whether the collectives of different groups may run at the same time. All ranks answer alike.
+  /// Returns whether the collectives of different groups may run concurrently. All ranks get the
+  /// same answer.
   bool groups_overlap() const { return groups_overlap_; }
 
-  /// Whether it works on the caller's NCCL communicator.
+  /// Returns whether the rank was created by `attach` on the caller's NCCL communicator.
   bool is_attached() const { return world_->is_borrowed(); }
 
-  /// What connects the ranks, such as "threads", "MPI" or "NCCL 2.28.9, groups overlap".
+  /// Describes the transport, such as "threads", "MPI" or "NCCL 2.28.9, groups overlap".
   std::string describe_transport() const { return world_->describe(groups_overlap_); }
 
-  /// 0, 1, 2 and so on, to tell apart things that every rank makes in the same order.
+  /// Returns 0, 1, 2 and so on. Use it to number objects that every rank creates in the same order.
   std::uint64_t next_ordinal() { return ordinals_++; }
 
   /// Issues `calls` to `group` as one launch. In a group of one rank they are plain copies.
   ///
-  /// A rank's collectives start in the order issued, whatever their stream and group. Ranks that
-  /// share one issue it at the same point, so none can wait in a cycle. Each also waits for the end
-  /// of the one before it in its group, and unless `groups_overlap()`, in any group.
+  /// A rank's collectives start in the order of issue, whatever their stream and group. All members
+  /// issue a collective at the same point of the program, so they cannot deadlock. A collective
+  /// also waits for the previous one in its group to finish. Unless `groups_overlap()`, it waits
+  /// for the previous one in any group.
   void communicate(const Group& group, std::span<const Collective> calls, Stream& stream) {
     if (calls.empty()) return;
     if (group.size() == 1) {
@@ -96,8 +99,8 @@ class Rank {
   }
   void communicate(Axis axis, const Collective& call) { communicate(groups_.along(axis), call); }
 
-  /// Each member's `count` numbers, which are on the device, in `all` on the host. It waits for the
-  /// compute stream.
+  /// Gathers `count` numbers from each member into `all`. `mine` is on the device, and `all` is on
+  /// the host. It waits for the compute stream.
   void gather_counts(const Group& group, const Index* mine, Index count, Index* all,
                      const char* subject) {
     const Buffer gathered = memory_.allocate<Index>(count * group.size(), Use::buffers);
@@ -108,7 +111,7 @@ class Rank {
     stream_.synchronize();
   }
 
-  /// The same for one number from the host. `all` is resized.
+  /// Gathers one host number from each member, and resizes `all` to fit.
   void gather_counts(const Group& group, Index mine, std::vector<Index>& all, const char* subject) {
     const Buffer staged = memory_.allocate<Index>(1, Use::buffers);
     stream_.upload(staged.data(), &mine, bytes_of<Index>);
@@ -123,8 +126,8 @@ class Rank {
     statements.require_of(*world_, memory_, stream_);
   }
 
-  /// The text of the first rank that passes one, on every rank; or nothing. It leaves the streams
-  /// idle.
+  /// Returns, on every rank, the text of the lowest rank that passes a non-empty one, or an empty
+  /// string if none does. It is collective, and leaves the streams idle.
   std::string first_text(std::string mine, const char* subject) {
     synchronize();
     const auto length = static_cast<Index>(mine.size());
@@ -143,8 +146,8 @@ class Rank {
     return all.substr(detail::to_size(slot * (first - lengths.begin())), detail::to_size(*first));
   }
 
-  /// Runs `work`, which makes no collective. If it throws on any rank, all throw that error, and
-  /// the job can go on.
+  /// Runs `work`, which must not call any collective. If it throws on any rank, all ranks throw
+  /// that error, and the job can continue.
   template <class Work>
   void all_or_none(const char* subject, const Work& work) {
     std::string error;
@@ -157,7 +160,7 @@ class Rank {
     if (!error.empty()) throw Error(error);
   }
 
-  /// `observer` sees each launch that reaches other ranks, just before it is issued.
+  /// Installs `observer`, which is called just before each launch that involves other ranks.
   void observe_collectives(Observer observer) { observer_ = std::move(observer); }
 
   void synchronize() {
@@ -165,8 +168,8 @@ class Rank {
     side_stream_.synchronize();
   }
 
-  /// Waits for both streams so that their buffers can be freed. For destructors: an error here ends
-  /// the job, and is not thrown.
+  /// Waits for both streams so that their buffers can be freed. It is meant for destructors: an
+  /// error aborts the job instead of being thrown.
   void drain() noexcept {
     for (Stream* stream : {&stream_, &side_stream_}) {
       try {
@@ -177,13 +180,13 @@ class Rank {
     }
   }
 
-  /// Null if `capture` works here.
+  /// Returns why `capture` cannot work on this rank, or null if it can.
   const char* why_not_capturable() const {
     return detail::GraphBackend<B> ? world_->why_not_capturable() : "this back end has no graphs";
   }
 
-  /// Records what `work` issues, and returns a function that issues it again. The compute stream
-  /// must have waited for the side stream, both before and at the end of `work`.
+  /// Records what `work` issues as a graph, and returns a function that replays it. The compute
+  /// stream must have waited for the side stream, both before `work` and at its end.
   template <class Work>
   std::function<void()> capture([[maybe_unused]] const Work& work) {
     if constexpr (detail::GraphBackend<B>) {
@@ -197,7 +200,7 @@ class Rank {
     }
   }
 
-  /// Ends all ranks with `cause`.
+  /// Fails the job on all ranks with the error `cause`.
   void abort(const std::exception_ptr& cause) noexcept { world_->abort(cause); }
 
  private:

@@ -14,10 +14,10 @@
 
 namespace zeropar {
 
-/// Collectives that a rank issues together. They point at no data.
+/// The collectives that a rank issued as one launch in a dry run. Their data pointers are null.
 struct RecordedLaunch {
-  Axis axis;  // a group over several counts as the first of dp, tp, pp and cp that it spans
-  const std::vector<int>* members;  // ranks of the job, which the calls' peers index
+  Axis axis;  // the group's axis; if it spans several, the first of dp, tp, pp and cp
+  const std::vector<int>* members;  // the group's ranks; a call's `peer` indexes this list
   std::vector<Collective> calls;
 };
 

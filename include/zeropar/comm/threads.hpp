@@ -12,8 +12,8 @@
 
 namespace zeropar {
 
-/// Collectives between the threads of one process, which read each other's buffers directly.
-/// Sums run in rank order, so every rank and every run gets the same bits.
+/// Implements collectives between the threads of one process, which read each other's buffers
+/// directly. Sums run in rank order, so results are bit-identical across ranks and runs.
 template <Backend B>
 class Threads final : public Communicator<B> {
  public:
@@ -116,8 +116,8 @@ class Threads final : public Communicator<B> {
     std::rethrow_exception(error);
   }
 
-  /// Of each pair, the rank that comes second copies. So a transfer ends as soon as both have come,
-  /// whatever else their groups wait for.
+  /// In each pair, the rank that arrives second does the copy. So a transfer finishes as soon as
+  /// both have arrived, whatever else their launches wait for.
   void transfer(std::span<const Collective> calls, Stream& stream) {
     job_.rethrow();
     Member& mine = member(rank_);

@@ -10,11 +10,12 @@
 
 namespace zeropar {
 
-/// The caller's source of device memory. A rank takes large segments and divides them itself.
+/// Your own allocator of device memory, for `attach`. A rank requests large segments from it and
+/// subdivides them itself.
 struct Allocator {
-  /// Any alignment will do. Null means that memory is exhausted.
+  /// Returns memory of any alignment, or null if there is none left.
   std::function<void*(Index bytes)> allocate{};
-  /// No work of the rank's still uses that memory.
+  /// Frees a segment. The rank calls it only when none of its work still uses that memory.
   std::function<void(void* data, Index bytes)> release{};
 };
 

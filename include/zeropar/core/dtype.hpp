@@ -12,23 +12,24 @@
 
 namespace zeropar {
 
-/// Sizes, offsets and counts. Signed and 64 bits wide everywhere.
+/// The type of all sizes, offsets and counts: a signed 64-bit integer.
 using Index = std::int64_t;
 
-/// The upper half of an fp32. A storage type: arithmetic happens in fp32.
+/// A bfloat16 value, which is the upper half of an fp32. It is only for storage; arithmetic happens
+/// in fp32.
 struct BFloat16 {
   std::uint16_t bits;
 };
 
-/// IEEE binary16. A storage type: arithmetic happens in fp32.
+/// An IEEE binary16 value. It is only for storage; arithmetic happens in fp32.
 struct Float16 {
   std::uint16_t bits;
 };
 
-/// A `Real` type that is chosen at run time.
+/// Names a `Real` type at run time.
 enum class DType : std::uint8_t { fp32, bf16, fp16 };
 
-/// What a tensor can store.
+/// Matches the element types that a tensor can have.
 template <class T>
 concept Real = std::same_as<T, float> || std::same_as<T, BFloat16> || std::same_as<T, Float16>;
 
@@ -63,7 +64,7 @@ constexpr Value by_dtype(DType dtype, Value first, Others... others) {
 
 }  // namespace detail
 
-/// The type as a value.
+/// The `DType` of the element type `T`.
 template <Real T>
 inline constexpr DType dtype_of = [] {
   for (const detail::DTypeTraits& row : detail::dtype_table) {
@@ -74,14 +75,14 @@ inline constexpr DType dtype_of = [] {
   return DType{};
 }();
 
-/// `sizeof`, as an `Index`.
+/// `sizeof(T)` as an `Index`.
 template <class T>
 inline constexpr Index bytes_of = static_cast<Index>(sizeof(T));
 
-/// The bytes of one element.
+/// Returns the size of one element in bytes.
 constexpr Index size_of(DType dtype) { return detail::traits_of(dtype).bytes; }
 
-/// "fp32", "bf16" or "fp16".
+/// Returns "fp32", "bf16" or "fp16".
 inline std::string to_string(DType dtype) { return detail::traits_of(dtype).name; }
 
 namespace detail {
@@ -132,7 +133,7 @@ void visit_narrow_dtype(DType dtype, Visitor&& visitor) {
 
 }  // namespace detail
 
-/// Exact.
+/// Converts to fp32, which is always exact.
 ZEROPAR_HOST_DEVICE inline float to_float(float x) { return x; }
 
 ZEROPAR_HOST_DEVICE inline float to_float(BFloat16 x) {
@@ -148,7 +149,7 @@ ZEROPAR_HOST_DEVICE inline float to_float(Float16 x) {
   return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
 }
 
-/// Rounds to nearest, ties to even.
+/// Converts from fp32 to `T`, rounding to nearest with ties to even.
 template <Real T>
 ZEROPAR_HOST_DEVICE inline T from_float(float x) {
   if constexpr (std::is_same_v<T, float>) {

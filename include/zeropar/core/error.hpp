@@ -10,7 +10,7 @@
 
 namespace zeropar {
 
-/// Everything that the library throws. The message names the operation and the cause.
+/// The exception that the library throws. Its message names the operation and the cause.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

@@ -14,7 +14,7 @@ class HostTensor {
  public:
   HostTensor() : HostTensor(Shape{0}) {}
 
-  /// Filled with zeros.
+  /// Constructs a tensor of zeros.
   explicit HostTensor(const Shape& shape)
       : shape_(shape), values_(detail::to_size(shape.elements())) {}
 
@@ -36,7 +36,8 @@ class HostTensor {
   auto begin() const { return values_.begin(); }
   auto end() const { return values_.end(); }
 
-  /// A copy of some rows of the first dimension, such as one rank's share of a global batch.
+  /// Returns a copy of some rows of the first dimension, such as one rank's share of a global
+  /// batch.
   HostTensor rows(Range range) const {
     detail::require(0 <= range.begin && range.begin <= range.end && range.end <= shape_[0],
                     "HostTensor: rows ", range.begin, " to ", range.end, " are outside ", shape_);
@@ -52,10 +53,10 @@ class HostTensor {
   std::vector<T> values_;
 };
 
-/// Token ids and class labels.
+/// The type of token ids and class labels.
 using Token = std::int32_t;
 
-/// A label that adds nothing to a loss.
+/// Losses skip the positions that have this label.
 inline constexpr Token ignored_label = -100;
 
 }  // namespace zeropar

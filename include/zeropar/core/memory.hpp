@@ -14,11 +14,11 @@
 
 namespace zeropar {
 
-/// What device memory is for. `optimizer` includes master weights; `buffers` are gathered weights,
-/// transient gradients and workspaces.
+/// The categories by which device memory is counted. `optimizer` includes the master weights.
+/// `buffers` are gathered weights, transient gradients and workspaces.
 enum class Use : std::uint8_t { parameters, gradients, optimizer, activations, buffers };
 
-/// Bytes that one rank asked for, by use.
+/// The bytes that one rank has requested, for each `Use` and in total.
 struct MemoryUsage {
   std::array<Index, 5> bytes{};
   Index total = 0;
@@ -28,7 +28,7 @@ struct MemoryUsage {
   bool operator==(const MemoryUsage&) const = default;
 };
 
-/// Each use with its bytes.
+/// Lists the bytes of each use, for messages.
 inline std::string to_string(const MemoryUsage& u) {
   return detail::concat(u[Use::parameters], " bytes of parameters, ", u[Use::gradients],
                         " of gradients, ", u[Use::optimizer], " of optimizer state, ",
@@ -36,13 +36,14 @@ inline std::string to_string(const MemoryUsage& u) {
                         " of buffers");
 }
 
-/// A shared handle to device memory. The last handle returns it to its pool.
+/// A reference-counted handle to device memory. The last handle returns the memory to its pool.
 class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(std::shared_ptr<std::byte> data) : data_(std::move(data)) {}
 
-  /// Memory that belongs to the caller. It is never `unique`, so no operation reuses it.
+  /// Wraps memory that belongs to the caller. Such a buffer is never `unique`, so no operation
+  /// overwrites it.
   static Buffer borrow(const void* data) {
     return Buffer({std::shared_ptr<std::byte>(), static_cast<std::byte*>(const_cast<void*>(data))});
   }
@@ -52,10 +53,10 @@ class Buffer {
     return reinterpret_cast<T*>(data_.get());
   }
 
-  /// The same memory from `bytes` further on.
+  /// Returns a handle to the same allocation that starts `bytes` further on.
   Buffer at(Index bytes) const { return Buffer({data_, data_.get() + bytes}); }
 
-  /// Whether nothing else can see a write through this handle.
+  /// Returns whether this is the only handle to the memory, so that it is safe to overwrite.
   bool unique() const { return data_.use_count() == 1; }
 
   explicit operator bool() const { return data_ != nullptr; }
@@ -64,9 +65,10 @@ class Buffer {
   std::shared_ptr<std::byte> data_;
 };
 
-/// One rank's device memory, ordered by its compute stream: a buffer may be released while work on
-/// that stream still uses it, because its next user runs later on the same stream. Whoever lends a
-/// buffer to another stream makes the compute stream wait before releasing it.
+/// One rank's pool of device memory, ordered by its compute stream. A buffer may be released while
+/// work on that stream still uses it, because its next user runs later on the same stream. If you
+/// use a buffer on another stream, make the compute stream wait for that work before you release
+/// it.
 class MemoryPool {
  public:
   static constexpr Index alignment = 256;
@@ -75,8 +77,8 @@ class MemoryPool {
     std::function<void*(Index bytes)> allocate;  // aligned; null when memory is exhausted
     std::function<void(void* data, Index bytes)> release;
     std::function<std::string()> describe;  // the device and its capacity, for errors
-    Index capacity;        // an operating system that overcommits would never refuse, only kill
-    Index lazy_bytes = 0;  // a size to round segments up to, if memory costs nothing until touched
+    Index capacity;        // a limit, since a system that overcommits kills instead of refusing
+    Index lazy_bytes = 0;  // the segment size to aim for, if untouched memory costs nothing
   };
 
   explicit MemoryPool(System system) : system_(std::move(system)) {}
@@ -84,7 +86,7 @@ class MemoryPool {
   MemoryPool& operator=(const MemoryPool&) = delete;
   ~MemoryPool() { trim(); }
 
-  /// Uninitialised memory. Throws, with a breakdown, when the device has too little.
+  /// Returns uninitialised memory. If the device has too little, it throws with a breakdown by use.
   Buffer allocate(Index bytes, Use use) {
     const Index padded = detail::round_up(std::max<Index>(bytes, 1), alignment);
     const bool small = padded <= small_segment / 2;
@@ -103,8 +105,8 @@ class MemoryPool {
     return allocate(elements * bytes_of<T>, use);
   }
 
-  /// Calls `record`, and then takes all the memory that it may have used and released, for a graph
-  /// that will use those addresses again.
+  /// Calls `record`, which captures a graph, and returns buffers that hold all the memory that it
+  /// may have used and released. Keep them while the graph lives, since it reuses those addresses.
   template <class Record>
   std::vector<Buffer> hold_memory_of(const Record& record) {
     recording_ = true;
@@ -137,13 +139,13 @@ class MemoryPool {
 
   const MemoryUsage& live() const { return live_; }
 
-  /// The most that each use, and the total, has held at once.
+  /// Returns the peak of each use, and the peak of the total.
   const MemoryUsage& peak() const { return peak_; }
   void reset_peak() { peak_ = live_; }
 
   Index system_allocations() const { return system_allocations_; }
 
-  /// Recycles the small host objects of a step: handles, tape nodes and closures.
+  /// Returns the pool that recycles a step's small host objects: handles, tape nodes and closures.
   std::pmr::memory_resource& host_objects() { return host_objects_; }
 
  private:

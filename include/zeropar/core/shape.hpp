@@ -26,8 +26,9 @@ inline constexpr Roles no_roles{Roles::none, Roles::none};
 
 }  // namespace detail
 
-/// The extents of a row-major tensor. No extents at all is a scalar. The shape of an activation
-/// also remembers which dimensions are the batch and the sequence; a new one has them first.
+/// The extents of a row-major tensor. A shape with no dimensions is a scalar's. A shape also
+/// records which dimensions hold an activation's samples and positions; in a new shape they are 0
+/// and 1.
 class Shape {
  public:
   static constexpr int max_dims = 6;
@@ -54,7 +55,7 @@ class Shape {
 
   int dims() const { return dims_; }
 
-  /// A negative `dim` counts from the end.
+  /// Returns `dim` counted from the start. A negative `dim` counts from the end.
   int resolve(int dim) const {
     detail::require(dim >= -dims_ && dim < dims_, "the shape ", *this, " has no dimension ", dim);
     return dim < 0 ? dim + dims_ : dim;
@@ -66,7 +67,7 @@ class Shape {
   Index before(int dim) const { return product(0, resolve(dim)); }
   Index after(int dim) const { return product(resolve(dim) + 1, dims_); }
 
-  /// The same shape with one extent replaced.
+  /// Returns this shape with one extent replaced.
   Shape with(int dim, Index extent) const {
     const int replaced = resolve(dim);
     Shape result;
@@ -74,7 +75,7 @@ class Shape {
     return result.with(roles_);
   }
 
-  /// Those that lie beyond the last dimension are `none`.
+  /// Returns the dimensions of the samples and the positions. One that the shape lacks is `none`.
   detail::Roles roles() const {
     const auto present = [&](int dim) { return dim < dims_ ? dim : detail::Roles::none; };
     return {present(roles_.samples), present(roles_.positions)};
@@ -84,10 +85,11 @@ class Shape {
     result.roles_ = roles;
     return result;
   }
-  /// Whether it is that of a sum over samples, of which a rank holds only its share.
+  /// Returns whether this is the shape of a `Scalar` that sums over samples, so that a rank holds
+  /// only its share of the total.
   bool is_share() const { return dims_ == 0 && roles_.samples == 0; }
 
-  /// Of the extents alone.
+  /// Compares only the extents, not the roles.
   bool operator==(const Shape& other) const {
     return dims_ == other.dims_ && extents_ == other.extents_;
   }
@@ -104,7 +106,7 @@ class Shape {
   detail::Roles roles_;
 };
 
-/// As in "[2, 3]".
+/// Formats the shape, as in "[2, 3]".
 inline std::string to_string(const Shape& shape) {
   std::string text = "[";
   for (int d = 0; d < shape.dims(); ++d) text += detail::concat(d > 0 ? ", " : "", shape[d]);
@@ -121,7 +123,8 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-/// Part `index` of `total` items dealt to `parts` owners; the first `total % parts` get one more.
+/// Splits `total` items into `parts` consecutive ranges, and returns range number `index`. The
+/// first `total % parts` ranges have one more item.
 constexpr Range share_of(Index total, Index parts, Index index) {
   const Index base = total / parts;
   const Index extra = total % parts;

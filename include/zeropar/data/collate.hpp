@@ -7,8 +7,8 @@
 
 namespace zeropar {
 
-/// The default way to make samples a batch. A sample is a batch struct whose fields lack the
-/// dimension of rows, and have the same shape in every sample.
+/// The default collate function, which stacks samples into a batch. A sample is a batch struct
+/// whose fields have no row dimension. Each field must have the same shape in every sample.
 struct Stack {
   template <class Sample>
   Sample operator()(std::span<const Sample> samples) const {

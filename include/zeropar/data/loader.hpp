@@ -15,31 +15,34 @@
 
 namespace zeropar {
 
-/// Samples of any type, by index. Ranks that are threads read it at the same time. An optional
-/// `identity()` returns text that changes when the data does.
+/// A dataset has `size()`, and an `operator[]` that returns a sample of any type. It must allow
+/// concurrent reads, because ranks may be threads. It may also have `identity()`, which returns a
+/// text that changes whenever the data does.
 template <class Data>
 concept Dataset = requires(const Data& data) {
   { data.size() } -> std::convertible_to<Index>;
   data[0];
 };
 
-/// For a `DataLoader`. `global_batch` has no default.
+/// The options of a `DataLoader`. `global_batch` must be set.
 struct LoaderOptions {
-  /// Samples per step, over all data-parallel ranks and micro-batches.
+  /// The number of samples per step, over all data-parallel ranks and micro-batches.
   Index global_batch = 0;
-  /// Each epoch is shuffled anew, in an order that depends on nothing else.
+  /// If set, each epoch is shuffled differently. The order does not depend on the layout or the
+  /// batch size.
   std::optional<std::uint64_t> shuffle_seed{};
   LastBatch last_batch = LastBatch::keep;
-  /// The next batch is read on another thread, during the step.
+  /// If true, the next batch is read on another thread while the step runs.
   bool prefetch = true;
-  /// Every rank collates the global batch and keeps its rows, rather than read only those. Then
-  /// what `collate` derives from a batch, such as its padded length, is the same in every layout.
-  /// That is the default with a collate function of your own.
+  /// If true, every rank collates the global batch and then keeps its own rows. What `collate`
+  /// derives from the batch, such as its padded length, is then the same in every layout. If false,
+  /// a rank reads only its own samples. The default is true with your own collate function.
   std::optional<bool> collates_all{};
 };
 
-/// This rank's share of each step's samples, epoch after epoch. `collate(std::span<const Sample>)`
-/// makes a batch with one row per sample; it always gets at least one. No call is collective.
+/// Yields this rank's share of each step's samples, epoch after epoch. No call is collective.
+/// `collate(std::span<const Sample>)` must return a batch with one row per sample, and always gets
+/// at least one sample.
 template <Dataset Data, class Collate = Stack>
 class DataLoader {
  public:
@@ -67,7 +70,7 @@ class DataLoader {
 
   const SampleOrder& order() const { return order_; }
 
-  /// Where the next batch starts, for `RunPosition::samples`.
+  /// Returns the position at which the next batch starts, to be stored in `RunPosition::samples`.
   Index position() const { return position_; }
 
   void seek(Index position) {
@@ -77,7 +80,8 @@ class DataLoader {
     position_ = order_.resumed_at(position);
   }
 
-  /// What reading a batch throws is thrown by the call that takes it, and the position stays.
+  /// Returns the next batch. If reading it threw, even on the prefetch thread, this call throws and
+  /// the position does not advance.
   BatchType next() {
     BatchType batch = ahead_.valid() ? ahead_.get() : read(position_);
     position_ = order_.resumed_at(order_.step_from(position_).end);
@@ -86,7 +90,8 @@ class DataLoader {
     return batch;
   }
 
-  /// Of the samples and their order, for `RunPosition::data`.
+  /// Returns a text that identifies the samples and their order, to be stored in
+  /// `RunPosition::data`.
   std::string identity() const {
     std::string text = detail::concat(order_.samples(), " samples");
     if constexpr (requires { data_.identity(); })

@@ -15,15 +15,15 @@
 
 namespace zeropar {
 
-/// What becomes of an example that has more tokens than a row has positions.
+/// Chooses what happens to an example with more tokens than the row length.
 enum class LongExample : std::uint8_t {
   refuse,
-  truncate,  // to its first tokens; it is skipped if no label is among them
+  truncate,  // keeps its first tokens, or skips it if none of them has a label
   skip,
 };
 
-/// Rows of several examples. `ends` is 1 at the last position of each example and 0 elsewhere, so
-/// `documents(micro.ends, 1)` keeps them apart.
+/// A batch whose rows each hold several examples. `ends` is 1 at the last position of each example
+/// and 0 elsewhere, so `documents(micro.ends, 1)` stops attention from crossing between them.
 template <class X, class Y, class Ends>
 struct PackedBatch {
   X x;
@@ -31,7 +31,7 @@ struct PackedBatch {
   Ends ends;
 };
 
-/// What `PackedSamples` gives.
+/// The sample type of `PackedSamples`.
 using PackedTokens = PackedBatch<HostTensor<Token>, HostTensor<Token>, HostTensor<Token>>;
 
 namespace detail {
@@ -73,18 +73,19 @@ inline std::vector<Index> best_fit_rows(const std::vector<Index>& sizes, Index c
 
 }  // namespace detail
 
-/// A dataset whose samples are rows of whole examples. An example of n tokens takes n - 1
-/// positions, since its last token is only a label. The rest of a row is padding, with id 0 and
-/// ignored labels.
+/// A dataset that packs complete examples into rows of a fixed length. An example of n tokens takes
+/// n - 1 positions, since its last token is only a label. The rest of a row is padding, with id 0
+/// and ignored labels.
 class PackedSamples {
  public:
-  /// `examples` are ranges of the tokens of `files`, such as `files.documents()`, and `files` must
-  /// outlive this. Throws if an example is refused for its length, or if none is left.
+  /// `examples` are ranges of the tokens of `files`, such as `files.documents()`. `files` must
+  /// outlive the dataset. Throws if an example is too long under `LongExample::refuse`, or if no
+  /// example is left.
   PackedSamples(const TokenFiles& files, std::vector<Range> examples, Index length,
                 LongExample long_example = LongExample::refuse)
       : PackedSamples(files, std::move(examples), 1, length, long_example) {}
-  /// For `dpo_loss`. A pair is one example, so the length must hold both of its texts. Truncation
-  /// shortens the longer one first.
+  /// Packs preference pairs for `dpo_loss`. A pair counts as one example, so `length` must hold
+  /// both of its texts. Truncation shortens the longer text first.
   PackedSamples(const TokenFiles& files, const std::same_as<std::vector<Preference>> auto& pairs,
                 Index length, LongExample long_example = LongExample::refuse)
       : PackedSamples(files, texts_of(pairs), 2, length, long_example) {}
@@ -93,12 +94,13 @@ class PackedSamples {
                 LongExample = LongExample::refuse) = delete;
 
   Index size() const { return std::ssize(row_starts_) - 1; }
-  /// How many examples the rows hold, and how many were truncated or skipped.
+  /// `examples` counts those in the rows. `long_examples` counts those that were truncated or
+  /// skipped for their length.
   Index examples() const { return std::ssize(texts_) / texts_per_example_; }
   Index long_examples() const { return long_examples_; }
-  /// Those that no row holds: the skipped ones, and any with nothing to predict.
+  /// Returns how many examples are in no row, because they were skipped or have nothing to predict.
   Index left_out() const { return left_out_; }
-  /// The share of all positions that is padding.
+  /// Returns the fraction of all positions that is padding.
   double padding() const {
     return 1.0 - (static_cast<double>(positions_) / static_cast<double>(size() * length_));
   }

@@ -10,15 +10,15 @@
 
 namespace zeropar {
 
-/// What becomes of an epoch's last samples, when they are fewer than a batch.
+/// Chooses what happens to an epoch's last samples if they do not fill a batch.
 enum class LastBatch : std::uint8_t {
-  keep,  // as a short step
+  keep,  // They form a smaller batch.
   drop,
-  fill,  // with the next epoch's first samples
+  fill,  // The next epoch's first samples complete the batch.
 };
 
-/// Which samples each step takes. A position counts samples through epoch after epoch, so it means
-/// the same under any layout and batch size.
+/// Decides which samples each step takes. A position counts samples from the start of the run,
+/// across epochs, so it has the same meaning for any layout and batch size.
 class SampleOrder {
  public:
   /// Positions stay below this, so that no sum of them overflows.
@@ -37,26 +37,27 @@ class SampleOrder {
   Index global_batch() const { return batch_; }
   std::optional<std::uint64_t> shuffle_seed() const { return seed_; }
 
-  /// From 0. It is also the number of epochs that have ended.
+  /// Returns the epoch of a position, counted from 0. That is also the number of finished epochs.
   Index epoch_of(Index position) const { return position / samples_; }
   Index start_of(Index epoch) const {
     return epoch > endless / samples_ ? endless : epoch * samples_;
   }
 
-  /// The first position from here on that is not dropped.
+  /// Returns the first position at or after this one whose sample is not dropped.
   Index resumed_at(Index position) const {
     const Index left = left_in_epoch(position);
     return last_ == LastBatch::drop && left < batch_ ? position + left : position;
   }
 
-  /// The positions of the next step. The one after it starts at `resumed_at(end)`.
+  /// Returns the range of positions of the next step. The step after it starts at
+  /// `resumed_at(end)`.
   Range step_from(Index position) const {
     const Index first = resumed_at(position);
     return {first,
             first + (last_ == LastBatch::keep ? std::min(batch_, left_in_epoch(first)) : batch_)};
   }
 
-  /// How many steps from `position` on it takes until so many epochs have ended.
+  /// Returns the number of steps from `position` until the run has finished `epochs` epochs.
   Index steps_until(Index epochs, Index position = 0) const {
     const Index first = resumed_at(position);
     const Index end = start_of(epochs);
@@ -69,8 +70,9 @@ class SampleOrder {
            (std::max<Index>(0, epoch_of(end) - epoch_of(first) - 1) * steps_in(samples_));
   }
 
-  /// The dataset's index. A shuffle needs no table: it is a Feistel network over the next power of
-  /// four, applied again until it lands inside. Resumed runs rely on it, so it must never change.
+  /// Returns the dataset index of the sample at a position. Shuffling needs no table: it applies a
+  /// Feistel network over the next power of four, repeatedly, until the index is in range. Resumed
+  /// runs rely on this mapping, so it must never change.
   Index sample_at(Index position) const {
     if (!seed_) return position % samples_;
     const auto half = static_cast<unsigned>(std::bit_width(detail::to_size(samples_ - 1)) + 1) / 2;

@@ -9,15 +9,16 @@
 
 namespace zeropar {
 
-/// What becomes of the tokens that are left over after the last whole sample.
+/// Chooses what happens to the tokens that are left over after the last full sample.
 enum class LastSample : std::uint8_t {
   drop,
-  pad,  // with id 0 and ignored labels, so that validation scores every label
+  pad,  // pads them with id 0 and ignored labels, so that validation scores every label
 };
 
-/// A dataset for predicting the next token. Sample i is tokens i * length to (i + 1) * length
-/// inclusive, and its labels are `ignored_label` where the files' masks say so. Throws if the files
-/// are too short for one sample.
+/// A dataset for next-token prediction. Sample i covers the tokens `i * length` to
+/// `(i + 1) * length` inclusive: all but the last are inputs, and all but the first are labels.
+/// Labels that the files' masks exclude become `ignored_label`. Throws if the files are too short
+/// for one sample.
 class TokenSamples {
  public:
   /// `files` must outlive this.

@@ -1,6 +1,7 @@
 #pragma once
 
-// Between LoRA's adapters and the weights beneath them, one layer at a time. All is collective.
+// These functions merge LoRA adapters into the base weights, and initialise them from those
+// weights. They work one layer at a time.
 
 #include <array>
 #include <cstring>
@@ -100,8 +101,8 @@ HostTensor<float> merged_for(ShardedModel<B>& model, std::string_view name,
 
 }  // namespace detail
 
-/// A whole parameter with its adapter, if it has one, added in. Nothing changes. Collective. Throws
-/// as `check_merge` does.
+/// Returns a full parameter with its adapter, if it has one, merged in. The model is unchanged. All
+/// ranks must call this together. Throws if the layer cannot be merged; see `check_merge`.
 template <Backend B>
 HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) {
   return detail::merged_for(model, name, [](const detail::AdaptedLayer& layer) {
@@ -110,8 +111,9 @@ HostTensor<float> merged_weights(ShardedModel<B>& model, std::string_view name) 
   });
 }
 
-/// Throws if a layer cannot take its adapter in: its weight is tied to a layer that does not share
-/// the adapter, or only the adapter has a bias. Not collective.
+/// Throws if the adapters cannot be merged. That is the case if a weight is tied to a layer that
+/// does not share its adapter, if an adapter has a bias and its layer has none, or if the model
+/// keeps a reference. This call is not collective.
 template <Backend B>
 void check_merge(const ShardedModel<B>& model) {
   detail::require(model.adapted_layers().empty() ||
@@ -124,8 +126,8 @@ void check_merge(const ShardedModel<B>& model) {
   }
 }
 
-/// Adds each adapter into its weight and zeroes it, which leaves the model's function as it is.
-/// Collective. Throws as `check_merge` does.
+/// Merges each adapter into its weight and then zeroes the adapter, so the model computes the same
+/// function. All ranks must call this together. Throws as `check_merge` does.
 template <Backend B>
 void merge_adapters(ShardedModel<B>& model) {
   check_merge(model);
@@ -140,9 +142,10 @@ void merge_adapters(ShardedModel<B>& model) {
   }
 }
 
-/// Moves each adapted weight's top singular directions into its factors, for `LoraOptions::pissa`.
-/// Call it once the weights are loaded. It does nothing without that option, a second time, or
-/// after a checkpoint of such a run was loaded. Collective. Throws if an adapted weight is tied.
+/// Initialises the adapters for `LoraOptions::pissa`, by moving each adapted weight's top singular
+/// components into its adapter. Call it on all ranks once the weights are loaded. It does nothing
+/// if that option is off, if it has already run, or if a checkpoint of such a run was loaded.
+/// Throws if an adapted weight is tied.
 template <Backend B>
 void start_pissa(ShardedModel<B>& model) {
   bool& awaited = detail::StateAccess::of(model).awaits_pissa();

@@ -15,25 +15,29 @@
 
 namespace zeropar {
 
-/// The weight of each loss; 0 leaves it out.
+/// The coefficients of the distillation losses; 0 leaves a loss out. `labels` is the student's
+/// cross-entropy, and `kl` its KL divergence from the teacher.
 struct DistillationOptions {
   float labels = 1.0F;
   float kl = 1.0F;
-  /// Of the sum over layers of a mean squared error: of hidden states, the embeddings included,
-  /// after a learned projection to the teacher's width; and of attention scores.
+  /// These two losses are mean squared errors, summed over layers. `hidden` compares the hidden
+  /// states, including the embeddings, after a learned projection to the teacher's width.
+  /// `attention` compares the attention scores.
   float hidden = 0.0F;
   float attention = 0.0F;
   float temperature = 1.0F;  // of `kl`
-  /// For each of the student's layers, the teacher's that it learns from, counted from 0. By
-  /// default each takes the last of its even share.
+  /// For each student layer, the teacher layer that it learns from, counted from 0. By default, the
+  /// teacher's layers are split evenly among the student's, and each takes the last of its group.
   std::vector<Index> teacher_layers{};
-  bool accuracy = false;  // of the student, as in `CrossEntropyOptions`
+  bool accuracy = false;  // reports the student's accuracy, as in `CrossEntropyOptions`
 };
 
-/// A student beside a frozen teacher of any width and depth, named `student` and `teacher`. Each is
-/// a model from tokens to logits that is built on `Blocks`; its config has `vocabulary`, `hidden`
-/// and `heads`. Both must place their logits alike. Throws if their vocabularies differ, or their
-/// layers or heads cannot be paired.
+/// A model that holds a student and a frozen teacher, under the scopes `student` and `teacher`.
+/// They may differ in width and depth.
+///
+/// Each must map tokens to logits of the same placement, be built on `Blocks`, and have a config
+/// with `vocabulary`, `hidden` and `heads`. Throws if the vocabularies differ, or if the layers or
+/// heads cannot be paired.
 template <class Student, class Teacher>
 class Distillation {
  public:
@@ -64,15 +68,15 @@ class Distillation {
   const Frozen<Teacher>& teacher() const { return teacher_; }
   const Student& student() const { return student_; }
 
-  /// The student's logits.
+  /// Returns the student's logits.
   auto operator()(const auto& tokens, const auto&... packed) const {
     // A pipeline may be cut among the teacher's layers, which do not run here.
     student_start_.enter(tokens.context());
     return student_(tokens, packed...);
   }
 
-  /// The weighted sum, with each part as a statistic: "labels", "kl", "hidden" and "attention".
-  /// `Documents` may follow, and go to both models.
+  /// Returns the weighted sum of the losses, and reports each as a statistic: "labels", "kl",
+  /// "hidden" and "attention". An optional `Documents` argument is passed to both models.
   template <Backend B, Real T>
   Loss loss(const Ids<B, T>& tokens, const Ids<B, T>& all_labels, const auto&... packed) const {
     const Ids<B, T> labels = scored(all_labels, tokens);

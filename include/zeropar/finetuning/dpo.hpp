@@ -13,9 +13,9 @@
 
 namespace zeropar {
 
-/// For `dpo_loss`.
+/// The options of `dpo_loss`.
 struct DpoOptions {
-  /// Multiplies the rewards. A larger one keeps the model closer to its reference.
+  /// Scales the rewards. A larger beta keeps the model closer to its reference.
   float beta = 0.1F;
 };
 
@@ -58,11 +58,13 @@ LossTerm start_pair_term(const Ids<B, T>& ends, bool needs_gradient) {
 
 }  // namespace detail
 
-/// The loss of direct preference optimization, as a mean over the pairs of the global batch.
-/// `policy` and `reference` are log-probabilities [batch, seq], which are 0 outside the answers. A
-/// row holds whole pairs, each as its chosen and then its rejected text, and `ends` is 1 at the
-/// last position of each text. The statistics are "rewards/chosen", "rewards/rejected",
-/// "rewards/margins" and "rewards/accuracies". Throws on a row with an odd number of ends.
+/// Returns the loss of direct preference optimization (DPO), averaged over the pairs of the global
+/// batch. `policy` and `reference` are log-probabilities [batch, seq] that are 0 outside the
+/// answers. A row holds complete pairs, each with its chosen text before its rejected text. `ends`
+/// is 1 at the last position of each text, and a row with an odd number of ends throws.
+///
+/// It reports the statistics "rewards/chosen", "rewards/rejected", "rewards/margins" and
+/// "rewards/accuracies".
 template <Backend B, Real T>
 Loss dpo_loss(const Tensor<B, float, Replicate>& policy,
               const Tensor<B, float, Replicate>& reference, const Ids<B, T>& ends,
@@ -119,9 +121,9 @@ Loss dpo_loss(const Tensor<B, float, Replicate>& policy,
       .with("rewards/accuracies", wins);
 }
 
-/// The same for a model that has `log_probabilities(tokens, labels, documents)`, against its own
-/// reference, and with the experts' balance loss. Dropout is off, because it would add noise to the
-/// rewards.
+/// Returns the DPO loss of a model against its own reference weights, plus any load-balancing loss.
+/// The model must have `log_probabilities(tokens, labels, documents)`. Dropout is off, because it
+/// would add noise to the rewards.
 template <class Model, Backend B, Real T>
 Loss dpo_loss(const Model& model, const Ids<B, T>& tokens, const Ids<B, T>& labels,
               const Ids<B, T>& ends, const DpoOptions& options = {}) {

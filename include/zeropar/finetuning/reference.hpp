@@ -1,7 +1,7 @@
 #pragma once
 
-// A model beside its own earlier self. Only the trainable parameters are held twice, so under LoRA
-// the two share the base model.
+// A reference is a frozen copy of a model's earlier weights, as DPO needs. Only the trainable
+// parameters are copied, so under LoRA the model and its reference share the base weights.
 
 #include <utility>
 
@@ -10,9 +10,9 @@
 
 namespace zeropar {
 
-/// Makes the present weights those of the reference. Call it once they are loaded, and after
-/// `start_pissa`. A resumed checkpoint brings its own. Collective. Throws unless the model was made
-/// with `EngineOptions::keeps_reference`.
+/// Copies the current weights into the reference. Call it on all ranks once the weights are loaded,
+/// and after `start_pissa`. A resumed checkpoint restores its own reference. Throws unless the
+/// model was created with `EngineOptions::keeps_reference`.
 template <Backend B>
 void take_reference(ShardedModel<B>& model) {
   auto& training = detail::StateAccess::of(model);
@@ -25,9 +25,9 @@ void take_reference(ShardedModel<B>& model) {
   training.awaits_reference() = false;
 }
 
-/// `forward()` with the weights of `take_reference`, as in evaluation and with no gradients. `x` is
-/// any tensor or ids of the micro-batch. A pipeline then goes back to where it stood, so that the
-/// model can run again.
+/// Runs `forward()` with the weights saved by `take_reference`, in evaluation mode and without
+/// gradients. `x` only supplies the context, so it can be any tensor or ids of the micro-batch.
+/// Afterwards the pass returns to the pipeline stage where it was, so the model can run again.
 template <class X, class Forward>
 auto as_reference(const X& x, const Forward& forward) {
   auto& context = x.context();

@@ -9,30 +9,36 @@
 
 namespace zeropar {
 
-/// One of the caller's parameters, for `shard_optimizer`. All arrays are dense, on the rank's
-/// device, and may start at any element. Names with the same `weights` are tied.
+/// Describes one of your own parameters to `shard_optimizer`. All arrays must be contiguous and on
+/// the rank's device, and need only the alignment of one element. Entries with the same `weights`
+/// pointer are tied.
 struct BorrowedParameter {
   std::string name;
-  /// Updated in place at stages 0 to 2. Stage 3 reads them once, and takes null for zeros.
+  /// Stages 0 to 2 update these weights in place. Stage 3 only reads them once, and treats null as
+  /// zeros.
   void* weights = nullptr;
   DType dtype = DType::fp32;
   Shape shape{};
-  /// Where its gradient always is. If null, each call of `ready` says where.
+  /// The fixed address of the gradient. If it is null, pass the address to each call of `ready`.
   const void* gradient = nullptr;
   /// The default is `dtype`.
   std::optional<DType> gradient_dtype{};
-  /// The parameters of one block travel together. The default is a block of its own, with its name.
+  /// Parameters with the same block name are gathered and reduced together. By default a parameter
+  /// is its own block, under its own name.
   std::string block{};
   bool trainable = true;
-  /// Under tp, the arrays hold only `rank.share(Axis::tp, shape[split_dim])` of this dimension.
+  /// The dimension that tp splits, if any. The arrays then hold only the range
+  /// `rank.share(Axis::tp, shape[split_dim])` of it.
   std::optional<int> split_dim{};
 
-  // What a run has so far, each read once.
+  // To continue an existing run, pass its master weights and moments. They are read only once.
   const float* master = nullptr;
-  /// None, or all of the optimizer's: for Adam the first moment and the second.
+  /// Either empty, or one array for each state of the optimizer: for Adam, the first and second
+  /// moments.
   std::vector<const float*> moments{};
 
-  /// A checkpoint that lacks it, or has it in another shape, still loads, and leaves it as it is.
+  /// If true, a checkpoint that lacks this parameter, or has it in another shape, still loads and
+  /// leaves the parameter unchanged.
   bool may_be_unsaved = false;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The sharded optimizer on CUDA, for a host whose own files a plain C++ compiler builds. The target
-// zeropar::prebuilt_cuda has the definitions.
+// This header offers the sharded optimizer on CUDA to programs that are built with a plain C++
+// compiler. The target zeropar::prebuilt_cuda contains the definitions.
 
 #include <exception>
 #include <functional>
@@ -16,10 +16,10 @@
 
 namespace zeropar {
 
-/// It stands for `Cuda` where nvcc does not compile the code.
+/// Takes the place of the back end `Cuda` in code that nvcc does not compile.
 struct PrebuiltCuda;
 
-/// A `Rank<Cuda>` on the caller's communicator. Its calls are those of any rank.
+/// A precompiled `Rank<Cuda>` on your own NCCL communicator. Its members work as those of `Rank`.
 class PrebuiltRank {
  public:
   PrebuiltRank(ncclComm* communicator, const CudaAttachOptions& options);
@@ -42,10 +42,10 @@ class PrebuiltRank {
   std::shared_ptr<const Parts> parts_;
 };
 
-/// A `ShardedOptimizer<Cuda>`, with the same calls except for `load`.
+/// A precompiled `ShardedOptimizer<Cuda>`. It has the same members, except for `load`.
 class PrebuiltOptimizer {
  public:
-  /// `options` are complete: see `with_policy`.
+  /// Use `shard_optimizer` instead. `options` must already include the policy's settings.
   PrebuiltOptimizer(PrebuiltRank& rank, const AnyOptimizer& optimizer,
                     const std::vector<BorrowedParameter>& parameters, const EngineOptions& options);
 
@@ -87,7 +87,7 @@ class PrebuiltOptimizer {
   std::shared_ptr<Parts> parts_;
 };
 
-/// As for any rank. The optimizer is one of `AnyOptimizer`'s.
+/// The `shard_optimizer` for a `PrebuiltRank`. It takes only the optimizers in `AnyOptimizer`.
 template <class ThePolicy>
 PrebuiltOptimizer shard_optimizer(PrebuiltRank& rank, const AnyOptimizer& optimizer,
                                   const std::vector<BorrowedParameter>& parameters,
@@ -96,7 +96,7 @@ PrebuiltOptimizer shard_optimizer(PrebuiltRank& rank, const AnyOptimizer& optimi
 }
 
 #ifndef __CUDACC__
-/// A rank on the caller's NCCL communicator and GPU. Collective.
+/// Creates a rank on your own NCCL communicator and GPU. All ranks must call this together.
 template <class Linked = PrebuiltRank>
 std::shared_ptr<Linked> attach(ncclComm* communicator, const CudaAttachOptions& options = {}) {
 #ifndef ZEROPAR_PREBUILT_CUDA

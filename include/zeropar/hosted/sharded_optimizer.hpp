@@ -15,15 +15,16 @@
 
 namespace zeropar {
 
-/// ZeRO over the caller's own weights and gradients. Made by `shard_optimizer`.
+/// A ZeRO optimizer for weights and gradients that your own code computes. Create one with
+/// `shard_optimizer`. Its work is ordered on the rank's stream.
 ///
-/// It works in order on the rank's stream. All ranks make the same calls, except that below stage 3
-/// a rank's gradients may come in any order, or not at all. Ranks that differ so must call
-/// `end_backward` before the next collective of their own.
+/// All ranks must make the same calls, with one exception: below stage 3, a rank may report its
+/// gradients in any order, or omit some. If ranks differ in this way, they must call `end_backward`
+/// before they run a collective of their own.
 template <Backend B>
 class ShardedOptimizer {
  public:
-  /// `options` are complete: see `with_policy`.
+  /// Use `shard_optimizer` instead. `options` must already include the policy's settings.
   ShardedOptimizer(Rank<B>& rank, const detail::UpdateRule<B>& rule, EngineOptions options,
                    detail::StageChoice<B> stage, const std::vector<BorrowedParameter>& parameters)
       : parts_(std::make_unique<Parts>(rank)) {
@@ -41,21 +42,22 @@ class ShardedOptimizer {
     p.training->together([&] { detail::take_first_values(*p.training, p.registry); });
   }
 
-  /// Announces one micro-batch's gradients: those of this rank's mean `loss`, times the loss scale,
-  /// where the mean is over a `weight` of samples or tokens. With a weight of 0 none is read. A
-  /// step has up to the policy's count of micro-batches.
+  /// Starts one micro-batch's backward pass. `loss` is this rank's mean loss over `weight` samples
+  /// or tokens, and the gradients that follow must be those of `loss * loss_scale()`. If this rank
+  /// has no samples, pass a weight of 0; its gradient buffers are then not read. A step may have at
+  /// most the policy's number of micro-batches.
   void begin_backward(float weight = 1.0F, float loss = 0.0F) {
     parts_->intake->begin(weight, loss);
   }
 
-  /// The same for a loss on the device, which is read in the order of the rank's stream.
+  /// Like `begin_backward`, but `loss` points to device memory, which is read on the rank's stream.
   void begin_backward_at(float weight, const float* loss) {
     detail::require_usable(rank().device(), loss, 1, DType::fp32, "loss", "a micro-batch");
     parts_->intake->begin(weight, 1.0F, loss);
   }
 
-  /// The gradient is complete. Later work on the rank's stream may overwrite it, unless a tied name
-  /// that was registered with the same gradient is still to come.
+  /// Reports that a parameter's gradient is complete. Later work on the rank's stream may overwrite
+  /// the gradient, unless a tied name with the same gradient pointer has yet to be reported.
   void ready(std::string_view name) {
     const BorrowedParameter& given = parts_->registry[name].given;
     detail::require(given.gradient != nullptr, name,
@@ -63,15 +65,16 @@ class ShardedOptimizer {
     ready(name, given.gradient);
   }
 
-  /// The same for one that lies elsewhere. Null if this rank has none.
+  /// Reports a gradient at the given address. Pass null if this rank has none for the parameter.
   void ready(std::string_view name, const void* gradient) {
     parts_->intake->ready(parts_->registry.index_of(name), gradient);
   }
 
-  /// Gradients that have not come count as zero. `begin_backward` and `step` imply it.
+  /// Ends the micro-batch. Gradients that were not reported count as zero. `begin_backward` and
+  /// `step` also end an open micro-batch.
   void end_backward() { parts_->intake->end(); }
 
-  /// A whole micro-batch at once, from the registered gradients.
+  /// Adds one micro-batch in a single call, reading every gradient from its registered address.
   void add_gradients(float weight = 1.0F, float loss = 0.0F) {
     const auto& entries = parts_->registry.entries();
     for (const auto& entry : entries) {
@@ -84,7 +87,7 @@ class ShardedOptimizer {
     }
   }
 
-  /// Applies the weighted mean of the gradients of all micro-batches and ranks.
+  /// Updates the weights with the weighted mean of the gradients of all micro-batches and ranks.
   StepReport step() {
     tell(&Observer::before, Change::step);
     require_released("step");
@@ -95,13 +98,14 @@ class ShardedOptimizer {
     return report;
   }
 
-  /// For a backward pass that has failed halfway. A lone rank forgets the step's gradients, and any
-  /// other ends the job. It throws `cause`.
+  /// Call this if a backward pass failed partway. It rethrows `cause`. With a single rank it
+  /// discards the step's gradients; with several it aborts the job.
   void abandon_step(const std::exception_ptr& cause) {
     parts_->training->together([&] { std::rethrow_exception(cause); });
   }
 
-  /// Gathers a block's weights at stage 3, for `data` until `release`. Below it both only check.
+  /// Makes a block's weights available through `data` until `release`. Stage 3 gathers them here;
+  /// the other stages need no communication.
   void acquire(std::string_view block) {
     Parts& p = *parts_;
     const std::vector<std::size_t>& members = p.registry.members_of(block);
@@ -120,7 +124,7 @@ class ShardedOptimizer {
     for (const std::size_t e : members) parts_->acquired[e].reset();
   }
 
-  /// The weights of a parameter whose block is acquired. `T` must have the size of its dtype.
+  /// Returns the weights of a parameter whose block is acquired. `T` must have its dtype's size.
   template <class T>
   const T* data(std::string_view name) const {
     const std::size_t index = parts_->registry.index_of(name);
@@ -132,20 +136,22 @@ class ShardedOptimizer {
     return parts_->acquired[index]->template data<T>();
   }
 
-  /// What to multiply the coming step's losses by. Reading a dynamic one waits for the stream.
+  /// Returns the factor by which to multiply the next step's losses. With a dynamic loss scale,
+  /// this waits for the stream.
   float loss_scale() const {
     const LossScale& rule = parts_->training->loss_scale();
     return rule.dynamic ? parts_->training->read_step_state().next_loss_scale : rule.initial;
   }
-  /// The same for kernels, always at this address.
+  /// Returns the device address of the loss scale, for your kernels. The address never changes.
   const float* loss_scale_on_device() const {
     return &parts_->training->step_state()->next_loss_scale;
   }
 
-  /// For the steps from now on, in place of any schedule.
+  /// Sets a constant learning rate for all later steps, replacing any schedule.
   void set_lr(float lr) { parts_->training->rates().set(lr); }
 
-  /// How many updates the registered moments have seen, for bias correction and the schedule.
+  /// Sets the number of updates already applied to the registered moments. Bias correction and the
+  /// schedule continue from there.
   void set_updates(Index updates) {
     detail::require(updates >= 0, "the number of updates cannot be ", updates);
     detail::TrainingState<B>& state = between_steps();
@@ -154,7 +160,7 @@ class ShardedOptimizer {
     state.resume(counters, state.noise_seed());
   }
 
-  // Between steps, as those of an `Engine`.
+  // The next four work like those of an `Engine`. Call them only between steps.
   HostTensor<float> weights(std::string_view name) {
     return between_steps().state().weights(record(name));
   }
@@ -179,7 +185,7 @@ class ShardedOptimizer {
 
   Rank<B>& rank() const { return parts_->training->rank(); }
 
-  /// For the library's own adapters.
+  /// The library's own adapters, such as the one for LibTorch, use this to learn of state changes.
   void observe(detail::StateObserver* observer) { parts_->observer = observer; }
 
  private:
@@ -278,9 +284,10 @@ StageChoice<B> stage_for_caller(const EngineOptions& options) {
 
 }  // namespace detail
 
-/// Shards `optimizer` over the caller's `parameters`, listed alike on every rank and best in the
-/// order of the forward pass. All ranks start from the values of the first. Of the policy's
-/// precision it takes only the default loss scale. Collective; every rank gets any error.
+/// Creates a ZeRO optimizer for your own `parameters`. Every rank must list them in the same order,
+/// ideally that of the forward pass. All replicas start from the first one's values. The policy's
+/// precision only chooses the default loss scale. All ranks must call this together, and all get
+/// any error.
 template <class ThePolicy, Backend B, class Optimizer = AdamW>
 ShardedOptimizer<B> shard_optimizer(Rank<B>& rank, const Optimizer& optimizer,
                                     const std::vector<BorrowedParameter>& parameters,

@@ -67,8 +67,8 @@ class BoundParameters final : public ParameterStore {
 
 }  // namespace detail
 
-/// What one forward pass of a `StandaloneLayer` keeps for its backward pass. Dropping it frees
-/// that.
+/// Holds what one forward pass of a `StandaloneLayer` saved for its backward pass. Destroying it
+/// frees those activations.
 class SavedPass {
   template <class Layer, Backend B, Real T>
   friend class StandaloneLayer;
@@ -79,9 +79,11 @@ class SavedPass {
   Index input_size_ = 0, output_size_ = 0;
 };
 
-/// A layer, or any model of one floating input, on the caller's memory and inside the caller's
-/// loop. Every array is this rank's shard, on its device; work runs in order on its stream. The
-/// calls that compute are collective over tp and cp. Made by `standalone`.
+/// Runs a zeropar layer on your own memory, inside your own training loop. `Layer` may be any model
+/// with one floating-point input. Create one with `standalone`.
+///
+/// Every array is this rank's shard on its device, and work is ordered on the rank's stream.
+/// `forward`, `evaluate` and `backward` are collective over tp and cp.
 template <class Layer, Backend B, Real T>
 class StandaloneLayer {
  public:
@@ -89,10 +91,12 @@ class StandaloneLayer {
   explicit StandaloneLayer(Rank<B>& rank, const Arguments&... arguments)
       : parts_(std::make_unique<Parts>(rank, arguments...)) {}
 
-  /// Their `local_shape()` is what `bind` takes.
+  /// Returns the layer's parameters. `local_shape()` gives the shape of the arrays that `bind`
+  /// takes.
   const std::deque<ParameterRecord>& parameters() const { return parts_->model.parameters(); }
 
-  /// Backward adds to `gradient`, which the caller sums over dp and cp. With none it is frozen.
+  /// Gives a parameter its memory. `backward` adds to `gradient`, which you must then sum over dp
+  /// and cp. Without a gradient, the parameter is frozen.
   template <Real Weight>
   void bind(std::string_view name, const Weight* weights, float* gradient = nullptr) {
     Parts& p = *parts_;
@@ -108,8 +112,8 @@ class StandaloneLayer {
     p.store.bind(record, gradient);
   }
 
-  /// y = layer(x), where x is this rank's part of a tensor of `shape` that is placed `P`. x and the
-  /// weights must stay as they are until `backward`.
+  /// Computes y = layer(x). x is this rank's part of a tensor with the full shape `shape` and the
+  /// placement `P`. x and the weights must not change until `backward`.
   template <PlacementTag P = Replicate>
   SavedPass forward(const Shape& shape, std::span<const T> x, std::span<T> y) {
     const std::less_equal<const T*> precedes;
@@ -121,14 +125,15 @@ class StandaloneLayer {
     return saved;
   }
 
-  /// The same with no dropout, and nothing kept.
+  /// Like `forward`, but without dropout, and it saves nothing for a backward pass.
   template <PlacementTag P = Replicate>
   void evaluate(const Shape& shape, std::span<const T> x, std::span<T> y) {
     SavedPass unused;
     run<P>(detail::Pass::evaluate, shape, x, y, unused);
   }
 
-  /// Overwrites `dx`, unless that is empty. Passes may come back in any order.
+  /// Runs the backward pass of `saved`, and writes the input's gradient to `dx` unless that is
+  /// empty. Saved passes may be used in any order.
   void backward(SavedPass saved, std::span<const T> dy, std::span<T> dx = {}) {
     Parts& p = *parts_;
     detail::require(saved.layer_ == &p && saved.output_,
@@ -148,12 +153,12 @@ class StandaloneLayer {
     }
   }
 
-  /// Of dropout. It must be the same on the tp and cp ranks; by default it is the layer's place
-  /// among those made on the rank.
+  /// Sets the seed of dropout, which must be the same on all tp and cp ranks. The default is the
+  /// layer's number in the order of creation on this rank.
   void set_seed(std::uint64_t seed) { parts_->seed = seed; }
 
-  /// Where this rank's rows start among those of all dp ranks, on which dropout's masks depend. By
-  /// default all ranks are taken to have equally many.
+  /// Sets the index of this rank's first row in the global batch, on which dropout's masks depend.
+  /// The default assumes that all dp ranks have the same number of rows.
   void set_first_row(Index row) { parts_->first_row = row; }
 
  private:
@@ -224,7 +229,8 @@ class StandaloneLayer {
   std::unique_ptr<Parts> parts_;  // on the heap, because a saved pass points into it
 };
 
-/// Constructs `Layer(scope, arguments...)`, which computes in `T`. It allocates no weights.
+/// Constructs `Layer(scope, arguments...)` as a standalone layer that computes in `T`. It allocates
+/// no weights; supply them with `bind`.
 template <class Layer, Real T = float, Backend B, class... Arguments>
 StandaloneLayer<Layer, B, T> standalone(Rank<B>& rank, const Arguments&... arguments) {
   return StandaloneLayer<Layer, B, T>(rank, arguments...);

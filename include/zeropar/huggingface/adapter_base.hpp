@@ -1,6 +1,7 @@
 #pragma once
 
-// Whether an adapter was trained on the model that its folder will name.
+// This header checks that an adapter is trained on the base model that its exported folder will
+// name.
 
 #include <algorithm>
 #include <cmath>
@@ -57,7 +58,7 @@ bool is_as_stored(ShardedModel<B>& model, const ParameterRecord& record,
 }  // namespace detail
 
 /// Throws unless the model's frozen weights are those of `options.source_folder`, which an exported
-/// adapter names as its base. Call it before training, once the weights are loaded. Collective.
+/// adapter names as its base. Call it on all ranks before training, once the weights are loaded.
 template <Backend B>
 void check_adapter_base(ShardedModel<B>& model, const ExportOptions& options) {
   const std::string& folder = options.source_folder;

@@ -1,6 +1,7 @@
 #pragma once
 
-// The keys of a config.json, each with how it is read into a LlamaConfig and written from one.
+// This header describes the keys of a config.json: how each is read into a `LlamaConfig`, and
+// written from one.
 
 #include <string>
 #include <type_traits>
@@ -11,11 +12,12 @@
 
 namespace zeropar {
 
-/// A config.json, with typed readers whose errors name the file and the key.
+/// A parsed config.json. Its typed readers name the file and the key in their errors.
 using ConfigJson = detail::JsonView;
 
-/// One setting in a config.json. `read` finds the family's default in the config, and keeps it if
-/// the key is missing. A setting that takes several keys may pass over `name`.
+/// Reads and writes one setting of a config.json. When `read` is called, `config` holds the
+/// family's default, which must stay if the key is missing. A setting that spans several keys may
+/// ignore `name`.
 struct ConfigKey {
   const char* name;
   void (*read)(const ConfigJson& json, const char* name, LlamaConfig& config);
@@ -30,7 +32,7 @@ inline constexpr Range model_sizes{1, (Index{1} << 24) + 1};
 
 namespace config_keys {
 
-/// A positive integer, which must be given unless the family has a default.
+/// Returns a key for a positive integer. The key is required unless the family has a default.
 template <Index LlamaConfig::* Member, Index Most = detail::model_sizes.end - 1>
 ConfigKey size(const char* key) {
   return {key,
@@ -43,7 +45,7 @@ ConfigKey size(const char* key) {
           }};
 }
 
-/// A positive number, or null for the member's 0.
+/// Returns a key for a positive number or null. Null corresponds to 0 in the member.
 template <auto Member>
 ConfigKey optional(const char* key) {
   using Number = std::remove_cvref_t<decltype(LlamaConfig{}.*Member)>;
@@ -66,7 +68,7 @@ ConfigKey optional(const char* key) {
           }};
 }
 
-/// A positive number.
+/// Returns a key for a positive number.
 template <float LlamaConfig::* Member>
 ConfigKey positive(const char* key) {
   return {key,
@@ -76,7 +78,7 @@ ConfigKey positive(const char* key) {
           optional<Member>(key).write};
 }
 
-/// A number from 0 to below 1. Unless `Always`, 0 is not written.
+/// Returns a key for a number in [0, 1). If `Always` is false, a 0 is not written.
 template <float LlamaConfig::* Member, bool Always = true>
 ConfigKey rate(const char* key) {
   return {key,
@@ -88,7 +90,7 @@ ConfigKey rate(const char* key) {
           }};
 }
 
-/// True or false. Unless `Always`, false is not written.
+/// Returns a key for a boolean. If `Always` is false, only true is written.
 template <bool LlamaConfig::* Member, bool Always = true>
 ConfigKey flag(const char* key) {
   return {key,
@@ -100,7 +102,7 @@ ConfigKey flag(const char* key) {
           }};
 }
 
-/// SiLU, or GELU in its tanh form.
+/// Returns a key for the activation, which is SiLU or the tanh approximation of GELU.
 inline ConfigKey activation(const char* key) {
   return {key,
           [](const ConfigJson& json, const char* name, LlamaConfig& c) {
@@ -116,7 +118,8 @@ inline ConfigKey activation(const char* key) {
           }};
 }
 
-/// What would change the mathematics, and is not implemented.
+/// Returns a key for an unimplemented feature that would change the results. Reading throws unless
+/// the key is absent or off.
 inline ConfigKey refused(const char* key) {
   return {key, [](const ConfigJson& json, const char* name, LlamaConfig& /*config*/) {
             const boost::json::value* value = json.find(name);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The families that folders are read as, and exported as.
+// This header holds the registry of model families that can be imported and exported.
 
 #include <deque>
 #include <string>
@@ -17,7 +17,7 @@
 namespace zeropar {
 namespace detail {
 
-/// A model with no source folder is exported as the first that can be it.
+/// A model with no source folder is exported as the first family that can represent it.
 inline std::deque<Family>& known_families() {
   using namespace families;
   static std::deque<Family> all{llama(), mistral(), qwen2(),     qwen3(), gemma2(),   gemma3(),
@@ -47,8 +47,8 @@ inline std::string known_model_types() {
 
 }  // namespace detail
 
-/// Lets folders of another `model_type` be read and exported. Call it in every process, before any
-/// rank starts. Throws if that type is known.
+/// Adds a family, so that folders with its `model_type` can be imported and exported. Call it in
+/// every process, before any rank starts. Throws if that type is already registered.
 inline void register_family(Family family) {
   detail::require(!family.model_type.empty() && detail::family_named(family.model_type) == nullptr,
                   "register_family: the model_type \"", family.model_type, "\" is empty or taken");

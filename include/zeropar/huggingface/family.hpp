@@ -10,7 +10,8 @@
 
 namespace zeropar {
 
-/// Replaces the first `from` in a parameter's name. A `#` at its start stands for a number.
+/// Replaces the first occurrence of `from` in a parameter's name with `to`. A `#` at the start of
+/// `from` matches a number.
 struct Renaming {
   std::string from, to;
 
@@ -26,8 +27,8 @@ struct Renaming {
   }
 };
 
-/// How a folder names a `Llama`'s parameters. Those that get one name are stacked by rows, in the
-/// order of their declaration.
+/// Maps a `Llama`'s parameter names to the tensor names in a folder. Parameters that map to the
+/// same name are stacked by rows, in the order of their declaration.
 struct Spelling {
   std::vector<Renaming> renamings{};  // applied in turn
   std::vector<std::string> others{};  // globs of tensors that belong to another model
@@ -38,26 +39,29 @@ struct Spelling {
   }
 };
 
-/// A larger model, of which a family is the part that handles text.
+/// Describes a larger model, such as a multimodal one, that contains this family as its text model.
 struct Container {
   std::string model_type{};  // empty if there is none
+  /// the key under which config.json nests the text model's config
   std::string config_key{};
-  Spelling modules{};  // as PEFT knows them
+  Spelling modules{};  // the names of the text model's modules in PEFT adapters
 };
 
-/// One `model_type` of transformers that a `Llama` can be.
+/// Describes one `model_type` of transformers that `Llama` can represent.
 struct Family {
   std::string model_type;
   std::string architecture;
-  /// What all its models have, and the values of keys that a config leaves out.
+  /// The settings that all models of the family share, and the defaults of keys that a config.json
+  /// omits.
   LlamaConfig defaults{};
-  /// Beyond the sizes and the others that every family has.
+  /// The family's own config keys, in addition to those that every family has, such as the sizes.
   std::vector<ConfigKey> keys{};
-  /// Of its published folders, and of exports.
+  /// The tensor names in the family's published folders, which exports also use.
   Spelling spelling{};
   std::vector<Spelling> other_spellings{};
   Container container{};
-  /// Whether transformers' modules, and so adapters, keep a `Llama`'s names despite `spelling`.
+  /// True if `spelling` applies only to the files. The modules in transformers, and so adapters,
+  /// then keep a `Llama`'s names.
   bool renames_only_files = false;
 };
 

@@ -19,16 +19,19 @@
 
 namespace zeropar {
 
-/// For `export_model` and `export_adapter`.
+/// The options of `export_model` and `export_adapter`.
 struct ExportOptions {
   std::optional<DType> dtype{};  // default: that of the working weights
-  /// The folder that the model came from, if any, for its config.json and tokenizer.
+  /// The folder that the model came from, if any. The export takes its config.json and tokenizer
+  /// from there.
   std::string source_folder{};
-  /// Of tensor data. A larger tensor gets a file to itself.
+  /// The most tensor data in one file. A larger tensor gets a file to itself.
   Index max_file_bytes = 5'000'000'000;
-  /// Only the parameters whose names start with this, such as "student.", and without it.
+  /// If set, only the parameters whose names start with this prefix, such as "student.", are
+  /// exported. The prefix is removed from their names.
   std::string prefix{};
-  /// Replace whatever model the folder holds, and not only an earlier export of this run.
+  /// If true, the export replaces any model in the folder. Otherwise it replaces only an earlier
+  /// export of the same run.
   bool overwrite = false;
 };
 
@@ -247,8 +250,8 @@ void write_folder(ShardedModel<B>& model, const std::string& folder, const Expor
 
 }  // namespace detail
 
-/// Throws if exporting this model to `folder` would replace something that is not an earlier export
-/// of its own run. Call it before training, once any checkpoint is loaded. Collective.
+/// Throws if exporting this model to `folder` would replace anything but an earlier export of the
+/// same run. Call it on all ranks before training, after loading any checkpoint.
 template <Backend B>
 void check_export_folder(ShardedModel<B>& model, const std::string& folder,
                          const ExportOptions& options = {}) {

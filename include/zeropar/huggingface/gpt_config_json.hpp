@@ -1,6 +1,7 @@
 #pragma once
 
-// A GptConfig as a config.json: GPT-2's keys, and more for what transformers does not have.
+// This header reads and writes a `GptConfig` as a config.json. It uses GPT-2's keys, and adds its
+// own for features that transformers lacks.
 
 #include <string>
 
@@ -158,8 +159,8 @@ inline boost::json::object gpt_json(const GptConfig& c, const std::string& sourc
 
 }  // namespace detail
 
-/// The settings in `folder`/config.json of a GPT-2, a PanGu or one with experts, with transformers'
-/// defaults. Throws, naming the file, on one that `Gpt` cannot honour.
+/// Reads `folder`/config.json of a GPT-2, a PanGu or a GPT with experts. Missing keys take the
+/// defaults of transformers. Throws, naming the file, on a setting that `Gpt` does not support.
 inline GptConfig read_gpt_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
   return detail::resolved_in(path,

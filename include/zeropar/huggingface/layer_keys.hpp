@@ -1,6 +1,7 @@
 #pragma once
 
-// The keys of a config.json that say which layers have a window or experts.
+// This header handles the keys of a config.json that say which layers have a sliding window or
+// experts.
 
 #include "zeropar/huggingface/config_keys.hpp"
 
@@ -60,7 +61,7 @@ inline void write_routing(const LlamaConfig& c, const char* name, boost::json::o
 
 namespace zeropar::config_keys {
 
-/// Whether the weights of a token's experts add up to 1. A missing key is false.
+/// Returns a key for `ExpertOptions::renormalizes`. A missing key means false.
 inline ConfigKey renormalizes(const char* key) {
   return {key,
           [](const ConfigJson& json, const char* name, LlamaConfig& c) {
@@ -71,8 +72,8 @@ inline ConfigKey renormalizes(const char* key) {
           }};
 }
 
-/// Experts with the softmax gate. Their count is under `key`, beside `num_experts_per_tok`,
-/// `output_router_logits` and `router_aux_loss_coef`.
+/// Returns a key for experts with the softmax gate. `key` holds their number. It also handles
+/// `num_experts_per_tok`, `output_router_logits` and `router_aux_loss_coef`.
 inline ConfigKey routing(const char* key) {
   return {key, detail::read_routing, detail::write_routing};
 }

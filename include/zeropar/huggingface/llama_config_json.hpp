@@ -1,6 +1,6 @@
 #pragma once
 
-// A LlamaConfig as a config.json, by the keys of its family.
+// This header reads and writes a `LlamaConfig` as a config.json, using the keys of its family.
 
 #include <string>
 #include <utility>
@@ -138,8 +138,8 @@ inline boost::json::object llama_json(const LlamaConfig& config, const std::stri
 
 }  // namespace detail
 
-/// The settings in `folder`/config.json of any registered family, with transformers' defaults for
-/// the optional ones. Throws, naming the file, on one that `Llama` cannot honour.
+/// Reads `folder`/config.json of any registered family. Missing optional keys take the defaults of
+/// transformers. Throws, naming the file, on a setting that `Llama` does not support.
 inline LlamaConfig read_llama_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
   return detail::read_llama_settings({detail::read_json_object(path), path});

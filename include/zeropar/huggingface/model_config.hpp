@@ -8,7 +8,7 @@
 
 namespace zeropar {
 
-/// Of any model that has a folder format.
+/// The config of any model that can be imported from, and exported to, a Hugging Face folder.
 using ModelConfig = std::variant<LlamaConfig, GptConfig>;
 
 namespace detail {
@@ -41,7 +41,8 @@ inline boost::json::object model_json(const ModelConfig& config, DType dtype,
 
 }  // namespace detail
 
-/// By the `model_type` in `folder`/config.json. Throws, with those it knows, on any other.
+/// Reads `folder`/config.json as a `LlamaConfig` or a `GptConfig`, according to its `model_type`.
+/// For an unknown type it throws, and lists the known ones.
 inline ModelConfig read_model_config(const std::string& folder) {
   const std::string path = folder + "/config.json";
   return detail::model_config_of(detail::read_json_object(path), path);

@@ -75,9 +75,9 @@ void export_by_name(ShardedModel<B>& model, const std::string& folder,
 
 }  // namespace detail
 
-/// Throws what `export_model` can be seen to throw before training: the folder cannot be written,
-/// is the source or holds a model that is no export, or transformers has no such Llama. Not
-/// collective, and leaves nothing behind.
+/// Checks before training for errors that `export_model` would throw. It throws if the folder is
+/// not writable, is the source folder, or holds a model that zeropar did not export. It also throws
+/// if transformers has no family for the config. It is not collective, and leaves no files behind.
 inline void check_model_export(const ModelConfig& config, const std::string& folder,
                                const ExportOptions& options = {}) {
   detail::model_json(config, DType::fp32, options.source_folder);
@@ -85,11 +85,13 @@ inline void check_model_export(const ModelConfig& config, const std::string& fol
   detail::require_free({folder, options.source_folder}, options, nullptr);
 }
 
-/// Writes the `Llama` or `Gpt` of `config` as a Hugging Face folder, with any adapters merged in. A
-/// tied head is written apart if that makes it differ from the table.
+/// Writes the `Llama` or `Gpt` that `config` describes as a Hugging Face folder, with any adapters
+/// merged in. If merging makes a tied head differ from the embedding, the head is written as a
+/// separate tensor.
 ///
-/// Collective. Tensors are gathered one at a time, and rank 0 alone touches the folder. If anything
-/// fails, every rank throws that error and the folder's files are as they were.
+/// All ranks must call this together. Tensors are gathered one at a time, and only rank 0 writes to
+/// the folder. If anything fails, every rank throws that error and the folder's existing files are
+/// unchanged.
 template <Backend B>
 void export_model(ShardedModel<B>& model, const ModelConfig& config, const std::string& folder,
                   const ExportOptions& options = {}) {
@@ -109,8 +111,8 @@ void export_model(ShardedModel<B>& model, const ModelConfig& config, const std::
                        [&](std::size_t i) { return detail::gather_stored(model, tensors[i]); });
 }
 
-/// For an engine whose whole model it is. A model of your own is written as safetensors under its
-/// parameters' names, with a config.json that only says so.
+/// This overload takes the config from the engine's model. A model of your own is written as
+/// safetensors under its parameters' names, with a config.json that only marks it as custom.
 template <class Sharded>
 void export_model(Sharded& engine, const std::string& folder, const ExportOptions& options = {}) {
   if constexpr (requires { ModelConfig(engine.model().config); }) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// LoRA adapters as folders that Hugging Face's PEFT loads.
+// This header exports LoRA adapters as folders that Hugging Face's PEFT can load.
 
 #include <algorithm>
 #include <filesystem>
@@ -241,15 +241,15 @@ class Contents {
 
 }  // namespace detail::peft
 
-/// Throws what `export_adapter` can be seen to throw about the model before training. Not
-/// collective.
+/// Checks before training that PEFT's format can hold the model's adapters, and throws the error of
+/// `export_adapter` if not. This call is not collective.
 template <Backend B>
 void check_adapter_export(ShardedModel<B>& model, const ExportOptions& options = {}) {
   detail::peft::Contents<B>(model, options).describe();
 }
 
-/// Writes the adapters, and whatever else was trained, as a PEFT folder. It is collective, and
-/// fails, as `export_model` does. It also throws what `check_adapter_base` does.
+/// Writes the adapters, and any other trained parameters, as a PEFT folder. All ranks must call
+/// this together, and errors are handled as in `export_model`. It also runs `check_adapter_base`.
 template <Backend B>
 void export_adapter(ShardedModel<B>& model, const std::string& folder, ExportOptions options = {}) {
   options.max_file_bytes = std::numeric_limits<Index>::max();  // PEFT reads one file

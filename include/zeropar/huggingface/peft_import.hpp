@@ -1,6 +1,6 @@
 #pragma once
 
-// LoRA adapters from the folders of Hugging Face's PEFT.
+// This header imports LoRA adapters from the folders of Hugging Face's PEFT.
 
 #include <algorithm>
 #include <string>
@@ -133,9 +133,9 @@ const ParameterRecord* shared_original(const ShardedModel<B>& model, const std::
 
 }  // namespace detail::peft
 
-/// The options that give a model, whose parameters start with `prefix`, the adapters in a PEFT
-/// folder. Targets and trainable parameters follow from its tensors. Throws on a variant other than
-/// rsLoRA and `lora_bias`.
+/// Returns the `LoraOptions` that match the adapters in a PEFT folder, for a model whose parameter
+/// names start with `prefix`. The targets and the trainable parameters are inferred from the
+/// folder's tensors. Throws on any LoRA variant except rsLoRA and `lora_bias`.
 inline LoraOptions read_adapter_config(const std::string& folder, const std::string& prefix = "") {
   namespace peft = detail::peft;
   const std::string path = folder + "/adapter_config.json";
@@ -164,8 +164,9 @@ inline LoraOptions read_adapter_config(const std::string& folder, const std::str
   return options;
 }
 
-/// Loads a PEFT folder into a model that has its adapters: see `read_adapter_config`. Collective.
-/// Throws, with nothing changed, if the layers, the rank or the scale differ.
+/// Loads a PEFT folder into a model that was built with matching adapters; see
+/// `read_adapter_config`. All ranks must call this together. If the adapted layers, the LoRA rank
+/// or the scale differ, it throws and changes nothing.
 template <Backend B>
 void load_adapter(ShardedModel<B>& model, const std::string& folder,
                   const std::string& prefix = "") {

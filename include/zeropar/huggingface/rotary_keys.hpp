@@ -1,7 +1,7 @@
 #pragma once
 
-// Rotary positions in a config.json. They are written in the older spelling, which every version of
-// transformers reads.
+// This header handles the keys of a config.json for rotary position embeddings. It writes their
+// older form, which every version of transformers reads.
 
 #include <cmath>
 #include <string>
@@ -151,7 +151,8 @@ inline void write_rotary(const LlamaConfig& c, const char* /*name*/, boost::json
 
 namespace config_keys {
 
-/// `rope_theta`, and `rope_scaling` or `rope_parameters`, for all layers alike.
+/// Returns a key for `rope_theta`, and for `rope_scaling` or `rope_parameters`. They must be the
+/// same for all layers.
 inline ConfigKey rotary() { return {"", detail::read_rotary, detail::write_rotary}; }
 
 }  // namespace config_keys

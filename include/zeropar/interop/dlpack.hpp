@@ -1,6 +1,6 @@
 #pragma once
 
-// Optional: it needs DLPack's header.
+// This header is optional, because it needs DLPack's header.
 
 #include <dlpack/dlpack.h>
 
@@ -39,8 +39,9 @@ inline BorrowedParameter describe_dlpack(const std::string& name, const DLTensor
 
 }  // namespace detail
 
-/// A parameter for `shard_optimizer`. Only the tensors' memory must last, not their descriptions.
-/// Throws unless they are dense, of one shape, and of a `Real` type.
+/// Describes DLPack tensors as a parameter for `shard_optimizer`. Their memory must stay alive, but
+/// the `DLTensor` structs need not. Throws unless they are contiguous, have the same shape, and are
+/// fp32, bf16 or fp16.
 inline BorrowedParameter from_dlpack(const std::string& name, const DLTensor& weights,
                                      const DLTensor* gradient = nullptr) {
   BorrowedParameter parameter = detail::describe_dlpack(name, weights);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Optional: it needs LibTorch.
+// This header is optional, because it needs LibTorch.
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
@@ -35,9 +35,9 @@ struct ShardedTypes<PrebuiltCuda> {
 
 }  // namespace detail
 
-/// ZeRO for a LibTorch module, in place of its optimizer. Each gradient is taken and freed as soon
-/// as autograd has it. `CheckpointSaver` and `load_checkpoint` take it in place of an engine. Made
-/// by `shard_optimizer`.
+/// A ZeRO optimizer for a LibTorch module, which replaces torch's own. Create one with
+/// `shard_optimizer`. It takes and frees each gradient as soon as autograd has computed it.
+/// `CheckpointSaver` and `load_checkpoint` accept it in place of an engine.
 template <class ThePolicy, class B>
 class TorchOptimizer final : private detail::StateObserver {
   using OwnRank = typename detail::ShardedTypes<B>::OwnRank;
@@ -72,8 +72,9 @@ class TorchOptimizer final : private detail::StateObserver {
     if (gatherer_) gatherer_->leave_backward();
   }
 
-  /// In place of `loss.backward()`, for a mean over `weight` samples or tokens. It applies the loss
-  /// scale, and does not wait for the device. If autograd throws, the step is abandoned.
+  /// Call this instead of `loss.backward()`. `loss` is a mean over `weight` samples or tokens. It
+  /// applies the loss scale, and does not wait for the device. If autograd throws, the step is
+  /// abandoned.
   void backward(const torch::Tensor& loss, float weight = 1.0F) {
     detail::require(loss.numel() == 1, "backward takes one number, but the loss has ",
                     loss.numel());
@@ -94,15 +95,16 @@ class TorchOptimizer final : private detail::StateObserver {
 
   StepReport step() { return sharded_.step(); }
 
-  /// At stage 3, gives the module all its weights until they next change, as for `torch::save`.
-  /// They outlast the optimizer. Collective.
+  /// At stage 3, gathers all weights into the module, for example for `torch::save`. They stay
+  /// there until they next change, even if the optimizer is destroyed. All ranks must call this
+  /// together.
   void gather_weights() {
     if (!gatherer_) return;
     gatherer_->leave_backward();
     gatherer_->weights().make_whole();
   }
 
-  /// For the learning rate, gradients, `assign` and the rest.
+  /// Returns the underlying `ShardedOptimizer`, for `set_lr`, `gradient`, `assign` and so on.
   Sharded& sharded() { return sharded_; }
 
  private:
@@ -202,8 +204,9 @@ class TorchOptimizer final : private detail::StateObserver {
   std::vector<Hook> hooks_;
 };
 
-/// Shards `optimizer` over a module, whose parameters must stay where they are. Collective. Every
-/// rank starts from the first one's parameters; buffers stay each rank's own.
+/// Creates a ZeRO optimizer for a LibTorch module, whose parameters must not be moved afterwards.
+/// All ranks must call this together. Every rank starts from the first rank's parameters, but keeps
+/// its own buffers.
 template <class ThePolicy, Backend B, class Optimizer = AdamW>
 TorchOptimizer<ThePolicy, B> shard_optimizer(Rank<B>& rank, const Optimizer& optimizer,
                                              torch::nn::Module& module,

@@ -1,6 +1,6 @@
 #pragma once
 
-// Optional: it needs a LibTorch with CUDA.
+// This header is optional, because it needs a LibTorch with CUDA.
 
 #include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -10,7 +10,7 @@
 
 namespace zeropar {
 
-/// For `attach`: torch's current stream, and memory from its caching allocator.
+/// Returns options for `attach` that use torch's current stream and its caching allocator.
 inline CudaAttachOptions torch_attach_options() {
   namespace caching = c10::cuda::CUDACachingAllocator;
   at::globalContext().lazyInitDevice(at::kCUDA);  // The allocator does not start by itself.

@@ -97,8 +97,8 @@ inline Index row_major_place(Index index, const Shape& shape) {
 
 }  // namespace detail
 
-/// A NumPy array of 16, 32 or 64-bit floats, in either order and byte order, for `assign`. Throws
-/// on any other type, and on a damaged file.
+/// Reads a .npy file of 16, 32 or 64-bit floats, for example to pass to `assign`. It accepts C and
+/// Fortran order, and either byte order. Throws on any other type, and on a damaged file.
 inline HostTensor<float> read_npy(const std::string& path) {
   const detail::File file(path);
   const detail::NpyHeader header(file);

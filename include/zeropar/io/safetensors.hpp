@@ -12,9 +12,9 @@
 
 namespace zeropar {
 
-/// The tensors of a `.safetensors` file, or of a Hugging Face folder with one such file or an index
-/// of several. Opening reads and checks only the headers; any thread may then read any slice.
-/// Throws, naming the file, if one is missing or damaged.
+/// Reads the tensors of a `.safetensors` file, or of a Hugging Face folder with one such file or an
+/// index of several. The constructor reads and checks only the headers; any thread may then read
+/// any slice. Throws, naming the file, if one is missing or damaged.
 class Safetensors {
  public:
   static constexpr Index max_header_bytes = 100'000'000;
@@ -52,14 +52,14 @@ class Safetensors {
     return stored == "F32" ? DType::fp32 : stored == "BF16" ? DType::bf16 : DType::fp16;
   }
 
-  /// Elements [first, first + count) of the flattened tensor, as they are stored.
+  /// Reads the elements [first, first + count) of the flattened tensor, in their stored dtype.
   void read_stored(const std::string& name, Index first, Index count, void* to) const {
     const Entry& tensor = with_elements(name, first, count);
     const Index width = element_bytes(tensor.dtype);
     files_[tensor.file].read(tensor.bytes.begin + (first * width), count * width, to);
   }
 
-  /// The same as fp32.
+  /// Reads the same elements, converted to fp32.
   void read(const std::string& name, Index first, Index count, float* to) const {
     const Entry& tensor = with_elements(name, first, count);
     const detail::File& file = files_[tensor.file];

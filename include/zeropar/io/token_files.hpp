@@ -28,20 +28,21 @@ inline std::uint64_t mixed_into(std::uint64_t hash, Index value) {
 
 }  // namespace detail
 
-/// The tokens of two texts that differ in their last answer.
+/// A preference pair: the token ranges of two texts that differ in their last answer.
 struct Preference {
   Range chosen, rejected;
 };
 
-/// Files that are read as one run of tokens, in the order given. A `.bin` file is Megatron's
-/// if it has an `.idx` file, which may be named in its place; or else llm.c's if it has that
-/// header, or else nanoGPT's bare u16 ids. Any other file is UTF-8 text, with one token per byte.
-/// `NAME.mask` beside `NAME.bin` says which of its tokens count as labels. Throws on a file that is
-/// missing, empty or damaged.
+/// Reads several files as one sequence of tokens, in the order given.
+///
+/// A `.bin` file is in Megatron-LM's format if it has an `.idx` file beside it, and you may name
+/// either of the two. Otherwise it is in llm.c's format if it has that header, or else holds
+/// nanoGPT's raw uint16 ids. Any other file is UTF-8 text, with one token per byte. A file
+/// `NAME.mask` beside `NAME.bin` says which of its tokens count as labels.
 class TokenFiles {
  public:
-  /// So many tokens are checked on opening, shared among the starts of the files. The rest are
-  /// checked as they are read.
+  /// The constructor checks about this many tokens, taken evenly from the starts of the files. The
+  /// rest are checked when they are read.
   static constexpr Index checked_on_opening = Index{1} << 24;
 
   static bool is_text(const std::string& path) {
@@ -67,24 +68,26 @@ class TokenFiles {
 
   Index size() const { return size_; }
 
-  /// Every file that was opened, indices and masks included.
+  /// Returns the path of every file that was opened, including indices and masks.
   const std::vector<std::string>& paths() const { return paths_; }
 
-  /// Whether any file has a loss mask, and an index that says where its examples end.
+  /// Returns whether any file has both a loss mask and an index of its examples.
   bool has_masked_examples() const {
     return std::ranges::any_of(parts_, [](const Part& p) { return p.mask && !p.index.empty(); });
   }
 
-  /// The tokens of each document of the Megatron indices. Throws if a file has no index.
+  /// Returns the token range of each document in the `.idx` files. Throws if a file has no index.
   std::vector<Range> documents() const { return list_documents({0, std::ssize(parts_)}).tokens; }
 
-  /// For each of `documents()`, whether it belongs to the same conversation as the one before it.
+  /// Returns, for each of `documents()`, whether it continues the conversation of the one before
+  /// it.
   std::vector<bool> continuations() const {
     return list_documents({0, std::ssize(parts_)}).continues;
   }
 
-  /// The chosen answers in `paths`, followed by the rejected ones, which each `NAME.bin` has in a
-  /// `NAME.rejected.bin`. Throws if that is missing.
+  /// Opens preference data. Each `NAME.bin` in `paths` holds chosen answers, and
+  /// `NAME.rejected.bin` must hold the rejected ones, or this throws. The rejected files follow all
+  /// chosen ones in the sequence of tokens.
   static TokenFiles of_preferences(const std::vector<std::string>& paths, Index vocabulary) {
     std::vector<std::string> both = paths;
     for (const std::string& path : paths) {
@@ -99,7 +102,8 @@ class TokenFiles {
     return files;
   }
 
-  /// Of files from `of_preferences`. Throws if two partners have unequally many documents.
+  /// Returns the pairs of files that `of_preferences` opened. Throws if a chosen file and its
+  /// rejected file have different numbers of documents.
   std::vector<Preference> preferences() const {
     detail::require(chosen_parts_ > 0, "open preferences with TokenFiles::of_preferences");
     std::vector<Preference> pairs;
@@ -116,17 +120,17 @@ class TokenFiles {
     return pairs;
   }
 
-  /// Tokens [first, first + count). Safe to call from several threads.
+  /// Reads the tokens [first, first + count). It is safe to call from several threads.
   void read(Index first, Index count, Token* to) const { read_parts(first, count, to, false); }
 
-  /// The same, with `ignored_label` for each token that is masked.
+  /// Like `read`, but gives `ignored_label` for each token that the mask excludes.
   void read_labels(Index first, Index count, Token* to) const {
     read_parts(first, count, to, true);
   }
 
-  /// A hash of each file's token count and of evenly spaced windows of its tokens and its mask,
-  /// about 2^20 tokens in all. Names and formats do not enter it. Checkpoints store it, so it must
-  /// never change.
+  /// Returns a hash of each file's token count and of evenly spaced windows of its tokens and its
+  /// mask, about 2^20 tokens in all. It does not depend on file names or formats. Checkpoints store
+  /// it, so the algorithm must never change.
   std::uint64_t fingerprint() const {
     constexpr Index window = 1024;
     const Index share = std::max<Index>(2, 1024 / std::ssize(parts_));

@@ -10,9 +10,9 @@
 
 namespace zeropar {
 
-/// What follows one prompt.
+/// The text generated for one prompt.
 struct Continuation {
-  std::vector<Token> tokens;  // with the end token, if it came
+  std::vector<Token> tokens;  // including the end token, if there was one
   bool ended = false;
   /// The tokens' mean log-probability, after the penalties and before the temperature.
   double score = 0.0;
@@ -83,10 +83,12 @@ std::vector<Continuation> generate_with(Rank<B>& rank, TokenRows rows,
 
 }  // namespace detail
 
-/// Continues this dp rank's `prompts`, of any lengths and perhaps none, with a key/value cache.
-/// They are the same across the other axes. `engine` is an `Engine` or a `ParallelModel` of any
-/// layout, and `forward(model, tokens)` gives its logits. Collective. Throws on an empty prompt or
-/// a bad option.
+/// Generates a continuation for each of this data-parallel rank's `prompts`, with a key/value
+/// cache. The prompts may differ in length, and a rank may have none. Ranks that differ only in tp,
+/// cp or pp must pass the same prompts.
+///
+/// `engine` is an `Engine` or a `ParallelModel` of any layout, and `forward(model, tokens)` returns
+/// the logits. All ranks must call this together. Throws on an empty prompt or an invalid option.
 template <class Sharded, class Forward>
 std::vector<Continuation> generate(Sharded& engine, const TokenRows& prompts,
                                    const GenerationOptions& options, const Forward& forward) {
@@ -103,7 +105,7 @@ std::vector<Continuation> generate(Sharded& engine, const TokenRows& prompts,
   }
 }
 
-/// For a model that is called as `model(tokens)`.
+/// This overload gets the logits from `model(tokens)`.
 template <class Sharded>
 std::vector<Continuation> generate(Sharded& engine, const TokenRows& prompts,
                                    const GenerationOptions& options = {}) {

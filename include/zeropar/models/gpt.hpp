@@ -17,16 +17,19 @@
 
 namespace zeropar {
 
-/// Megatron's split of the blocks alone: the token table and the head stay whole on every rank.
+/// Megatron-LM's tensor parallelism for the blocks only. The token embedding and the head stay
+/// replicated.
 using GptReplicatedEmbedding =
     Plan<Rule<"*.c_proj", RowWise>, Rule<"attn.*", ColWise>, Rule<"mlp.*", ColWise>>;
 
-/// The same, with the table, the head and the loss split on the vocabulary.
+/// Megatron-LM's tensor parallelism, with the embedding, the head and the loss also split on the
+/// vocabulary.
 using GptTensorParallel =
     Plan<Rule<"wte", RowWise>, Rule<"*.c_proj", RowWise>, Rule<"attn.*", ColWise>,
          Rule<"mlp.*", ColWise>, Rule<"lm_head", ColWise, Optional>>;
 
-/// And with everything between the projections split on the sequence.
+/// `GptTensorParallel` with sequence parallelism: the activations outside attention and the MLP are
+/// split along the sequence.
 using GptSequenceParallel =
     Plan<Rule<"wte", RowWise, ScatterSequence>, Rule<"*.c_proj", RowWise, ScatterSequence>,
          Rule<"attn.*", ColWise>, Rule<"mlp.*", ColWise>, Rule<"lm_head", ColWise, Optional>>;
@@ -119,7 +122,7 @@ struct GptBlock {
 
 }  // namespace detail
 
-/// GPT without a head: tokens [batch, seq] to hidden states [batch, seq, hidden].
+/// GPT without a head. It maps tokens [batch, seq] to hidden states [batch, seq, hidden].
 template <class ThePlan = Plan<>>
 struct GptBody {
   GptConfig config;
@@ -155,13 +158,13 @@ struct GptBody {
     s.compare_across_ranks("unscored_id", c.unscored_id.value_or(-1), Setting::training);
   }
 
-  /// Documents of the caller's take the place of the config's.
+  /// If `given` is not empty, it overrides the config's `end_of_document`.
   auto operator()(const auto& tokens, const Documents& given = {}) const {
     const Documents packed = given.or_cut_at(tokens, config.end_of_document);
     return from_embeddings(embed(tokens), packed);
   }
 
-  /// [batch, seq, hidden] in place of the tokens' rows of the table.
+  /// Runs the model on embeddings [batch, seq, hidden], in place of looked-up tokens.
   auto from_embeddings(const auto& embeddings, const Documents& packed = {}) const {
     const auto places = positions(embeddings, packed);
     using X = decltype(embed(places));
@@ -179,8 +182,8 @@ struct GptBody {
   EmbeddingOptions table_options() const { return {.init = Init::normal(config.init_deviation)}; }
 };
 
-/// GPT-2 with Hugging Face's parameter names, and through its config PanGu and mixtures of experts:
-/// tokens [batch, seq] to logits [batch, seq, vocabulary].
+/// GPT-2, with Hugging Face's parameter names. It maps tokens [batch, seq] to logits [batch, seq,
+/// vocabulary]. Its config can also select PanGu or a mixture of experts.
 template <class ThePlan = Plan<>>
 struct Gpt {
   GptBody<ThePlan> body;
@@ -196,7 +199,7 @@ struct Gpt {
 
   auto operator()(const auto& tokens) const { return head(body(tokens)); }
 
-  /// With documents of the caller's, such as a `padding` mask.
+  /// This overload takes your own documents, such as a `padding` mask.
   auto operator()(const auto& tokens, const Documents& packed) const {
     return from_embeddings(embed(tokens), packed);
   }
@@ -207,8 +210,8 @@ struct Gpt {
     return head(body.from_embeddings(embeddings, packed));
   }
 
-  /// The cross-entropy of the scored positions, and the experts' balance loss. Documents of the
-  /// caller's take the place of the config's.
+  /// Returns the cross-entropy plus any load-balancing loss. It skips the positions whose input is
+  /// `config.unscored_id`. If `packed` is not empty, it overrides the config's `end_of_document`.
   Loss loss(const auto& tokens, const auto& labels, const Documents& packed = {},
             HeadLossOptions options = {}) const {
     const auto x = body(tokens, packed);
@@ -216,7 +219,7 @@ struct Gpt {
     return with_balance(head_loss(head, x, scored, options), tokens);
   }
 
-  /// Of each scored label, as `head_log_probabilities` gives them.
+  /// Returns the log-probability of each label that `loss` scores; see `head_log_probabilities`.
   auto log_probabilities(const auto& tokens, const auto& labels,
                          const Documents& packed = {}) const {
     const auto x = body(tokens, packed);
@@ -230,7 +233,8 @@ struct PanGu : Gpt<ThePlan> {
   PanGu(const Scope& s, const GptConfig& requested) : Gpt<ThePlan>(s, requested.as_pangu()) {}
 };
 
-/// Scores each sequence for `config.classes` at its last token that is not `config.padding_id`.
+/// A sequence classifier with `config.classes` classes. It scores each sequence at its last token
+/// that is not `config.padding_id`.
 template <class ThePlan = Plan<>>
 struct GptClassifier {
   GptBody<ThePlan> body;
@@ -245,7 +249,8 @@ struct GptClassifier {
     score.weight().record().trains_under_lora = true;
   }
 
-  /// [batch, seq, classes], at every position, since cp may put the last on any rank.
+  /// Returns scores [batch, seq, classes] for every position, since cp may put the last token on
+  /// any rank.
   auto operator()(const auto& tokens, const Documents& packed = {}) const {
     detail::require(
         config.causal || !config.padding_id || packed,
@@ -253,7 +258,7 @@ struct GptClassifier {
     return redistribute<Replicate>(score(body(tokens, packed)));
   }
 
-  /// `classes` is [batch].
+  /// Returns the cross-entropy against classes[batch].
   Loss loss(const auto& tokens, const auto& classes, const Documents& packed = {}) const {
     detail::require(config.classes > 1 && config.single_label,
                     "GptClassifier: the loss is the cross-entropy, but transformers takes another "
@@ -264,7 +269,8 @@ struct GptClassifier {
         cross_entropy(scores, label_last_tokens(classes, tokens, config.padding_id)), tokens);
   }
 
-  /// [batch, classes], from what `predict` gave for these tokens.
+  /// Picks each row's scores at its last token from the result of `predict`. Returns [batch,
+  /// classes].
   HostTensor<float> at_last_tokens(const HostTensor<float>& scores,
                                    const HostTensor<Token>& tokens) const {
     const Index rows = tokens.shape()[0];

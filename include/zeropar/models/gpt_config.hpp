@@ -8,7 +8,7 @@
 
 namespace zeropar {
 
-/// The sizes and variants of a `Gpt`. `vocabulary`, `hidden`, `layers` and `heads` have no default.
+/// The sizes and variants of a `Gpt`. `vocabulary`, `hidden`, `layers` and `heads` must be set.
 struct GptConfig {
   Index vocabulary = 0;
   Index hidden = 0;
@@ -24,22 +24,22 @@ struct GptConfig {
   bool fused_qkv = true;
   bool tied_head = true;
   bool causal = true;
-  bool scales_by_head_size = true;  // divides the scores by its square root
-  bool scales_by_layer = false;     // and by the layer's number, from 1
+  bool scales_by_head_size = true;  // divides the attention scores by sqrt(head size)
+  bool scales_by_layer = false;     // divides them by the layer's number, counted from 1
   bool top_query = false;           // PanGu's last layer, whose queries come from a table
   bool normed_residual = false;     // residuals add the norm's output, not its input
-  ExpertOptions experts{};          // with a count, they take the place of each MLP
+  ExpertOptions experts{};          // if `count` is set, experts replace each MLP
   /// After this token, positions restart and attention cannot look back.
   std::optional<Token> end_of_document{};
-  /// `Gpt::loss` leaves out the positions at which this is the input.
+  /// `Gpt::loss` skips the positions whose input token is this id.
   std::optional<Token> unscored_id{};
 
-  // Of a `GptClassifier`.
+  // The next three apply to a `GptClassifier`.
   Index classes = 0;
   std::optional<Token> padding_id{};
-  bool single_label = true;  // its `problem_type` is not a regression or one of several labels
+  bool single_label = true;  // false if `problem_type` is regression or multi-label
 
-  /// With the defaults filled in. Throws if the sizes contradict each other.
+  /// Returns this config with the defaults filled in. Throws if the sizes contradict each other.
   GptConfig resolved() const {
     GptConfig c = *this;
     detail::require(heads > 0 && hidden > 0 && hidden % heads == 0, "GPT: the hidden size ", hidden,
@@ -57,7 +57,7 @@ struct GptConfig {
     return c;
   }
 
-  /// The same sizes as a PanGu.
+  /// Returns the config of a PanGu with the same sizes.
   GptConfig as_pangu() const {
     GptConfig c = *this;
     c.top_query = true;
@@ -74,7 +74,8 @@ struct GptConfig {
 
   LinearOptions linear() const { return {.bias = true, .init = Init::normal(init_deviation)}; }
 
-  /// Smaller for what is added to the residual, whose variance then does not grow with depth.
+  /// The projections that write to the residual stream start with smaller weights, so that its
+  /// variance does not grow with depth.
   LinearOptions output_linear() const {
     return {.bias = true,
             .init = Init::normal(init_deviation / std::sqrt(2.0F * static_cast<float>(layers)))};

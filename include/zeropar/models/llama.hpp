@@ -13,14 +13,14 @@
 
 namespace zeropar {
 
-/// Megatron's split: two all-reduces per block and direction, and a vocabulary-split embedding,
-/// head and loss.
+/// Megatron-LM's tensor parallelism. Each block needs two all-reduces in the forward pass and two
+/// in the backward pass. The embedding, the head and the loss are split on the vocabulary.
 using LlamaTensorParallel =
     Plan<Rule<"embed_tokens", RowWise>, Rule<"*.o_proj", RowWise>, Rule<"*.down_proj", RowWise>,
          Rule<"*_proj", ColWise>, Rule<"lm_head", ColWise>>;
 
-/// The same, with everything between the projections split on the sequence. Each all-reduce becomes
-/// a reduce-scatter and an all-gather.
+/// `LlamaTensorParallel` with sequence parallelism: the activations outside attention and the MLP
+/// are split along the sequence. Each all-reduce becomes a reduce-scatter and an all-gather.
 using LlamaSequenceParallel =
     Plan<Rule<"embed_tokens", RowWise, ScatterSequence>, Rule<"*.o_proj", RowWise, ScatterSequence>,
          Rule<"*.down_proj", RowWise, ScatterSequence>, Rule<"*_proj", ColWise>,
@@ -119,9 +119,8 @@ class LlamaBlock {
 
 }  // namespace detail
 
-/// The decoder of Llama and, through its config, of the families that derive from it. It has
-/// Hugging Face's parameter names, and takes tokens [batch, seq] to logits [batch, seq,
-/// vocabulary].
+/// The Llama decoder, with Hugging Face's parameter names. It maps tokens [batch, seq] to logits
+/// [batch, seq, vocabulary]. Its config also covers the families that derive from Llama.
 template <class ThePlan = Plan<>>
 struct Llama {
   LlamaConfig config;
@@ -171,18 +170,18 @@ struct Llama {
     return (*this)(tokens, documents(tokens, config.end_of_document));
   }
 
-  /// With documents of the caller's, such as a `padding` mask.
+  /// This overload takes your own documents, such as a `padding` mask.
   auto operator()(const auto& tokens, const Documents& packed) const {
     return from_embeddings(embed(tokens), packed);
   }
 
-  /// [batch, seq, hidden] in place of the tokens' rows of the table.
+  /// Runs the model on embeddings [batch, seq, hidden], in place of looked-up tokens.
   auto from_embeddings(const auto& embeddings, const Documents& packed = {}) const {
     return soft_cap(head(body(embeddings, packed)), config.logit_cap);
   }
 
-  /// The cross-entropy of the logits, with or without a mask, taken as `head_loss` does, and the
-  /// experts' balance loss.
+  /// Returns the cross-entropy, optionally weighted by a mask, plus any load-balancing loss. It
+  /// computes the logits in chunks, as `head_loss` does.
   Loss loss(const auto& tokens, const auto& labels, HeadLossOptions options = {}) const {
     return loss_with(options, {}, tokens, labels);
   }
@@ -191,13 +190,13 @@ struct Llama {
             HeadLossOptions options = {}) const {
     return loss_with(options, {}, tokens, labels, mask);
   }
-  /// With documents of the caller's, if they are not empty.
+  /// If `packed` is not empty, it overrides the config's `end_of_document`.
   Loss loss(const auto& tokens, const auto& labels, const std::same_as<Documents> auto& packed,
             HeadLossOptions options = {}) const {
     return loss_with(options, packed, tokens, labels);
   }
 
-  /// Of each label, as `head_log_probabilities` gives them.
+  /// Returns the log-probability of each label; see `head_log_probabilities`.
   auto log_probabilities(const auto& tokens, const auto& labels,
                          const Documents& packed = {}) const {
     return head_log_probabilities(head, hidden_states(tokens, packed), labels, 0, config.logit_cap);

@@ -12,10 +12,10 @@
 
 namespace zeropar {
 
-/// Where a block's norms stand, relative to its attention and its MLP.
+/// Says whether a block's norms come before its attention and its MLP, after them, or both.
 enum class NormPlaces : std::uint8_t { before, around, after };
 
-/// The sizes and variants of a `Llama`. The first five have no default.
+/// The sizes and variants of a `Llama`. The first five fields must be set.
 struct LlamaConfig {
   Index vocabulary = 0;
   Index hidden = 0;
@@ -38,26 +38,26 @@ struct LlamaConfig {
   float residual_dropout = 0.0F;   // on the output of each attention and MLP
   bool learned_positions = false;  // a table, added to the embeddings
   bool global_layer = false;       // a Linear of the embeddings, added to every block's residual
-  Index sliding_window = 0;        // the positions that a query sees; 0: all
+  Index sliding_window = 0;        // the most positions that a query sees; 0: no limit
   /// After this token, positions restart and attention cannot look back. Not in config.json.
   std::optional<Token> end_of_document{};
 
-  std::vector<Index> full_layers{};  // those without the window
-  /// Of the layers with the window, which then have no `rope_scaling`. 0: as in the others.
+  std::vector<Index> full_layers{};  // the layers that ignore `sliding_window`
+  /// If not 0, the layers with a sliding window use this theta, and no `rope_scaling`.
   double window_rope_theta = 0.0;
-  double rotary_share = 1.0;  // of each head
+  double rotary_share = 1.0;  // the fraction of each head that is rotated
   NormPlaces norms = NormPlaces::before;
   NormGain norm_gain = NormGain::weight;
   QueryKeyNorm query_key_norm = QueryKeyNorm::none;
   Activation activation = Activation::silu;
   bool scales_embeddings = false;  // by the square root of `hidden`
-  Index score_size = 0;            // its square root divides the scores; 0: the head size
+  Index score_size = 0;            // scores are divided by sqrt(score_size); 0: the head size
   float score_cap = 0.0F;          // as in `soft_cap`
   float logit_cap = 0.0F;
   bool fused_projections = false;     // LoRA sees `qkv_proj` and `gate_up_proj`
-  ExpertOptions experts{};            // with a count, they take the place of the MLPs
+  ExpertOptions experts{};            // if `count` is set, experts replace the MLPs
   Index expert_intermediate = 0;      // 0: `intermediate`
-  std::vector<Index> dense_layers{};  // those without experts
+  std::vector<Index> dense_layers{};  // the layers that keep a plain MLP
 
   bool operator==(const LlamaConfig&) const = default;
 
@@ -78,8 +78,8 @@ struct LlamaConfig {
     return {.bias = bias, .init = Init::normal(init_deviation)};
   }
 
-  /// With the sizes filled in, and with what has no effect cleared, so that equal models have equal
-  /// configs. Throws if settings contradict each other.
+  /// Returns this config with the defaults filled in, and with settings that have no effect
+  /// cleared, so that equal models have equal configs. Throws if settings contradict each other.
   LlamaConfig resolved() const {
     LlamaConfig c = *this;
     detail::require(heads > 0, "Llama: the number of heads must be positive, not ", heads);
@@ -110,7 +110,7 @@ struct LlamaConfig {
     return c;
   }
 
-  /// The options that set it apart from the first Llama, such as "qkv_bias, sliding_window 8".
+  /// Lists the options that differ from the original Llama, such as "qkv_bias, sliding_window 8".
   std::string variants() const {
     std::string all;
     const auto note = [&](bool present, const auto&... text) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// From one row's logits to its next token.
+// This header chooses a row's next token from its logits.
 
 #include <algorithm>
 #include <cmath>
@@ -16,28 +16,33 @@
 
 namespace zeropar {
 
-/// Every rank passes the same. The filters apply in the order in which they stand.
+/// The options of `generate`. Every rank must pass the same options. The penalty, the temperature,
+/// `top_k` and `top_p` are applied in that order.
 struct GenerationOptions {
   /// The end token is suppressed until `min_new_tokens` tokens have been generated.
   Index max_new_tokens = 20;
   Index min_new_tokens = 0;
-  /// Divides the positive logits of tokens that the row has, and multiplies the negative ones.
+  /// Penalises the tokens already in the row, including the prompt: their positive logits are
+  /// divided by it, and their negative logits multiplied.
   float repetition_penalty = 1.0F;
-  /// 0 takes the likeliest token.
+  /// The sampling temperature. 0 always takes the likeliest token (greedy decoding).
   float temperature = 0.0F;
-  /// Keeps the k likeliest and their ties; 0 keeps all.
+  /// Keeps the k likeliest tokens, and any that tie with the last of them. 0 keeps all.
   Index top_k = 0;
-  /// Then keeps the likeliest, up to the one with which their probabilities reach p. Those are from
-  /// before `top_k`.
+  /// Keeps the likeliest tokens until their probabilities add up to at least p. The probabilities
+  /// are not renormalised after `top_k`.
   float top_p = 1.0F;
   std::optional<Token> end_id{};
-  /// Stop once every row of every rank has ended. Otherwise all steps run, as for timing.
+  /// If true, generation stops once every row on every rank has ended. Otherwise all
+  /// `max_new_tokens` steps run, which is useful for timing.
   bool early_finish = true;
-  /// Draws depend on this, the row's place among all ranks' and the step.
+  /// Each random draw depends only on this seed, the row's index among all ranks' rows, and the
+  /// step.
   std::uint64_t seed = 0;
   /// Further tokens that end a row as `end_id` does. Many chat models have two.
   std::vector<Token> other_end_ids{};
-  /// Sees each token of this dp rank's rows as soon as it is chosen. It may differ between ranks.
+  /// Called with each token of this dp rank's rows as soon as it is chosen. Unlike the other
+  /// options, it may differ between ranks.
   std::function<void(Index row, Token token)> on_token{};
 
   std::vector<Token> end_ids() const {

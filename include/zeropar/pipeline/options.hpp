@@ -8,21 +8,22 @@
 
 namespace zeropar {
 
-/// How a model is cut into pp * chunks_per_stage chunks, and in which order they run. At pp=1 there
-/// is one chunk, and the settings have no effect.
+/// Says how a model is cut into `pp * chunks_per_stage` chunks, and in which order they run. At
+/// pp=1 there is one chunk, and these options have no effect.
 struct PipelineOptions {
-  /// The default is the Policy's, or else 1F1B.
+  /// If unset, the `Policy` decides; the default is 1F1B.
   std::optional<ScheduleKind> schedule{};
-  /// The default is 2 for the interleaved schedule, and else 1.
+  /// The default is 2 for the interleaved schedule, and 1 otherwise.
   std::optional<int> chunks_per_stage{};
   /// A schedule of your own, in place of the two settings above.
   std::optional<PipelineSchedule> custom{};
-  /// The last layer of each chunk but the last: a block, or the layer declared just before one.
-  /// By default the blocks are dealt evenly, and the first chunks take one more.
+  /// The names of the layers after which to cut, one for each chunk but the last. Each is a block,
+  /// or the layer declared just before a block. By default the blocks are distributed evenly, and
+  /// the first chunks take any remainder.
   std::vector<std::string> split_after{};
-  /// Globs over block names: only these count in an even split. By default all do.
+  /// Glob patterns of the blocks that count when blocks are distributed evenly. By default all do.
   std::vector<std::string> dealt{};
-  /// Globs over parameter names: every stage holds a copy of these, and may use it.
+  /// Glob patterns of the parameters that every stage holds a copy of, and so may use.
   std::vector<std::string> shared{};
 };
 

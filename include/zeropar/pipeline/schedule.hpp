@@ -14,7 +14,7 @@ namespace zeropar {
 struct PipelineAction {
   enum class Kind : std::uint8_t {
     forward,
-    backward,  // without the weights' gradients, if the schedule has `weights` actions
+    backward,  // leaves out the weight gradients if the schedule has `weights` actions
     weights,
   };
 
@@ -29,7 +29,8 @@ struct PipelineAction {
   }
 };
 
-/// What each stage does in a step, in order. The transfers between stages follow from it.
+/// Lists the actions of each stage in one step, in order. The transfers between stages are derived
+/// from it.
 struct PipelineSchedule {
   static constexpr Index max_passes = Index{1} << 22;  // micro-batches times chunks
 
@@ -49,10 +50,10 @@ struct PipelineSchedule {
   }
 };
 
-/// The schedules that `make_schedule` knows.
+/// The built-in schedules, which `make_schedule` builds.
 enum class ScheduleKind : std::uint8_t { gpipe, one_f_one_b, interleaved, zero_bubble };
 
-/// As `train --schedule` spells it.
+/// Returns the schedule's name, as `train --schedule` takes it.
 inline std::string to_string(ScheduleKind kind) {
   return std::array{"gpipe", "1f1b", "interleaved", "zero-bubble"}[static_cast<std::size_t>(kind)];
 }
@@ -88,10 +89,13 @@ inline std::vector<PipelineAction> passes_in_rounds(const PipelineSchedule& sche
 
 }  // namespace detail
 
-/// All four run some forward passes, and then alternate one forward with one backward. They differ
-/// in how many come first. Zero-bubble (ZB-H1 of Qi et al., 2024) is 1F1B in which stage s keeps
-/// its weight gradients s micro-batches behind, and so has them to do while it would be idle.
-/// Throws on a count below 1, or on several chunks unless interleaved.
+/// Builds a built-in schedule. Each starts with some forward passes, and then alternates one
+/// forward pass with one backward pass; they differ in how many come first. Zero-bubble (ZB-H1 of
+/// Qi et al., 2024) is 1F1B in which stage s delays its weight gradients by s micro-batches, to
+/// compute them when it would otherwise be idle.
+///
+/// Throws if a count is below 1, or if `chunks_per_stage` exceeds 1 and the schedule is not
+/// interleaved.
 inline PipelineSchedule make_schedule(ScheduleKind kind, int stages, int micro_batches,
                                       int chunks_per_stage = 1) {
   using Kind = PipelineAction::Kind;

@@ -8,15 +8,15 @@
 
 namespace zeropar {
 
-/// How long one chunk takes for one micro-batch. An undivided backward pass takes the last two.
+/// The time that one chunk takes for each kind of action on one micro-batch. In a schedule without
+/// `weights` actions, a backward pass takes `backward + weights`.
 struct ActionCosts {
   double forward = 1.0;
   double backward = 1.0;
   double weights = 1.0;
 };
 
-/// When each action of a schedule would run if transfers took no time. Throws if it lacks or
-/// repeats one, or would deadlock.
+/// Simulates a schedule, to find when each action would run if transfers took no time.
 class Timeline {
  public:
   struct Span {
@@ -45,7 +45,7 @@ class Timeline {
   const std::vector<std::vector<Span>>& stages() const { return stages_; }
   double length() const { return length_; }
 
-  /// The part of the step in which an average stage has nothing to do.
+  /// Returns the fraction of the step in which a stage is idle (the bubble), averaged over stages.
   double idle_share() const {
     return 1.0 - (busy_ / length_ / static_cast<double>(stages_.size()));
   }

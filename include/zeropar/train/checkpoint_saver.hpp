@@ -24,39 +24,41 @@
 
 namespace zeropar {
 
-/// For a `CheckpointSaver`.
+/// The options of a `CheckpointSaver`.
 struct SaveOptions {
-  /// How many of this run's checkpoints stay in the folder; 0 keeps all. One is deleted only after
-  /// a newer one is whole and has proved usable, and not while it is being copied.
+  /// The number of this run's checkpoints to keep in the folder; 0 keeps all. An old one is deleted
+  /// only after a newer one is complete and has proved usable, and never while it is being copied.
   int keep = 0;
-  /// `save` then returns once each rank has copied its share to host memory.
+  /// If true, `save` returns as soon as each rank has copied its shards to host memory, and the
+  /// files are written in the background.
   bool background = false;
-  /// Gets each finished checkpoint's path on the first rank, on a thread of its own. If it throws,
-  /// it is tried again after a pause that doubles. Its failure does not stop the run.
+  /// Called with the path of each finished checkpoint, for example to upload it. It runs on rank 0,
+  /// on a separate thread. If it throws, it is tried up to `copy_attempts` times in all, with a
+  /// pause that starts at `copy_pause` and doubles. A failed copy does not stop the run.
   std::function<void(const std::string& checkpoint)> copy{};
   int copy_attempts = 4;
   std::chrono::milliseconds copy_pause = std::chrono::seconds(5);
-  /// How long shared storage may take to show one host's file to another.
+  /// How long a file that one host wrote to shared storage may take to become visible on another.
   std::chrono::milliseconds storage_delay = std::chrono::seconds(90);
-  /// Stored in each checkpoint, for `find_description`: what the program needs to go on with the
-  /// run.
+  /// Your own key-value pairs, such as the settings that the program needs to resume the run. They
+  /// are stored in each checkpoint, and `find_description` reads them back.
   std::map<std::string, std::string> description{};
 };
 
-/// How long a checkpoint is to last.
+/// Says whether a checkpoint is a regular one or a temporary one.
 enum class Save : std::uint8_t {
   regular,
-  interim,  // until the next one; it is not copied, and does not count towards `keep`
+  interim,  // kept only until the next one; it is not copied, and does not count towards `keep`
 };
 
-/// Saves checkpoints into a folder that all ranks share, and keeps other jobs out of it. All
-/// calls are collective. If one fails, every rank gets the error, earlier checkpoints stay as they
-/// are, and the engine can go on.
+/// Saves checkpoints into a folder that all ranks share, and locks that folder against other jobs.
+/// Its calls are collective unless they say otherwise. If one fails, every rank gets the error,
+/// earlier checkpoints are untouched, and the engine can continue.
 template <class B>
 class CheckpointSaver {
  public:
-  /// Creates the folder, and checks that every rank can write in it and is seen there. Throws if
-  /// another job is saving there.
+  /// Creates the folder, and checks that every rank can see it and write to it. Throws if another
+  /// job is saving there.
   CheckpointSaver(Rank<B>& rank, const std::string& folder, const SaveOptions& options = {})
       : rank_(rank),
         folder_(folder),
@@ -75,8 +77,8 @@ class CheckpointSaver {
   CheckpointSaver(const CheckpointSaver&) = delete;
   CheckpointSaver& operator=(const CheckpointSaver&) = delete;
 
-  /// A save in the background still finishes if its peers do within `storage_delay`, but only
-  /// `wait` tells whether it did. It also waits for the copies.
+  /// A background save still completes if the other ranks finish within `storage_delay`, but only
+  /// `wait` reports whether it did. The destructor also waits for pending copies.
   ~CheckpointSaver() {
     if (!written_.valid() || write_failed()) return;
     // After an exception the peers may be gone, and the error must not wait long.
@@ -85,16 +87,17 @@ class CheckpointSaver {
     committed_.wait_for(std::min(patience, options_.storage_delay));
   }
 
-  /// `model` is an `Engine`, a `ParallelModel` or a `ShardedOptimizer`. It first calls `wait`. The
-  /// first rank's `position` is the one that is saved.
+  /// Saves a checkpoint of `model`, which is an `Engine`, a `ParallelModel` or a
+  /// `ShardedOptimizer`. It first calls `wait` for the previous save. Only rank 0's `position` is
+  /// stored.
   template <class Model>
   void save(Model& model, const RunPosition& position, Save kind = Save::regular) {
     save_state(detail::StateAccess::of(model), position, kind);
   }
 
-  /// Says that the weights of the last save have proved usable, as by a later step that was not
-  /// skipped. The checkpoint that stayed in case they were not is then deleted, and not only at the
-  /// next save. It involves no other rank.
+  /// Declares that the last saved weights have proved usable, for example because a later step was
+  /// not skipped. The older checkpoint that was kept as a fallback is then deleted now, rather than
+  /// at the next save. This call is not collective.
   void confirm() {
     if (std::exchange(confirmed_, true)) return;
     const std::lock_guard lock(pruning_);
@@ -102,8 +105,8 @@ class CheckpointSaver {
     if (!committing_) try_to_prune();
   }
 
-  /// The folder's newest checkpoint of this run from which training went on with finite gradients,
-  /// or nothing.
+  /// Returns the path of this run's newest checkpoint after which training continued with finite
+  /// gradients, or an empty string if there is none.
   template <class Model>
   std::string last_good(Model& model) {
     detail::TrainingState<B>& training = detail::StateAccess::of(model);
@@ -116,8 +119,9 @@ class CheckpointSaver {
     return rank_.first_text(path, "a checkpoint's name");
   }
 
-  /// Whether `wait` would return or throw at once; the same on every rank. It never waits for the
-  /// storage. While a save is under way it waits for the device, and exchanges a few bytes.
+  /// Returns whether `wait` would return or throw without blocking. All ranks get the same answer.
+  /// It never waits for the storage, but during a save it waits for the device and exchanges a few
+  /// bytes.
   bool ready() {
     if (!written_.valid()) return true;
     if (on_any_rank(!is_ready(written_))) return false;
@@ -128,8 +132,8 @@ class CheckpointSaver {
     return !on_any_rank(!is_ready(committed_));
   }
 
-  /// Ends a save in the background, and throws if it failed. The checkpoint is completed whether or
-  /// not this is called. Returns the last saved checkpoint's path.
+  /// Waits for a background save, and throws if it failed. Returns the path of the last saved
+  /// checkpoint. The save completes whether or not you call this.
   const std::string& wait() {
     if (!written_.valid()) return last_;
     try {
@@ -147,13 +151,14 @@ class CheckpointSaver {
     return last_;
   }
 
-  /// Waits for the copies of finished saves, which may take longer than the ranks' deadline.
+  /// Waits until `SaveOptions::copy` has handled all finished saves. This may take longer than the
+  /// deadline of a collective.
   void wait_for_copies() {
     while (on_any_rank(copier_.busy())) std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 
-  /// The copies that have failed for good since the last call. Not collective; only the first rank
-  /// has any.
+  /// Returns the copies that have failed their last attempt since the previous call. This call is
+  /// not collective, and only rank 0 has any to report.
   std::vector<std::string> failed_copies() { return copier_.take_failures(); }
 
  private:

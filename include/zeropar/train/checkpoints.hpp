@@ -1,6 +1,6 @@
 #pragma once
 
-// Finding and loading checkpoints. This header also brings the saver.
+// These functions find and load checkpoints. This header also includes `CheckpointSaver`.
 
 #include <cstdint>
 #include <map>
@@ -12,29 +12,30 @@
 
 namespace zeropar {
 
-/// The checkpoint that was saved last in the folder `path`, or the one that `path` is, or nothing.
+/// Returns the newest checkpoint in the folder `path`, or `path` itself if it is a checkpoint, or
+/// nothing.
 inline std::optional<std::string> find_checkpoint(const std::string& path) {
   const detail::CheckpointFolder folder(path);
   if (const std::vector<std::string> all = folder.checkpoints(); !all.empty()) return all.back();
   return folder.is_checkpoint() ? std::optional(path) : std::nullopt;
 }
 
-/// Where the run stood at `find_checkpoint(path)`, read without a model; for instance, to work out
-/// the length of a schedule.
+/// Returns the run's position as stored in `find_checkpoint(path)`. It needs no model, so you can
+/// use it to work out the length of a schedule first.
 inline std::optional<RunPosition> find_position(const std::string& path) {
   const std::optional<std::string> found = find_checkpoint(path);
   if (!found) return std::nullopt;
   return detail::ManifestParser::read(*found + detail::manifest_name).position;
 }
 
-/// The `SaveOptions::description` in `find_checkpoint(path)`. It is empty if there is none.
+/// Returns the `SaveOptions::description` stored in `find_checkpoint(path)`, or an empty map.
 inline std::map<std::string, std::string> find_description(const std::string& path) {
   const std::optional<std::string> found = find_checkpoint(path);
   if (!found) return {};
   return detail::ManifestParser::read(*found + detail::manifest_name).description;
 }
 
-/// How much of a checkpoint is loaded.
+/// Chooses how much of a checkpoint to load.
 enum class Restore : std::uint8_t {
   everything,
   weights,  // the optimizer, the counters and the loss scale stay as they are
@@ -109,10 +110,12 @@ RunPosition load_checkpoint_into(PrebuiltOptimizer& optimizer, const std::string
 
 }  // namespace detail
 
-/// Loads `find_checkpoint(path)` into whatever can be saved, under any layout and back
-/// end, each rank reading only what it owns. Collective; every rank gets any error.
+/// Loads `find_checkpoint(path)` into an `Engine`, a `ParallelModel` or a `ShardedOptimizer`, and
+/// returns the saved position. The layout and back end may differ from those that saved it. Each
+/// rank reads only its own shards. All ranks must call this together, and all get any error.
 ///
-/// One that is damaged, or that is of a model with other parameters or settings, changes nothing.
+/// If the checkpoint is damaged, or belongs to a model with other parameters or settings, this
+/// throws and changes nothing.
 template <class Model>
 RunPosition load_checkpoint(Model& model, const std::string& path,
                             Restore what = Restore::everything) {

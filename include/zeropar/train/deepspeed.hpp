@@ -1,6 +1,6 @@
 #pragma once
 
-// From a DeepSpeed config to an engine's settings. docs/deepspeed.md is the manual.
+// This header turns a DeepSpeed config into an engine's settings. See docs/deepspeed.md.
 
 #include <filesystem>
 #include <optional>
@@ -89,9 +89,11 @@ inline deepspeed::Settings resolve_sheet(Worksheet& sheet, const deepspeed::Call
 
 namespace deepspeed {
 
-/// Throws on a value of the wrong type, a key that DeepSpeed would refuse, a contradiction, or a
-/// setting that cannot be honoured and would change the results or the memory needed. It needs no
-/// rank, so call it before `launch`.
+/// Resolves a DeepSpeed config into settings for an engine. It needs no rank, so call it before
+/// `launch`.
+///
+/// Throws on a value of the wrong type, a key that DeepSpeed would refuse, a contradiction, or an
+/// unsupported setting that would change the results or the memory needed.
 inline Settings resolve(const Config& config, const Caller& caller = {}) {
   detail::ds::Worksheet sheet(config);
   Settings settings;

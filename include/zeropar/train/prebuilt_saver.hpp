@@ -9,7 +9,7 @@
 
 namespace zeropar {
 
-/// The saver of a `PrebuiltRank`. Its calls are those of any other.
+/// The `CheckpointSaver` of a `PrebuiltRank`. It has the same members as the primary template.
 template <>
 class CheckpointSaver<PrebuiltCuda> {
  public:
@@ -37,7 +37,7 @@ class CheckpointSaver<PrebuiltCuda> {
   std::shared_ptr<Parts> parts_;
 };
 
-/// A `PrebuiltRank` gives that saver.
+/// This guide deduces that saver from a `PrebuiltRank`.
 CheckpointSaver(PrebuiltRank&, const std::string&, const SaveOptions& = {})
     -> CheckpointSaver<PrebuiltCuda>;
 

@@ -10,12 +10,14 @@
 
 namespace zeropar {
 
-/// Times what a rank's two streams do, from now until `write`: each stream's first 100,000 spans,
-/// on the first 64 ranks. Both calls are collective.
+/// Records a timeline of each rank's two streams, from construction until `write`. It keeps the
+/// first 100,000 spans of each stream, on the first 64 ranks. The constructor and `write` are
+/// collective.
 template <Backend B>
 class Trace {
  public:
-  /// It creates the file at once, so that a bad path costs no run. An earlier file is renamed.
+  /// Creates the file at once, so that a bad path fails before the run. An existing file is
+  /// renamed.
   Trace(Rank<B>& rank, std::string path) : rank_(rank), path_(std::move(path)) {
     rank.all_or_none("creating a trace", [&] {
       if (rank.index() != 0) return;
@@ -29,8 +31,8 @@ class Trace {
     rank.side_stream().start_trace();
   }
 
-  /// In Chrome's format, which Perfetto opens: a process for each rank, and a thread for each
-  /// stream.
+  /// Writes the trace in Chrome's format, which Perfetto opens. Each rank appears as a process, and
+  /// each stream as a thread.
   void write() {
     const std::string own = rank_.index() < max_ranks ? own_events() : "";
     std::string all;

@@ -10,19 +10,21 @@
 
 namespace zeropar {
 
-/// The loop around an engine: steps, validation, checkpoints, logs and signals.
+/// Runs the training loop around an engine: steps, validation, checkpoints, logs and signal
+/// handling.
 class Trainer {
  public:
   explicit Trainer(TrainerOptions options) : options_(std::move(options)) {}
 
-  /// Trains on a `DataLoader`, from its first sample or from where the checkpoint stood. `loss` is
-  /// as for `Engine::step`. Collective.
+  /// Trains on a `DataLoader`, from its first sample or from the resumed checkpoint's position.
+  /// `loss` is the function that `Engine::step` takes. All ranks must call this together.
   template <class TheEngine, class LossFunction, class Loader>
   TrainingResult fit(TheEngine& engine, Loader& data, const LossFunction& loss) const {
     return run(engine, loss, data, "", nullptr);
   }
 
-  /// The same with a second loader, on which `loss` is evaluated without gradients or dropout.
+  /// This overload also validates: it evaluates `loss` on a second loader, without gradients or
+  /// dropout.
   template <class TheEngine, class LossFunction, class Loader, class ValidationLoader>
   TrainingResult fit(TheEngine& engine, Loader& data, ValidationLoader& validation,
                      const LossFunction& loss) const {

@@ -133,12 +133,12 @@ class Stream {
 
 }  // namespace detail::cpu
 
-/// The host's processor as a back end.
+/// The back end that computes on the host's CPU.
 struct Cpu {
   using Device = detail::cpu::Device;
   using Stream = detail::cpu::Stream;
   using Event = detail::cpu::Event;
-  /// A kernel of your own runs as `compute(Workers&, kernel)`, found in the kernel's namespace.
+  /// To run a kernel of your own, define `compute(Workers&, kernel)` in the kernel's namespace.
   using Workers = detail::cpu::Workers;
   struct ProfileRange {
     explicit ProfileRange(const char* /*name*/) {}

@@ -18,7 +18,7 @@
 
 namespace zeropar::detail::cpu {
 
-/// Whether matrix products are faster in bf16 than in fp32 here. They work either way.
+/// Returns whether matrix products are faster in bf16 than in fp32 on this CPU. Both always work.
 inline bool has_bf16_instructions() {
 #if defined(__x86_64__) && defined(ZEROPAR_WITH_ONEDNN)
   return __builtin_cpu_supports("avx512bf16");
@@ -54,7 +54,8 @@ class Device {
   Index capacity() const { return capacity_; }
   Index lazy_bytes() const { return allocator_ ? 0 : std::min(Index{1} << 28, capacity_ / 16); }
 
-  /// Mapped directly: released memory really leaves the process, and large blocks get huge pages.
+  /// Maps memory directly, so that released memory leaves the process and large blocks get huge
+  /// pages.
   void* allocate(Index bytes) {
     if (allocator_) return allocator_.allocate(bytes);
     void* data =
@@ -68,7 +69,8 @@ class Device {
     munmap(data, to_size(bytes));
   }
 
-  /// The system reads the byte, and so reports a GPU's address where this process would crash.
+  /// Has the operating system read the byte, so that a GPU address gives an error instead of a
+  /// crash.
   static bool holds(const void* address) {
     std::array<int, 2> ends{};
     require(pipe(ends.data()) == 0, "checking a pointer needs two free file descriptors");

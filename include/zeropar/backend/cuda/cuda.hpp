@@ -133,13 +133,13 @@ class Stream {
 
 }  // namespace detail::cuda
 
-/// NVIDIA GPUs of sm_80 and newer as a back end.
+/// The back end for NVIDIA GPUs of sm_80 and newer.
 struct Cuda {
   using Device = detail::cuda::Device;
   using Stream = detail::cuda::Stream;
   using Event = detail::cuda::Event;
   using Graph = detail::cuda::Graph;
-  /// A kernel of your own runs as `compute(Queue&, kernel)`, found in the kernel's namespace.
+  /// To run a kernel of your own, define `compute(Queue&, kernel)` in the kernel's namespace.
   using Queue = detail::cuda::Queue;
 
   /// An NVTX range, which costs next to nothing unless a profiler is attached.
@@ -152,7 +152,7 @@ struct Cuda {
 
   static constexpr bool is_host = false;
 
-  /// 0 on a machine with no GPU or no driver.
+  /// Returns the number of GPUs, which is 0 on a machine with no driver.
   static int device_count() { return detail::cuda::take_inventory().devices; }
   static bool prefers_bf16() { return true; }
 };

@@ -38,7 +38,7 @@ inline Inventory take_inventory() {
   return {0, cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status)};
 }
 
-/// What a rank uses of the caller's, in place of its own.
+/// The caller's resources that a rank borrows instead of creating its own.
 struct Loans {
   std::optional<cudaStream_t> stream{};  // for computing
   cublasHandle_t cublas = nullptr;
@@ -130,12 +130,12 @@ class Device {
     if (!stuck_) cudaFreeHost(data);
   }
 
-  /// Work has outlasted a failure, in a communicator that only the caller may abort. Freeing
-  /// anything would wait for that work, so from then on nothing is freed.
+  /// Returns whether work is still running after a failure, in a communicator that only the caller
+  /// may abort. Freeing memory would wait for that work, so from then on nothing is freed.
   bool stuck() const { return stuck_; }
 
-  /// Declares everything computed from now on void, as after an aborted collective. Any thread may
-  /// call it; the first cause is kept.
+  /// Marks all results from now on as invalid, as after an aborted collective. Any thread may call
+  /// it; the first cause is kept.
   void fail(const std::exception_ptr& cause) {
     const std::lock_guard lock(mutex_);
     if (!failure_) failure_ = cause;
@@ -179,7 +179,8 @@ class Device {
   /// Told of each new path, on the rank's thread, before attention takes it.
   std::function<void(const AttentionPath&)> on_attention_path;
 
-  /// Told of each graph, whose collectives pass no communicator when it is replayed.
+  /// These hooks are called for each graph, because its replayed collectives bypass the
+  /// communicator.
   std::function<void()> before_capture;
   std::function<void(cudaGraphExec_t)> after_capture;
   std::function<void(cudaGraphExec_t, cudaStream_t, const std::function<void()>&)> around_replay;

@@ -141,7 +141,8 @@ class Stream {
 
 }  // namespace detail::meta
 
-/// The back end of `dry_run`: it computes nothing, and records what another would have to do.
+/// The back end of `dry_run`. It computes nothing, and records the work that a real back end would
+/// do.
 struct Meta {
   using Device = detail::meta::Device;
   using Stream = detail::meta::Stream;

@@ -1,7 +1,7 @@
 #pragma once
 
-// Kernels that bring their own code, so that one source runs on every back end. A kernel is a
-// struct of arguments, as in kernels.hpp, that derives from one of these two.
+// Portable kernels contain their own code, so that one source runs on every back end. Such a kernel
+// is a struct of arguments, as in kernels.hpp, that derives from `PerItem` or `PerRow`.
 
 #include <cstdint>
 
@@ -11,10 +11,11 @@
 
 namespace zeropar {
 
-/// The base of a kernel that runs on every back end: a plain struct whose ZEROPAR_HOST_DEVICE
-/// `operator()(item)` runs for each item below `items()`, in any order: on a GPU, in a thread each.
+/// The base class of a kernel that runs on every back end. The kernel is a plain struct with
+/// `items()` and a `ZEROPAR_HOST_DEVICE operator()(item)`. That operator runs once for each item
+/// below `items()`, in any order; a GPU uses one thread per item.
 struct PerItem {
-  /// How many items make one task on a CPU.
+  /// The number of items in one task on a CPU.
   static constexpr Index grain = 1024;
 };
 

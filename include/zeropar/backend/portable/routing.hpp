@@ -1,13 +1,14 @@
 #pragma once
 
-// Which experts each token goes to. All is decided on whole sequences, so no layout changes it.
+// These kernels decide which experts each token goes to. They work on full sequences, so the
+// routing is the same in every layout.
 
 #include "zeropar/backend/noise.hpp"
 #include "zeropar/backend/portable/ids.hpp"
 
 namespace zeropar {
 
-/// How a token chooses its experts.
+/// The rule by which a token chooses its experts.
 enum class Gate : std::uint8_t {
   naive,        // the top k, weighted by their logits
   switch_top1,  // the top one, weighted by its probability

@@ -61,8 +61,9 @@ void for_each_tensor(Result& result, const Visit& visit) {
 
 }  // namespace detail
 
-/// `Module`, whose weights at stage 3 exist only during its forward and backward passes. Its
-/// parameters keep their names. Below stage 3, and without an optimizer, it is just `Module`.
+/// Wraps a LibTorch `Module` so that, at ZeRO stage 3, its weights are gathered only for its
+/// forward and backward passes. Its parameters keep their names. Below stage 3, or without an
+/// optimizer, it behaves exactly like `Module`.
 template <class Module>
 class Gathered : public Module, public detail::GatherPoint {
  public:
@@ -73,7 +74,8 @@ class Gathered : public Module, public detail::GatherPoint {
     return with_weights([&] { return Module::forward(std::forward<Inputs>(inputs)...); });
   }
 
-  /// For any other use of its weights. `work()` must return every tensor that backward will pass.
+  /// Runs `work()` with the weights gathered, for uses other than `forward`. `work()` must return
+  /// every tensor through which the backward pass will reach them.
   template <class Work>
   auto with_weights(const Work& work) {
     const std::shared_ptr<detail::GatherHooks> hooks = gather_hooks.lock();

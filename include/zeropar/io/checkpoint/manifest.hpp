@@ -1,6 +1,7 @@
 #pragma once
 
-// What a checkpoint holds, and where. docs/checkpoints.md describes the format.
+// The manifest lists what a checkpoint holds, and in which files. docs/checkpoints.md describes the
+// format.
 
 #include <algorithm>
 #include <cstdint>
@@ -15,13 +16,14 @@
 
 namespace zeropar {
 
-/// Where a run stands. The caller saves it with the engine, and gets it back on resuming.
+/// The progress of a run. You pass it when you save a checkpoint, and get it back when you load
+/// one.
 struct RunPosition {
   Index step = 0;
   Index samples = 0;  // taken from the data so far
   /// Identifies the data and its order, so that a resumed run can tell whether they changed.
   std::string data{};
-  /// Anything else.
+  /// Any other values that you want to store.
   std::map<std::string, std::string> notes{};
 
   bool operator==(const RunPosition&) const = default;

@@ -13,8 +13,8 @@
 
 namespace zeropar::deepspeed {
 
-/// What a DeepSpeed config and its overrides say, under the keys' current names. Values are checked
-/// later, by `resolve`, so an override can mend one.
+/// The contents of a DeepSpeed config and its overrides, with deprecated keys translated to their
+/// current names. Values are checked only by `resolve`, so an override can still correct a bad one.
 class Config {
  public:
   static constexpr Index max_bytes = Index{1} << 20;
@@ -28,7 +28,8 @@ class Config {
   };
   using Entries = std::map<std::string_view, Entry>;
 
-  /// No file. Keys that are not set then keep the caller's values, not DeepSpeed's defaults.
+  /// Constructs a config with no file. Its unset keys take the `Caller`'s values, not DeepSpeed's
+  /// defaults.
   Config() = default;
 
   static Config read(const std::string& path) {
@@ -38,7 +39,7 @@ class Config {
     return parse(file.read_text(start, file.size() - start), path);
   }
 
-  /// `origin` names the text in messages.
+  /// Parses a config from text. `origin` names that text in messages.
   static Config parse(std::string_view text, const std::string& origin = "the config") {
     require_size(std::ssize(text), origin);
     const Json root = detail::ds::LenientText::parse(text, origin);
@@ -76,7 +77,8 @@ class Config {
     refusals_.insert(refusals_.end(), changes.refusals_.begin(), changes.refusals_.end());
   }
 
-  /// Takes over all that `later` says. Where that is "auto", a value that is already here stays.
+  /// Applies all entries of `later` on top of these. An "auto" in `later` does not replace an
+  /// existing value.
   void overlay(const Config& later) {
     for (const auto& [path, entry] : later.entries_) {
       if (!has(path) || detail::ds::as_word(entry.value) != "auto") entries_[path] = entry;
@@ -86,7 +88,7 @@ class Config {
     has_file_ = has_file_ || later.has_file_;
   }
 
-  /// `set` for "key.path=value".
+  /// Calls `set` for an assignment of the form "key.path=value".
   void assign(std::string_view assignment, const std::string& origin = "-o") {
     const std::size_t equals = assignment.find('=');
     detail::require(equals != std::string_view::npos && equals > 0, origin, " ",
@@ -95,7 +97,7 @@ class Config {
     set(assignment.substr(0, equals), assignment.substr(equals + 1), origin);
   }
 
-  /// A key or a whole block, by its current name.
+  /// Removes a key or a whole block, given by its current name.
   void erase(std::string_view path) {
     const auto within = [&](std::string_view key) {
       return key == path || key.starts_with(detail::concat(path, '.'));
@@ -111,9 +113,10 @@ class Config {
 
   bool has_file() const { return has_file_; }
   const Entries& entries() const { return entries_; }
-  /// About unknown keys. `resolve` passes them on.
+  /// Returns the warnings about unknown keys. `resolve` passes them on in `Settings::warnings`.
   const std::vector<Warning>& warnings() const { return warnings_; }
-  /// About unknown keys on which DeepSpeed itself fails. `resolve` throws them.
+  /// Returns the unknown keys that DeepSpeed itself would reject. `resolve` throws if there are
+  /// any.
   const std::vector<Warning>& refusals() const { return refusals_; }
 
  private:

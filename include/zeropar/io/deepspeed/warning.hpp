@@ -4,7 +4,8 @@
 
 namespace zeropar::deepspeed {
 
-/// About a key that is unknown, misplaced or idle, and was passed over.
+/// A warning about a config key that was ignored because it is unknown, is misplaced or has no
+/// effect.
 struct Warning {
   std::string path;
   std::string message;  // one line, which names the file and the path

@@ -78,8 +78,8 @@ inline int choose_policy(const PolicyChoice& wanted, std::initializer_list<Polic
 
 namespace deepspeed {
 
-/// Calls `body(Policy{})` with the first of `Policies` that can run the settings. Throws, listing
-/// them, if none can.
+/// Calls `body(Policy{})` with the first of `Policies` that can run the settings. If none can, it
+/// throws an error that lists them.
 template <class... Policies, class Body>
 void select_policy(const Settings& settings, Body&& body) {
   static_assert(sizeof...(Policies) > 0,
@@ -90,7 +90,7 @@ void select_policy(const Settings& settings, Body&& body) {
   ((place-- == 0 ? static_cast<void>(body(Policies{})) : void()), ...);
 }
 
-/// Throws, naming both, unless this Policy can run the settings.
+/// Throws unless this policy can run the settings. The message names it and the policy needed.
 template <class ThePolicy>
 void check_policy(const Settings& settings) {
   select_policy<ThePolicy>(settings, [](ThePolicy /*policy*/) {});

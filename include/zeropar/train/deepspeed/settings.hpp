@@ -13,49 +13,52 @@
 
 namespace zeropar::deepspeed {
 
-/// What the program knows. It fills "auto" as Hugging Face's trainer does, with the same defaults.
+/// The program's own settings. They fill the config's "auto" values as Hugging Face's Trainer does,
+/// and have the same defaults.
 struct Caller {
-  /// If tp is 1, the config's `autotp_size` takes its place.
+  /// If the mesh has tp=1, the config's `autotp_size` replaces that.
   Mesh mesh{};
   std::optional<Index> hidden_size{};
-  /// If these are not set, they follow from the config's other batch sizes, or are 1.
+  /// If these are unset, they are derived from the config's other batch sizes, or default to 1.
   std::optional<Index> micro_batch{}, micro_batches{};
-  /// The run ends at the first of these two limits. The second is for a run of so many epochs.
+  /// The length of the run is the smaller of these two limits. `steps_of_data` returns the number
+  /// of steps that the data gives at a global batch size, for a run that is measured in epochs.
   std::optional<Index> total_steps{};
   std::function<Index(Index global_batch)> steps_of_data{};
   Index warmup_steps = 0;
-  double warmup_ratio = 0.0;  // of the run, if `warmup_steps` is 0
+  double warmup_ratio = 0.0;  // a fraction of the run, used if `warmup_steps` is 0
   DType precision = DType::fp32;
   double clip = 1.0;
 
-  // Also of the AdamW that a config with no optimizer gets.
+  // These also configure the AdamW that is used if the config names no optimizer.
   double lr = 5e-5;
   double beta1 = 0.9, beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0.0;
-  /// A config cannot say which parameters decay. Null is all of them.
+  /// Chooses the parameters that get weight decay, which a config cannot express. Null means all.
   DecayFilter decay_filter = is_matrix;
 
-  /// For all that a config does not decide, such as the seed and recomputation.
+  /// The engine options that a config does not cover, such as the seed and recomputation.
   EngineOptions options{};
 };
 
-/// A config, resolved for one program and mesh.
+/// A DeepSpeed config, resolved for one program and mesh.
 struct Settings {
   Mesh mesh;
-  /// In samples: global_batch = micro_batch * options.micro_batches * mesh.dp.
+  /// Both count samples: global_batch = micro_batch * options.micro_batches * mesh.dp.
   Index micro_batch = 1, global_batch = 1;
-  /// Of weights and activations, and of the operands of products. They differ under `Autocast`.
+  /// `compute` is the dtype of weights and activations, and `products` that of the operands of
+  /// matrix products. They differ under `Autocast`.
   DType compute = DType::fp32, products = DType::fp32;
   AnyOptimizer optimizer;
   EngineOptions options;
-  /// For `TrainerOptions`.
+  /// Pass these two on to `TrainerOptions`.
   std::optional<Index> steps_per_print;
   std::string tensorboard;
   std::vector<Warning> warnings;
-  /// The above as a config that resolves to the same, with no "auto" and no old names.
+  /// These settings as an equivalent config, without "auto" values or deprecated names.
   std::string json;
-  /// The same by key, each as `Config::set` takes it.
+  /// That config's values by key, each in the form that `Config::set` takes.
   std::map<std::string, std::string> values;
 };
 

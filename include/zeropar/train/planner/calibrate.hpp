@@ -111,8 +111,8 @@ class Calibration {
 
 }  // namespace detail
 
-/// Measures the machine that `rank` runs on, for about `seconds` per figure, taking all ranks to be
-/// on one host. Collective, on a mesh of dp alone.
+/// Benchmarks the machine that `rank` runs on, for about `seconds` per figure. It assumes that all
+/// ranks are on one host. All ranks must call this together, on a mesh that has only a dp axis.
 template <Backend B>
 Hardware calibrate(Rank<B>& rank, double seconds = 0.5) {
   detail::require(rank.mesh().size() == rank.size(Axis::dp),

@@ -14,27 +14,27 @@
 
 namespace zeropar {
 
-/// Which ranks a dry run takes, and what it stands for.
+/// Chooses which ranks a dry run executes, and which hardware it models.
 struct DryRunOptions {
   enum class Ranks : std::uint8_t {
-    stages,  // the first of each pipeline stage, which has the largest share of any uneven split
-    ends,    // those of the first stage and the last
-    all,     // up to 4,096
+    stages,  // the first rank of each pipeline stage, which holds the most of any uneven split
+    ends,    // the first rank of the first stage and of the last
+    all,     // every rank, up to 4,096
   };
 
   Ranks ranks = Ranks::stages;
-  /// Stands for the CPU back end, where offloading changes nothing unless it is to a disk.
+  /// Models the CPU back end, where offloading has no effect unless it is to a disk.
   bool on_cpu = false;
-  /// How many ranks run at once; 0 is one for each core.
+  /// The number of ranks that run concurrently. 0 means one per core.
   int threads = 0;
-  /// The bytes of the GPU that it stands for, which decide how many rows `head_loss` takes at once.
+  /// The memory of the modelled GPU in bytes. It determines the chunk size of `head_loss`.
   double memory = detail::meta::Device::usual_gpu_bytes;
 };
 
-/// What `dry_run` saw.
+/// The result of `dry_run`.
 struct DryRun {
   Mesh mesh;
-  /// Those that were run, ascending.
+  /// The ranks that were run, in ascending order.
   std::vector<RankRun> ranks;
 
   const RankRun& fullest() const {
@@ -86,10 +86,12 @@ inline std::vector<int> ranks_to_run(const Mesh& mesh, DryRunOptions::Ranks whic
 
 }  // namespace detail
 
-/// Runs `body(rank)` as `launch` would, but on the `Meta` back end, where every value reads as
-/// zero. Two calls of `engine.step` show all that later ones do; below ZeRO stage 3, one does.
+/// Runs `body(rank)` as `launch` would, but on the `Meta` back end, which computes nothing and
+/// reads every value as zero. Call `engine.step` twice to see everything that later steps do. Below
+/// ZeRO stage 3, once is enough.
 ///
-/// It throws what the body does, and also if the ranks that it ran would disagree or hang.
+/// It rethrows the body's exceptions, and also throws if the collectives of the ranks that it ran
+/// would mismatch or deadlock.
 template <std::same_as<Meta> B = Meta>
 DryRun dry_run(const Mesh& mesh, const DryRunOptions& options,
                const std::function<void(Rank<std::type_identity_t<B>>&)>& body) {

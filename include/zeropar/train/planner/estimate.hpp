@@ -9,7 +9,7 @@
 
 namespace zeropar {
 
-/// The estimated course of a step on the first rank of one pipeline stage. Times are in seconds.
+/// The estimated timeline of a step on the first rank of one pipeline stage. Times are in seconds.
 struct StageEstimate {
   struct Pass {
     const char* name;  // "forward", "backward", "weight gradients" or "update"
@@ -26,13 +26,14 @@ struct StageEstimate {
   std::vector<Moment> memory{};
 };
 
-/// How long a step would take, and why.
+/// The estimated duration of a step, and where that time goes.
 struct Estimate {
   double seconds = 0.0;
-  /// Shares of the step, averaged over the stages. They add up to 1.
+  /// The next three are fractions of the step, averaged over the stages. They add up to 1.
   double computing = 0.0;
-  double communicating = 0.0;  // waiting for transfers that nothing hides, or for the host's update
-  double idle = 0.0;           // waiting for other stages
+  // waiting for transfers that are not overlapped, or the host's update
+  double communicating = 0.0;
+  double idle = 0.0;  // waiting for other stages
   std::vector<StageEstimate> stages{};
 };
 
@@ -191,7 +192,8 @@ class StepClock final : public Matcher::Clock {
 
 }  // namespace detail
 
-/// An estimate of the last step's time. Throws if the dry run had no `engine.step`.
+/// Estimates the duration of the dry run's last step on this hardware. Throws if the dry run did
+/// not call `engine.step`.
 inline Estimate estimate(const DryRun& run, const Hardware& hardware) {
   std::vector<const RankRun*> timed;
   for (const RankRun& rank : run.ranks) {

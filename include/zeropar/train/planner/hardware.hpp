@@ -6,28 +6,31 @@
 
 namespace zeropar {
 
-/// What one rank achieves while all are busy. Rates are per second, and times in seconds.
+/// The performance that one rank achieves while all ranks are busy. Rates are per second, and
+/// latencies are in seconds.
 struct Hardware {
   std::string name;
-  /// Its ranks are on the CPU back end, where transfers take the cores from the computation.
+  /// Whether the ranks use the CPU back end, where transfers compete with computation for cores.
   bool is_cpu = false;
   double memory = 0;                        // bytes that a rank may fill
-  double products16 = 0, products32 = 0;    // FLOPs of matrix products, by the operands' bits
-  double attention16 = 0, attention32 = 0;  // the same for attention
+  double products16 = 0, products32 = 0;    // FLOP/s of 16-bit and 32-bit matrix products
+  double attention16 = 0, attention32 = 0;  // FLOP/s of 16-bit and 32-bit attention
   double exponentials = 0;                  // elements of an activation function or a softmax
   double memory_bandwidth = 0;
   double kernel_latency = 0;
   int ranks_per_host = 1;
-  /// Bytes in each direction, and the latency of one hop.
+  /// The links within a host: bytes per second in each direction, and the latency of one hop.
   double link_bandwidth = 0, link_latency = 0;
   double network_bandwidth = 0, network_latency = 0;  // between hosts
-  /// For offloading: copies between the device and the host, and the host's update.
+  /// For offloading: the bandwidth of copies between the device and the host, and the memory
+  /// bandwidth of the optimizer's update on the host.
   double copy_bandwidth = 0, host_bandwidth = 0;
-  /// Collectives of different groups can run at the same time, as `Rank::groups_overlap` says.
+  /// Whether collectives of different groups can run concurrently; see `Rank::groups_overlap`.
   bool groups_overlap = false;
-  /// Of the offload folder, for reads and writes together. The default is an assumption.
+  /// The bandwidth of the offload disk, shared by reads and writes. The default is an assumption.
   double disk_bandwidth = 2e9;
-  /// FLOPs of products with 8-bit operands; 0 if it has none. A CPU takes them as 16-bit ones.
+  /// FLOP/s of FP8 matrix products, or 0 if the hardware has none. On a CPU they are timed as
+  /// 16-bit products.
   double products8 = 0;
 };
 
@@ -63,12 +66,12 @@ inline Hardware cluster_of(const char* name, const GpuPeaks& peak, double attent
 // The GPUs' peaks are NVIDIA's, as glennklockwood.com/garden/processors/A100 and /h100 tabulate
 // them.
 
-/// Hosts of eight A100 SXM 80 GB, with 200 Gb/s of network for each.
+/// Returns the preset for hosts with eight A100 SXM 80 GB GPUs, and 200 Gb/s of network per GPU.
 inline Hardware a100_cluster() {
   return detail::cluster_of("A100", {312e12, 19.5e12, 2039e9, 300e9, 32e9, 25e9}, 0.4);
 }
 
-/// Hosts of eight H100 SXM, with 400 Gb/s of network for each.
+/// Returns the preset for hosts with eight H100 SXM GPUs, and 400 Gb/s of network per GPU.
 inline Hardware h100_cluster() {
   Hardware h100 = detail::cluster_of("H100", {989.4e12, 66.9e12, 3350e9, 450e9, 64e9, 50e9}, 0.25);
   h100.products8 = 2 * h100.products16;

@@ -43,13 +43,14 @@ inline boost::json::object hardware_object(const Hardware& hardware) {
 
 }  // namespace detail
 
-/// The text of a file for `read_hardware`.
+/// Returns the hardware as JSON text that `read_hardware` can read from a file.
 inline std::string to_json(const Hardware& hardware) {
   return detail::json_lines(detail::hardware_object(hardware)) + "\n";
 }
 
-/// "a100", "h100", or the path of a file as `to_json` writes it. With `"like": "h100"` a file needs
-/// only the figures that differ. Throws on an unknown key or a bad figure.
+/// Returns the preset "a100" or "h100", or reads the file `name` in the format of `to_json`. A file
+/// with `"like": "h100"` needs only the figures that differ from that preset. Throws on an unknown
+/// key or an invalid figure.
 inline Hardware read_hardware(const std::string& name) {
   const auto is_preset = [](const std::string& text) { return text == "a100" || text == "h100"; };
   const auto preset = [](const std::string& text) {

@@ -10,23 +10,24 @@ namespace zeropar {
 /// What one rank did in a dry run.
 struct RankRun {
   int rank = 0;
-  /// The most of each use, and of their total, that the device held at any time.
+  /// The peak device memory of each use, and the peak of their total.
   MemoryUsage peak{};
   /// What offloading keeps on the host, and on the disk.
   MemoryUsage on_host{}, on_disk{};
-  /// Of the last step's matrix products and attention, recomputation included.
+  /// The FLOPs of the last step's matrix products and attention, including recomputation.
   double flops = 0.0;
-  /// Some sizes depend on the data, and are taken at their worst: the fullest rank then bounds all.
+  /// True if some sizes depend on the data, so that their worst case was assumed. The fullest
+  /// rank's peak is then an upper bound for all ranks.
   bool upper_bound = false;
 
-  /// Of the last step, in order.
+  /// Returns the last step's launches of collectives, in order.
   std::vector<const RecordedLaunch*> launches() const {
     std::vector<const RecordedLaunch*> all;
     for (Index i = step_launches.begin; i < step_launches.end; ++i) all.push_back(&(*log)[i]);
     return all;
   }
 
-  // For the schedule check and for estimates.
+  // The remaining members serve the deadlock check and `estimate`.
   std::shared_ptr<detail::LaunchLog> log = std::make_shared<detail::LaunchLog>();
   Range step_launches{};
   std::vector<detail::meta::Operation> operations{};  // of the first rank of each stage

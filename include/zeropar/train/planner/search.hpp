@@ -12,7 +12,7 @@
 
 namespace zeropar {
 
-/// One way to lay a job out. A dp rank's batch has `micro_batch * micro_batches` rows.
+/// One parallel layout of a job. Each dp rank's batch has `micro_batch * micro_batches` rows.
 struct LayoutChoice {
   Mesh mesh{};
   int zero_stage = 0;
@@ -21,7 +21,8 @@ struct LayoutChoice {
   Region recompute = Region::none;
   ScheduleKind schedule = ScheduleKind::one_f_one_b;
 
-  /// For a policy of `Zero<dynamic>` and `Accumulate<dynamic>`.
+  /// Returns `options` with this layout filled in. Use it with a policy that has `Zero<dynamic>`
+  /// and `Accumulate<dynamic>`.
   EngineOptions applied_to(EngineOptions options) const {
     options.zero_stage = zero_stage;
     options.micro_batches = micro_batches;
@@ -31,44 +32,45 @@ struct LayoutChoice {
   }
 };
 
-/// The job that `search_layouts` is to lay out.
+/// Describes the job for which `search_layouts` looks for a layout.
 struct SearchOptions {
   int ranks = 1;
   Index global_batch = 1;
   Hardware hardware{};
-  /// How many to list.
+  /// The number of layouts to return.
   int top = 5;
-  /// The model's, for ep to divide; 1 if it has none.
+  /// The model's number of experts, which ep must divide. Use 1 for a dense model.
   Index experts = 1;
-  // What is set here is not searched.
+  // Set any of these to fix it, and exclude it from the search.
   std::optional<int> zero_stage{};
   std::optional<Index> micro_batch{};
   std::optional<Region> recompute{};
   std::optional<ScheduleKind> schedule{};
 };
 
-/// A layout with what its dry run showed.
+/// A layout with the memory and step time that its dry run gave.
 struct RatedLayout {
   LayoutChoice choice;
   MemoryUsage peak;  // of the fullest rank
   double seconds;    // estimated
 };
 
-/// What `search_layouts` found, among so many `sampled`.
+/// The result of `search_layouts`. `sampled` is the number of layouts that it considered.
 struct SearchResult {
-  /// Fastest first. Each comes from a whole dry run.
+  /// The layouts that fit in memory, fastest first. Each was rated by a dry run of a full step.
   std::vector<RatedLayout> fitting;
-  /// If none fits, the one that needs the least.
+  /// If no layout fits, this is the one that needs the least memory.
   std::optional<RatedLayout> nearest;
   Index sampled = 0;
 };
 
-/// Builds the engine for that layout on the rank, and takes its steps, as for `dry_run`.
+/// Your function that builds the engine for a layout and runs its steps, like the body of
+/// `dry_run`.
 using LayoutRunner = std::function<void(Rank<Meta>&, const LayoutChoice&)>;
 
 namespace detail {
 
-/// Samples every layout with two micro-batches on two ranks, and then runs the best whole.
+/// Rates every layout roughly, with two micro-batches on two ranks, and then runs the best in full.
 template <std::same_as<Meta> B>
 class LayoutSearch {
  public:
@@ -281,8 +283,9 @@ class LayoutSearch {
 
 }  // namespace detail
 
-/// The layouts that fit `options.hardware.memory`, among meshes with tp within a host and up to 16,
-/// cp up to 16 and pp up to 64. Throws if the model and the batch allow none at all.
+/// Returns the fastest layouts that fit in `options.hardware.memory`. It searches meshes with tp up
+/// to 16 and within one host, cp up to 16, and pp up to 64. Throws if no layout is valid for the
+/// model and the batch.
 template <std::same_as<Meta> B = Meta>
 SearchResult search_layouts(const SearchOptions& options, const LayoutRunner& runner) {
   return detail::LayoutSearch<B>(options, runner).run();

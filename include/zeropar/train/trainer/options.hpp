@@ -10,80 +10,88 @@
 
 namespace zeropar {
 
-/// After every so many steps, and after every so many epochs; 0 is never.
+/// A period: an action runs after every `steps` steps and after every `epochs` epochs. 0 turns
+/// either off.
 struct Every {
   Index steps = 0;
   Index epochs = 0;
 };
 
-/// Every rank passes the same. Callbacks run on every rank, so they may call the engine.
+/// The options of a `Trainer`. Every rank must pass the same options. Callbacks run on every rank,
+/// so they may call the engine.
 struct TrainerOptions {
-  /// The run ends at the first of these totals, which include what a checkpoint had done.
+  /// The run ends when it reaches either total. Both include the progress of a resumed checkpoint.
   std::optional<Index> steps{}, epochs{};
-  /// The learning rate of each epoch, from 0. For one per step, see `EngineOptions`.
+  /// Returns the learning rate of an epoch, counted from 0. For a rate per step, use
+  /// `EngineOptions::lr_schedule`.
   std::function<double(Index epoch)> epoch_lr{};
-  /// So many non-finite steps in a row are an error. A dynamic loss scale may fall for as long as
-  /// it needs, and the first overflow at its minimum is the error.
+  /// The run fails after this many consecutive steps with non-finite gradients. With a dynamic loss
+  /// scale, it fails at the first overflow at the minimum scale instead.
   Index max_skipped = 10;
-  /// Replay whole batches as a CUDA graph.
+  /// Captures the step as a CUDA graph, and replays it for every batch of the full size.
   bool capture = false;
 
-  /// Validation data is also gone through at the end of the run.
+  /// How often to validate. Validation also runs at the end of the run.
   Every validate_every{};
   std::optional<Index> validation_batches{};  // at most; the default is one epoch
 
-  /// A folder for checkpoints. The end of the run is always saved. A signal, or a file named STOP
-  /// in this folder, ends the run early.
+  /// The folder for checkpoints. If it is set, the end of the run is always saved. A signal, or a
+  /// file named STOP in this folder, ends the run early.
   std::string save_to{};
   Every save_every{};
   SaveOptions saving{};
-  /// A checkpoint, or a folder whose newest is taken. With `Restore::weights` the run starts anew.
+  /// A checkpoint to resume from, or a folder whose newest checkpoint is used. With
+  /// `Restore::weights`, only the weights are loaded, and the run starts at step 0.
   std::string resume_from{};
   Restore restore = Restore::everything;
-  /// Resume, but from the first sample.
+  /// If true, a resumed run reads its data from the first sample.
   bool reset_data = false;
 
-  /// Where the first rank shows progress; null is nowhere.
+  /// The stream to which rank 0 prints progress. Null turns that off.
   std::FILE* progress = stdout;
   std::optional<Index> steps_per_print{};
-  /// A file of JSON lines, and a folder for TensorBoard.
+  /// `metrics` is a file for metrics as JSON lines, and `tensorboard` a folder for TensorBoard
+  /// logs.
   std::string metrics{}, tensorboard{};
 
   std::function<void(const RunPosition&, const StepReport&)> on_step{};
-  /// With the number of epochs that have ended, and this one's steps that were applied.
+  /// Called after each epoch, with the number of finished epochs and the averages of this epoch's
+  /// steps that were not skipped.
   std::function<void(Index epochs, const Averages&)> on_epoch{};
   std::function<void(const RunPosition&, const Averages&)> on_validation{};
-  /// Once it is whole and on the disk.
+  /// Called when a checkpoint is complete on disk.
   std::function<void(const std::string& path)> on_checkpoint{};
-  /// Asked around every step. If it is true on any rank, all stop as they do for a signal.
+  /// Polled between steps. If it returns true on any rank, all ranks stop as they do for a signal.
   std::function<bool()> should_stop{};
-  /// On the first rank only.
+  /// Receives each warning, on rank 0 only.
   std::function<void(const std::string&)> on_warning = [](const std::string& text) {
     std::fprintf(stderr, "zeropar: warning: %s\n", text.c_str());
   };
 
-  /// With `save_to`, it also saves once this long has passed since the last save; 0 is never.
+  /// With `save_to`, the trainer also saves whenever this much time has passed since the last save.
+  /// 0 turns that off.
   std::chrono::milliseconds save_interval{};
-  /// The same for `Save::interim`, if there is no `save_interval`. The failure of such a save is
-  /// only a warning.
+  /// If `save_interval` is 0, the trainer saves a `Save::interim` checkpoint at this interval. A
+  /// failed interim save gives only a warning.
   std::chrono::milliseconds interim_interval = std::chrono::minutes(30);
-  /// Resume, but from this position in the data, counted in samples from its start.
+  /// If set, a resumed run reads its data from this position, counted in samples from the start.
   std::optional<Index> start_sample{};
-  /// After any resume, and before the first step or any log: the place for checks.
+  /// Called after any checkpoint is loaded, and before the first step or log. Put your checks here.
   std::function<void()> on_start{};
-  /// After the last step and its save, unless the run was stopped: the place to export. It is
-  /// called even if that save failed, whose error is then thrown afterwards.
+  /// Called after the last step and its save, unless the run was stopped early. Export the model
+  /// here. It is called even if that save failed; the save's error is then thrown afterwards.
   std::function<void()> on_finish{};
 };
 
-/// Where `Trainer::fit` ended.
+/// The result of `Trainer::fit`.
 struct TrainingResult {
   RunPosition position;
-  /// A signal came, or `should_stop` or a STOP file ended the run before its last step.
+  /// True if a signal arrived, or if `should_stop` or a STOP file ended the run early.
   bool stopped = false;
-  std::optional<Averages> validation{};  // the last
-  std::string checkpoint{};              // the last that was saved
-  /// The one that stopped it, whichever rank got it. A program should end with 128 plus this.
+  std::optional<Averages> validation{};  // the result of the last validation
+  std::string checkpoint{};              // the path of the last saved checkpoint
+  /// The signal that stopped the run, whichever rank received it, or 0. A program should exit with
+  /// 128 plus this number.
   int signal = 0;
 };
 
