@@ -20,9 +20,9 @@
 
 namespace zeropar::detail {
 
-/// Follows one rank's NCCL launches through its GPU, by an event after each. The rank's thread only
-/// records them; the watchdog's observer asks. Ranks that are processes also keep a journal, and
-/// the teams here are null for those that do not.
+/// Tracks the progress of one rank's NCCL launches on its GPU, with an event after each. The rank's
+/// thread only records the events, and the watchdog's observer thread queries them. Ranks that are
+/// processes also keep a journal; for other ranks the teams here are null.
 class NcclLaunches {
  public:
   NcclLaunches(cuda::Device& device, BlockingCall& call, Journal* journal)
@@ -61,7 +61,8 @@ class NcclLaunches {
     if (journal_ != nullptr) journal_->finish(launch);
   }
 
-  /// Before NCCL is called, which may itself wait for a peer. Captured calls count at each replay.
+  /// Journals a launch. Call it before NCCL, which may itself wait for a peer. Captured calls are
+  /// journalled at each replay.
   void begin(const Team* team, std::span<const Collective> calls, bool capturing) {
     if (journal_ == nullptr) return;
     if (capturing) {
@@ -71,13 +72,13 @@ class NcclLaunches {
     }
   }
 
-  /// After the launch is on `stream`.
+  /// Records the event that follows a launch. Call it once the launch is on `stream`.
   void watch(cudaStream_t stream, const Collective& first) {
     const BlockingCall::Scope scope(call_, first);
     record(stream, first.subject);
   }
 
-  /// Asks the GPU which launches it has passed. The driver may block in that.
+  /// Asks the GPU which launches have finished. The query may block in the driver.
   void poll() {
     while (const std::optional<std::uint64_t> launch = pass_oldest()) {
       if (journal_ != nullptr) journal_->finish(*launch);
@@ -104,7 +105,7 @@ class NcclLaunches {
   }
 
  private:
-  /// More launches than a host usually queues up.
+  /// The ring holds more launches than a host usually queues up.
   static constexpr std::uint64_t ring = 512;
 
   struct Probe {
@@ -113,7 +114,7 @@ class NcclLaunches {
     std::array<char, 96> subject{};
   };
 
-  /// With the ring full, the newest event moves on to cover this launch too.
+  /// If the ring is full, the newest event is recorded again, so that it covers this launch too.
   void record(cudaStream_t stream, std::string_view subject) {
     std::unique_lock lock(mutex_);
     const bool full = recorded_ - passed_ == ring;

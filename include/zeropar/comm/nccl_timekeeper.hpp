@@ -18,7 +18,7 @@
 
 namespace zeropar::detail {
 
-/// A thread that keeps one rank's deadline.
+/// A thread that enforces one rank's deadline.
 ///
 /// Behind a stuck collective the launch queue fills up, and the rank's thread blocks in the driver.
 /// Any other thread that calls CUDA may then block too. So this thread never calls CUDA or NCCL,
@@ -71,7 +71,8 @@ class NcclTimekeeper {
     }
   }
 
-  /// It is `unsure` if the observer's queries block, since the GPU may have gone on unseen.
+  /// Reports a missed deadline. `unsure` means that the observer's queries block, so the GPU may
+  /// have advanced unnoticed.
   [[noreturn]] void miss(const std::string& what, bool unsure) const {
     fail("rank ", rank_, " did not get through ", what, " within ", deadline_.count(),
          " ms; a peer has died, stalled or issued a different collective",

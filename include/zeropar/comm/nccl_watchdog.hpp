@@ -24,8 +24,8 @@ class NcclWatchdog {
   struct Options {
     int rank;
     std::chrono::milliseconds deadline;
-    /// Of a rank that is a process. It knows whom to blame at the deadline, so the timekeeper's
-    /// deadline comes later, in case the monitor is stuck too.
+    /// The monitor of a rank that is a process. It can name the rank that caused a timeout, so it
+    /// acts first. The timekeeper's deadline comes later, in case the monitor is stuck too.
     Monitor* monitor = nullptr;
     /// Whether the process may be ended if an abort does not free the rank.
     bool ends_process = false;
@@ -48,7 +48,7 @@ class NcclWatchdog {
   NcclWatchdog(const NcclWatchdog&) = delete;
   NcclWatchdog& operator=(const NcclWatchdog&) = delete;
 
-  /// The timekeeper outlasts all of this, since each step can hang.
+  /// The timekeeper stays alive throughout the shutdown, since each step of it can hang.
   ~NcclWatchdog() {
     try {
       stop_observer();
@@ -75,7 +75,8 @@ class NcclWatchdog {
       const ncclResult_t status = calls();
       device_.rethrow_failure();  // if an abort has ended the calls, the communicator is gone
       require_success(status, what);
-      // Always asked: a split, for one, reports success while it is still in progress.
+      // Always query the state: a split, for example, reports success while it is still in
+      // progress.
       for (ncclResult_t state{}; (state = state_of(communicator)) != ncclSuccess || !done();) {
         require_success(state, what);
         give_way(Clock::now() - start);
@@ -130,7 +131,8 @@ class NcclWatchdog {
     fail(symptom);
   }
 
-  /// It goes on after a failure, so that the timekeeper sees whether the abort has freed the GPU.
+  /// The observer keeps polling after a failure, so that the timekeeper sees whether the abort has
+  /// freed the GPU.
   void observe(const std::stop_token& stop) {
     try {
       device_.make_current();

@@ -7,8 +7,9 @@
 
 namespace zeropar::detail {
 
-/// Carries a group of calls to where a stream runs its work. The group is too large for one task
-/// and does not outlive its issue, so each call travels as a task of its own.
+/// Passes a group of calls to the thread on which a stream runs its work. The group is too large
+/// for one task, and its memory is gone once it has been issued, so each call is copied as its own
+/// task.
 class StagedCalls {
  public:
   StagedCalls() { calls_.reserve(64); }

@@ -23,7 +23,8 @@
 
 namespace zeropar::detail {
 
-/// What the rank threads of one launch share: meetings that cannot hang, and the first error.
+/// The state that the rank threads of one launch share: barriers that cannot hang, and the first
+/// error.
 class ThreadJob {
  public:
   struct Barrier {
@@ -81,9 +82,9 @@ class ThreadJob {
     barrier.opened.wait(lock, [&] { return barrier.openings != opening; });
   }
 
-  /// Pairs sends and receives with those of their peers. It calls `serve(theirs)` once, without
-  /// waiting: `theirs[i]` is the other half of `calls[i]` if the peer came first, and else null. It
-  /// returns when each call has been paired and both ranks of the pair have served.
+  /// Matches sends and receives with those of their peers. It calls `serve(theirs)` once, without
+  /// waiting: `theirs[i]` is the other half of `calls[i]` if the peer arrived first, and null
+  /// otherwise. It returns when each call is matched and both ranks of the pair have run `serve`.
   template <class Serve>
   void pair_up(Barrier& group, int member, std::span<const Collective> calls, const Serve& serve) {
     const int rank = group.members[to_size(member)];
@@ -119,7 +120,7 @@ class ThreadJob {
     changed_.notify_all();
   }
 
-  /// Waits until so many `ranks` have ended. After a failure it gives them one more deadline, and
+  /// Waits until `ranks` threads have ended. After a failure it gives them one more deadline, and
   /// returns false if that passes.
   bool await_ends(int ranks) {
     Lock lock(mutex_);
@@ -140,7 +141,7 @@ class ThreadJob {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  /// For a rank to unwind, and for NCCL's timekeeper to speak first.
+  /// Extra time for a rank to unwind, and for NCCL's timekeeper to report first.
   static constexpr std::chrono::seconds grace{15};
 
   struct Transfer {
@@ -150,7 +151,7 @@ class ThreadJob {
     bool settled = false;
   };
 
-  /// What one rank waits in. After a failure it is stale, and nobody looks at it.
+  /// The operation that one rank is waiting in. After a failure it is stale, and is not read.
   struct Seat {
     Seat() {
       transfers.reserve(64);
@@ -239,7 +240,8 @@ class ThreadJob {
     }
   }
 
-  /// A failure does not excuse a rank from pairs that exist: the peer may be using its buffers.
+  /// Even after a failure, a rank must finish its matched transfers: the peer may be using its
+  /// buffers.
   void settle(Lock& lock, int rank) {
     Seat& mine = seat(rank);
     for (Transfer& transfer : mine.transfers) {
@@ -335,11 +337,11 @@ class ThreadJob {
   std::exception_ptr error_;
 };
 
-/// For a failed job with a thread that cannot be joined. No exception can then reach the caller of
-/// `launch`, and exit handlers could hang too.
+/// Ends the process when a failed job has a thread that cannot be joined. No exception can then
+/// reach the caller of `launch`, and exit handlers could hang too.
 [[noreturn]] inline void end_failed_process(ThreadJob& job, const std::string& why) {
   static std::mutex first;
-  const std::lock_guard lock(first);  // Only one of the process's threads speaks.
+  const std::lock_guard lock(first);  // Only one of the process's threads reports.
   std::string cause = "an exception that is no std::exception";
   try {
     job.rethrow();

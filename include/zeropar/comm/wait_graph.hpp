@@ -7,8 +7,9 @@
 
 namespace zeropar::detail {
 
-/// Follows who waits for whom. A rank is in one operation at a time and needs all of its peers in
-/// it, so a cycle is a deadlock, and a stall is the fault of a rank that waits for nobody.
+/// The graph of which rank waits for which. A rank is in one operation at a time and needs all of
+/// its peers in it. So a cycle is a deadlock, and a stall is the fault of a rank that waits for
+/// nobody.
 class WaitGraph {
  public:
   explicit WaitGraph(int ranks) : waiter_(to_size(ranks)) { reached_.reserve(to_size(ranks)); }
@@ -52,7 +53,7 @@ class WaitGraph {
   std::vector<int> reached_;
 };
 
-// What a job that is out of step reports, in the same words for threads and for processes.
+// These error messages for mismatched ranks are shared by jobs of threads and of processes.
 
 template <class First, class Second>
 std::string disagreement(int a, const First& issued_by_a, int b, const Second& issued_by_b) {

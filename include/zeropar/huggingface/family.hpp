@@ -42,7 +42,7 @@ struct Spelling {
 /// Describes a larger model, such as a multimodal one, that contains this family as its text model.
 struct Container {
   std::string model_type{};  // empty if there is none
-  /// the key under which config.json nests the text model's config
+  /// The key under which config.json nests the text model's config.
   std::string config_key{};
   Spelling modules{};  // the names of the text model's modules in PEFT adapters
 };

@@ -46,10 +46,8 @@ struct ZeroOptions {
   /// The optimizer updates at most this many elements at a time, which bounds its working memory.
   Index sub_group = Index{1} << 24;
 
-  // The next four options apply to stage 3.
-  //
-  // Tensors of at most `persistence_threshold` elements stay gathered, until their total size
-  // reaches `persistence_limit`.
+  /// The next four options apply to stage 3. Tensors of at most `persistence_threshold` elements
+  /// stay gathered, until their total size reaches `persistence_limit`.
   Index persistence_threshold = 0;
   std::optional<Index> persistence_limit{};
   /// Prefetching and keeping units for reuse stop once this many weights are gathered. The default

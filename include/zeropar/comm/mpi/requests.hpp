@@ -27,9 +27,10 @@ class MpiRequests {
         monitor_(monitor),
         spin_(monitor.roster()[monitor.rank()].cores > 0 ? 100 : 0) {}
 
-  // Headers. Each takes the next number from 0, by which `wait` reports its end.
+  // The next two send and receive headers. Requests are numbered from 0 in the order of these
+  // calls, and `wait` reports their completion by that number.
 
-  /// A `confirmed` one does not end before its receive has begun.
+  /// Sends a header. If it is `confirmed`, the send does not complete before its receive has begun.
   void announce(int rank, const Operation& operation, bool confirmed) {
     start(confirmed ? MPI_Issend : MPI_Isend, &operation, sizeof operation, rank,
           MpiSession::headers, false);
@@ -45,8 +46,8 @@ class MpiRequests {
     start(MPI_Irecv, to, bytes, rank, MpiSession::data, true);
   }
 
-  // Collectives, which wait for their end. Member m's `bytes` lie at m * `pitch`, and are at most
-  // `max_message_bytes`.
+  // The following collectives wait for their own completion. Member m's `bytes` lie at m * `pitch`,
+  // and are at most `max_message_bytes`.
 
   std::byte* room_for_summands(Index bytes) {
     lent_->summands.resize(std::max(lent_->summands.size(), to_size(bytes)));
@@ -59,7 +60,8 @@ class MpiRequests {
     return reinterpret_cast<std::byte*>(lent_->envelope.data());
   }
 
-  /// Gives the envelope the bitwise or of all members'. MPI does that along a tree.
+  /// Replaces the envelope with the bitwise OR of all members' envelopes. MPI does that along a
+  /// tree.
   void merge(MPI_Comm team) {
     collective([&](MPI_Request* request) {
       return MPI_Iallreduce(MPI_IN_PLACE, lent_->envelope.data(),
@@ -68,7 +70,7 @@ class MpiRequests {
     });
   }
 
-  /// This member's part is already in its place.
+  /// Runs an in-place all-gather: this member's part must already be in `all`.
   void gather(MPI_Comm team, std::byte* all, Index bytes, Index pitch) {
     collective([&](MPI_Request* request) {
       const Parts parts(bytes, pitch);
@@ -97,8 +99,9 @@ class MpiRequests {
     });
   }
 
-  /// MPI has only a blocking call for this, so every member must be known to be about to make it.
-  /// If one dies just then, nothing but the end of the process can free the others.
+  /// Creates a team's communicator. MPI has only a blocking call for this, so the caller must know
+  /// that every member is about to make it. If one dies just then, the others can only end their
+  /// processes.
   void connect(const Team& team, MPI_Comm& made) {
     std::vector<int> processes;
     for (const int rank : team.members) processes.push_back(monitor_.roster()[rank].process);
@@ -146,9 +149,9 @@ class MpiRequests {
     wait([](std::size_t) {});
   }
 
-  /// After a failure. MPI cannot take back a send or a collective, but moves no data unless it is
-  /// called again. A program with an MPI of its own may do so, so what a collective has is never
-  /// freed.
+  /// Gives up all requests after a failure. MPI cannot cancel a send or a collective, but moves no
+  /// data unless it is called again. A program that uses MPI itself may call it again, so the
+  /// working memory of a pending collective is never freed.
   void abandon() noexcept {
     const std::lock_guard lock(session_.mutex());
     if (!requests_.empty()) std::ignore = lent_.release();

@@ -66,7 +66,7 @@ class MpiSession {
     MPI_Comm_rank(borrowed, &place_.process);
     MPI_Comm_size(borrowed, &place_.size);
 
-    // Left behind if the peers never come, since MPI may still write it.
+    // This is leaked if the peers never arrive, since MPI may still write to it.
     auto* agreed =
         new Agreed{MPI_COMM_NULL, std::chrono::steady_clock::now().time_since_epoch().count()};
     duplicate(borrowed, agreed->copy);
@@ -86,7 +86,7 @@ class MpiSession {
     process().in_use = false;
   }
 
-  /// The same for a session on the caller's communicator.
+  /// Like `close`, for a session on the caller's communicator.
   void free_copy() {
     free_teams();
     MPI_Comm_free(&communicator_);
@@ -169,14 +169,14 @@ class MpiSession {
     });
   }
 
-  /// A session has tags of its own, because letters of the one before may never have been read.
+  /// Each session has its own tags, because the previous session may have left unread messages.
   void choose_tags(std::int64_t ordinal) {
     constexpr int tags_of_any_mpi = 32767;
     first_tag_ = static_cast<int>(ordinal % (tags_of_any_mpi / channels)) * channels;
   }
 
-  /// MPI_Init waits for every process without a limit, so it gets a thread that can be left behind.
-  /// MPI wants the same thread to end it.
+  /// MPI_Init waits for every process without a time limit, so it runs on a thread that can be
+  /// abandoned. MPI requires the same thread to finalise it.
   void start() {
     std::thread([] {
       int provided = 0;

@@ -13,15 +13,15 @@
 
 namespace zeropar::detail {
 
-/// Throws unless two ranks' operations are parts of one.
+/// Throws unless two ranks' calls match.
 inline void require_same(int a, const Operation& of_a, int b, const Operation& of_b) {
   if (of_a.fingerprint == of_b.fingerprint) return;
   fail(disagreement(a, of_a, b, of_b), of_a.team == of_b.team ? "" : ", in different groups");
 }
 
-/// Finds calls that do not match, for a transport that would run them regardless. Each rank tells
-/// the next member of a group about its collectives, and a receiver about its sends. An operation
-/// is spelled out once, and after that costs four bytes.
+/// Detects mismatched calls for a transport that does not check them itself. Each rank reports its
+/// collectives to the next member of the group, and its sends to their receiver. An operation is
+/// sent in full once, and as a four-byte code after that.
 class Audit {
  public:
   explicit Audit(int rank) : rank_(rank) {}
@@ -59,7 +59,7 @@ class Audit {
     }
   }
 
-  /// Summed over all ranks at the end, this is zero if all their calls matched.
+  /// Returns a checksum whose sum over all ranks is zero at the end, if all their calls matched.
   std::uint64_t balance() const {
     std::uint64_t sum = 0;
     for (const auto& [key, channel] : channels_) sum += channel.told - channel.expected;
@@ -70,7 +70,8 @@ class Audit {
   static constexpr std::uint32_t vocabulary_size = 1 << 14;
   static constexpr std::uint32_t spelled_out = vocabulary_size;
 
-  /// Calls that match in order: those of one team with one rank, collectives and transfers apart.
+  /// Identifies a sequence of calls that match in order: by peer, by team, and by whether they are
+  /// transfers or collectives.
   using Key = std::tuple<int, std::uint64_t, bool>;
 
   struct Channel {

@@ -14,7 +14,7 @@
 
 namespace zeropar::detail {
 
-/// The statuses that one process has heard, and the faults that follow from them.
+/// Collects the statuses that one process has received, and diagnoses hangs from them.
 class Census {
  public:
   explicit Census(const Roster& roster) : roster_(roster), waits_(roster.size()) {}
@@ -45,7 +45,7 @@ class Census {
     }
   }
 
-  // The rest is for the answers to a roll call.
+  // The remaining members evaluate the answers to a liveness check.
 
   /// Names a rank that has not answered, if there is one.
   std::optional<std::string> silence() const {
@@ -55,7 +55,7 @@ class Census {
     return std::nullopt;
   }
 
-  /// Why `rank` has waited so long, if another rank is the cause.
+  /// Explains why `rank` has waited so long, if another rank is the cause.
   std::optional<std::string> culprit(int rank, Index milliseconds) {
     const std::vector<int>& awaited = explore(rank);
     for (const int peer : awaited) {

@@ -38,7 +38,7 @@ inline std::string read_whole(const std::string& path) {
   return bytes;
 }
 
-/// By renaming, so that a reader sees all of it or nothing.
+/// Writes the file through a rename, so that a reader sees all of it or nothing.
 inline bool write_whole(const std::string& path, const std::string& bytes) {
   const std::string draft = path + ".part";
   std::FILE* file = std::fopen(draft.c_str(), "wbe");
@@ -65,9 +65,9 @@ inline std::string local_rendezvous(const ProcessPlace& place) {
   return concat(folder, "/", place.job, "-", place.by_torch ? network.st_ino : 0);
 }
 
-/// Hands a few bytes from process 0 to every other, through files named `<path>.<process>.*`. Each
-/// asks with a fresh random word and takes only the answer that repeats it, so files that a killed
-/// run left behind are harmless. A finished meeting leaves none.
+/// Broadcasts a few bytes from process 0, through files named `<path>.<process>.*`. Each process
+/// sends a fresh random nonce and accepts only the answer that repeats it, so files that a killed
+/// run left behind are harmless. A successful rendezvous leaves no files.
 class Rendezvous {
  public:
   Rendezvous(std::string path, std::chrono::milliseconds deadline)
@@ -123,8 +123,8 @@ class Rendezvous {
   Deadline limit_{deadline_};
 };
 
-/// Each letter is a file in its receiver's folder, `<path>.<process>.mail`. Its name starts with a
-/// word of this launch, so that letters of another are never read.
+/// Delivers each message as a file in its receiver's folder, `<path>.<process>.mail`. File names
+/// start with this launch's nonce, so that messages of another launch are never read.
 class FilePost final : public Post {
  public:
   FilePost(const ProcessPlace& place, std::string path, std::chrono::milliseconds deadline)
@@ -194,7 +194,7 @@ class FilePost final : public Post {
   std::string folder(int process) const { return concat(path_, ".", process, ".mail/"); }
   std::string name(int from, Index number) const { return concat(word_, from, ".", number); }
 
-  /// Storage that is full or out of reach for a while only delays the letters.
+  /// If the storage is full or unreachable for a while, the messages are only delayed.
   void write_unsent() {
     for (auto& [process, letters] : unsent_) {
       for (Index& next = written_[process]; !letters.empty(); ++next, letters.pop_front()) {

@@ -55,8 +55,8 @@ struct Operation {
   std::array<char, 102> subject;  // its beginning; the fingerprint covers all of it
 };
 
-/// What one rank has issued and finished. The rank's threads write it, with no allocation once
-/// warm, and the monitor's thread takes it away.
+/// Logs the launches that one rank has issued and finished. The rank's threads write it, without
+/// allocating once it is warm, and the monitor's thread drains it.
 class Journal {
  public:
   struct Entry {

@@ -22,11 +22,12 @@
 namespace zeropar::detail {
 
 /// Keeps a job of processes from hanging. In each process a thread reads the rank's journal and
-/// writes to the others, so it answers even while the rank is stalled.
+/// exchanges messages with the others, so it answers even while the rank is stalled.
 ///
-/// - A failure spreads to every rank, by enough routes to pass those that are dead.
+/// - A failure is forwarded to every rank, by enough routes to get around dead ones.
 /// - A rank that has waited a moment, or has returned, tells rank 0, which looks for deadlocks.
-/// - A rank that has waited past the deadline calls the roll, and follows the waits to their cause.
+/// - A rank that has waited past the deadline asks all ranks for their status (a liveness check,
+///   `roll_call`), and follows the waits to their cause.
 /// - No rank leaves until all have returned, so a launch succeeds everywhere or nowhere.
 class Monitor {
  public:
@@ -50,10 +51,10 @@ class Monitor {
   /// Holds the first error, whether of this process or of another.
   ThreadJob& job() { return job_; }
 
-  /// How long after the deadline a verdict can take.
+  /// Returns how long the diagnosis of a timeout can take after the deadline.
   Milliseconds patience() const { return (4 * answer_time_) + turn_of(roster_.size()); }
 
-  /// Fails the job, and waits until the others have been told and the post is no longer in use.
+  /// Fails the job, and waits until the others have been told and messaging has stopped.
   void abort(const std::exception_ptr& cause) noexcept {
     job_.fail(cause);
     await_end(patience());
@@ -159,7 +160,7 @@ class Monitor {
     deferred_ = false;
   }
 
-  /// Ranks reach a deadline together. Higher ones act later, so that few of them call the roll.
+  /// Ranks reach a deadline together. Higher ranks act later, so that few start a liveness check.
   Milliseconds turn_of(int rank) const {
     return 3 * post_.period() * static_cast<int>(std::bit_width(static_cast<unsigned>(rank)));
   }
@@ -178,7 +179,7 @@ class Monitor {
       for (int rank = 1; rank < roster_.size(); ++rank) send(rank, Letter::of(Topic::dismissal));
       dismissed_ = true;
     } else {
-      // If the calls differed, rather than their number, an audit is about to name them.
+      // If the calls differed in content rather than in number, the audit will soon name them.
       if (!last_word_) last_word_.emplace(answer_time_);
       require(!last_word_->expired(),
               "all ranks have returned, but one issued a call that its peer never did");
@@ -207,7 +208,7 @@ class Monitor {
     if (returned_) {
       restart_timers();
     } else if (is_in_trouble && !std::exchange(deferred_, true)) {
-      hold_.emplace(2 * answer_time_);  // its verdict will serve for this rank too
+      hold_.emplace(2 * answer_time_);  // the other rank's diagnosis will serve for this one too
     }
   }
 
@@ -238,7 +239,7 @@ class Monitor {
          deadline_.count(), " ms", silence ? "; " + *silence : ", and no peer is late for it");
   }
 
-  /// To the ranks 1, 2, 4 and so on ahead, which pass it on.
+  /// Sends the failure to the ranks 1, 2, 4 and so on ahead, which forward it.
   void spread_failure(std::string_view what) {
     if (constexpr std::string_view prefix = "zeropar: "; what.starts_with(prefix)) {
       what.remove_prefix(prefix.size());
@@ -291,7 +292,7 @@ class Monitor {
 
   std::optional<Deadline> moment_;  // until rank 0 is told of this wait
   Deadline limit_{deadline_};
-  std::optional<Deadline> hold_;  // while another rank calls the roll
+  std::optional<Deadline> hold_;  // while another rank runs a liveness check
   bool deferred_ = false;         // only once in each wait
   std::optional<Roll> roll_;
 

@@ -62,8 +62,8 @@ inline bool is_typed_into_slurm_shell() {
   return task != getpid() && input.parent_path() == "/dev/pts";
 }
 
-/// A PMI's variables are then srun's own, or left by the shell that srun was started from. Only
-/// Flux is known to run within a step of several tasks.
+/// If srun is the innermost launcher, any PMI variables are its own, or were left by the shell that
+/// started it. Only Flux is known to run within a step of several tasks.
 inline bool srun_is_innermost() {
   return is_set("SLURM_STEP_NUM_TASKS") && !has_value("SLURM_STEP_NUM_TASKS", 1) &&
          !is_set("FLUX_JOB_ID");
@@ -75,8 +75,8 @@ struct LauncherVariables {
   bool is_torchs = false;  // They are torchrun's, or those of a launcher that imitates it.
 };
 
-/// Innermost first. srun may have started mpirun's daemons, either may have started torchrun, and
-/// all may run in a pod that has a RANK of its own.
+/// The launchers are listed innermost first. srun may have started mpirun's daemons, either may
+/// have started torchrun, and all may run in a pod that has a RANK of its own.
 inline constexpr std::array<LauncherVariables, 6> launchers{
     {{"LOCAL_RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", true},
      {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -103,8 +103,8 @@ inline ProcessPlace place_by(const LauncherVariables& names, int size) {
   return place;
 }
 
-/// From the variables of torchrun, mpirun, srun or another launcher with a PMI. Nothing if this
-/// process is on its own.
+/// Reads this process's place from the variables of torchrun, mpirun, srun or another launcher with
+/// a PMI. Returns nothing if the process runs alone.
 inline std::optional<ProcessPlace> process_place() {
   for (const LauncherVariables& names : launchers) {
     if (!is_set(names.present) || !is_set(names.process) ||

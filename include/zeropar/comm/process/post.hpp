@@ -16,7 +16,7 @@
 
 namespace zeropar::detail {
 
-/// Values laid end to end, and read back in the same order by a process of the same program.
+/// A message: serialised values, which another process of the same program reads in the same order.
 class Letter {
  public:
   Letter() = default;
@@ -68,8 +68,9 @@ class Letter {
   std::size_t read_ = 0;
 };
 
-/// Carries small letters between the processes of a job, beside its collectives. No call waits for
-/// a peer. Letters from one sender keep their order; those to a process that is gone are lost.
+/// Carries small control messages between the processes of a job, separately from its collectives.
+/// No call waits for a peer. Messages from one sender keep their order; those to a process that is
+/// gone are lost.
 class Post {
  public:
   struct Delivery {
@@ -84,10 +85,11 @@ class Post {
 
   virtual void send(int process, const Letter& letter) = 0;
 
-  /// Moves letters along, and adds to `inbox` those that have come. True if none is still leaving.
+  /// Advances sends and receives, and appends new messages to `inbox`. Returns true if no send is
+  /// pending.
   virtual bool poll() = 0;
 
-  /// How often all processes may poll and send without becoming a burden.
+  /// Returns how often all processes may poll and send without overloading the transport.
   virtual std::chrono::milliseconds period() const = 0;
 
   std::deque<Delivery> inbox;

@@ -25,8 +25,8 @@ struct Introduction {
   std::string sole_gpu{};  // Neighbours with the same text cannot reach each other's GPUs.
 };
 
-/// Which process is which rank. Ranks are numbered host by host, however the launcher dealt the
-/// processes out, so that the mesh's innermost axis stays within a host.
+/// Maps processes to ranks. Ranks are numbered host by host, however the launcher distributed the
+/// processes, so that the mesh's innermost axis stays within a host.
 struct Roster {
   struct Entry {
     int process, host;
@@ -79,7 +79,7 @@ struct Roster {
   }
 };
 
-/// The first letter from `process`.
+/// Waits for the first message from `process`, and returns it.
 inline Letter await_letter(Post& post, const ProcessPlace& place, int process,
                            std::chrono::milliseconds deadline) {
   for (Deadline limit(deadline);; std::this_thread::sleep_for(post.period() / 10)) {
@@ -95,7 +95,7 @@ inline Letter await_letter(Post& post, const ProcessPlace& place, int process,
   }
 }
 
-/// Collective. It also gives every process the `greeting` of process 0.
+/// Builds the roster collectively. It also gives every process the `greeting` of process 0.
 inline Roster draw_up_roster(Post& post, const ProcessPlace& place, std::string& greeting,
                              std::chrono::milliseconds deadline, const std::string& sole_gpu = "") {
   std::array<char, 256> host{};

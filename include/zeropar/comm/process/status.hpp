@@ -73,7 +73,7 @@ struct Status {
   }
 };
 
-/// Follows a rank's journal to the launch that it is in. On a GPU that may be far behind the last
+/// Tracks which launch of its journal a rank is executing. On a GPU that may be far behind the last
 /// one issued.
 class Progress {
  public:
@@ -97,7 +97,8 @@ class Progress {
   bool waiting() const { return !current_.empty(); }
   const Operation& operation() const { return current_.front().first.operation; }
 
-  /// A graph holds thousands of operations; the first and last of each sequence stand for them.
+  /// A graph holds thousands of operations, so only the first and last of each sequence are
+  /// reported.
   Status status(bool returned) const {
     const auto still = std::chrono::floor<std::chrono::milliseconds>(Clock::now() - moved_at_);
     Status status{returned, still.count(), reached_, {}};
