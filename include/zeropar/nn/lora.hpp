@@ -42,7 +42,7 @@ struct LoraOptions {
   bool pissa = false;             // PiSSA: A and B start from the SVD of W; see `start_pissa`
   bool quick = false;             // merges the adapter into W, to run only one product
   bool mixer = false;             // adds a trained [rank, rank] matrix between A and B
-  bool mora = false;              // MoRA: one square matrix of equal size replaces A and B
+  bool mora = false;              // MoRA: one square matrix with as many values replaces A and B
   bool up_bias = false;           // adds a trained bias after B
   Tying tying = Tying::weight;
 
