@@ -1,8 +1,8 @@
 #pragma once
 
 // Each optimizer updates fp32 master weights p. In the formulas below, g is the unscaled, clipped
-// gradient, and t counts the applied updates from 1. m and v are Adam's moments. Their bias-corrected
-// values are m' = m / (1 - beta1^t) and v' = v / (1 - beta2^t).
+// gradient, and t counts the applied updates from 1. m and v are Adam's moments. Their
+// bias-corrected values are m' = m / (1 - beta1^t) and v' = v / (1 - beta2^t).
 //
 // `decay_filter` chooses the parameters that get weight decay; if it is null, all do. A parameter
 // takes its settings from the first of `groups` that matches it.
