@@ -24,7 +24,8 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_PACKAGE_CONTACT "The zeropar project")
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
-      "The C++ headers and the CMake package, with zeropar-train, zeropar-plan, zeropar-tokens and zeropar-chat.")
+      "The C++ headers and the CMake package, with zeropar-train, zeropar-plan, zeropar-tokens and zeropar-chat.
+The last two need Python's transformers and jinja2, which pip installs.")
   set(CPACK_DEBIAN_PACKAGE_SECTION science)
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
   set(CPACK_DEBIAN_PACKAGE_DEPENDS python3)

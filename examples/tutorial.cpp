@@ -36,7 +36,7 @@ struct Classifier {
   auto operator()(const auto& x) const { return head(blocks(stem(x))); }
 };
 
-/// Eight numbers, and as the class which of the first four is the largest.
+/// A sample has eight numbers, and its class is the index of the largest of the first four.
 struct Points {
   zp::Index size() const { return 4096; }
 

@@ -126,8 +126,8 @@ set(simulated gpusim.back_end gpusim.processes gpusim.processes_on_one_gpu gpusi
 if(TARGET train)
   zeropar_gpusim_library(simulated_train_cuda SOURCES ${PROJECT_SOURCE_DIR}/examples/train/cuda.cu
                          ${PROJECT_SOURCE_DIR}/examples/train/check/cuda.cu
-                         LIBRARIES simulated_attention ${zeropar_mpi_if_found} HOST_OPTIONS -O0
-                         OPTIONS ${shared_attention})
+                         LIBRARIES simulated_attention zeropar::cpu ${zeropar_mpi_if_found}
+                         HOST_OPTIONS -O0 -fopenmp OPTIONS ${shared_attention})
   add_executable(simulated_train)
   target_link_libraries(simulated_train PRIVATE train_host simulated_train_cuda)
   zeropar_cuda_train_tests(gpusim simulated_train simulated)

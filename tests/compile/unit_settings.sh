@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # unit_settings.sh COMPILER SETTING FLAG...: two units link if both have the flags, or if neither has.
-# If only one has them, the link must fail and name the setting.
+# If only one has them, the link must fail and name the setting, unless the other uses nothing that differs.
 set -euo pipefail
 include=$(cd "$(dirname "$0")/../../include" && pwd)
 compiler=$1 setting=$2
@@ -18,6 +18,9 @@ using namespace zeropar::detail;
 bool NAME() { return $use; }" >unit.cpp
 "$compiler" -std=c++20 -O2 -fPIC -I"$include" -c unit.cpp -DNAME=first -o with.o "${@:3}"
 "$compiler" -std=c++20 -O2 -fPIC -I"$include" -c unit.cpp -DNAME=second -o without.o
+
+echo "#include <zeropar/$header>" | "$compiler" -std=c++20 -fPIC -I"$include" -x c++ -c - -o unused.o
+"$compiler" -shared with.o unused.o
 
 for unit in with without; do
   objcopy --redefine-sym _Z5firstv=other_first --redefine-sym _Z6secondv=other_second $unit.o other.o

@@ -73,17 +73,34 @@ TEST_CASE("shares tile the whole and differ by at most one") {
 }
 
 TEST_CASE("a container's limits bound the cores and the memory") {
-  const TempFolder groups;
-  const int cores = zp::detail::available_cores(groups.path());
-  const Index bytes = zp::detail::host_memory_bytes(groups.path());
-  groups.write("cpu.max", "max 100000\n");
-  groups.write("memory.max", "max\n");
-  CHECK(zp::detail::available_cores(groups.path()) == cores);
-  CHECK(zp::detail::host_memory_bytes(groups.path()) == bytes);
-  groups.write("cpu.max", "150000 100000\n");
-  groups.write("memory.max", "1048576\n");
-  CHECK(zp::detail::available_cores(groups.path()) == 1);
-  CHECK(zp::detail::host_memory_bytes(groups.path()) == 1 << 20);
+  const TempFolder folder;
+  const zp::detail::ControlGroups groups{folder.path(), folder.path() + "/membership"};
+  folder.write("membership", "0::/\n");
+  const int cores = zp::detail::available_cores(groups);
+  const Index bytes = zp::detail::host_memory_bytes(groups);
+  folder.write("cpu.max", "max 100000\n");
+  folder.write("memory.max", "max\n");
+  CHECK(zp::detail::available_cores(groups) == cores);
+  CHECK(zp::detail::host_memory_bytes(groups) == bytes);
+  folder.write("cpu.max", "150000 100000\n");
+  folder.write("memory.max", "1048576\n");
+  CHECK(zp::detail::available_cores(groups) == 1);
+  CHECK(zp::detail::host_memory_bytes(groups) == 1 << 20);
+}
+
+TEST_CASE("so do those of a job's control group and of its ancestors, in both versions") {
+  const TempFolder folder;
+  const zp::detail::ControlGroups groups{folder.path(), folder.path() + "/membership"};
+  for (const char* group : {"/job/step", "/cpu,cpuacct/job", "/other"})
+    std::filesystem::create_directories(folder.path() + group);
+  folder.write("membership", "1:cpu,cpuacct:/job\n0::/job/step\n");
+  folder.write("other/memory.max", "1024\n");
+  folder.write("job/memory.max", "4096\n");
+  folder.write("job/step/memory.max", "8192\n");
+  folder.write("cpu,cpuacct/job/cpu.cfs_quota_us", "300000\n");
+  folder.write("cpu,cpuacct/job/cpu.cfs_period_us", "100000\n");
+  CHECK(zp::detail::host_memory_bytes(groups) == 4096);
+  CHECK(zp::detail::core_quota(groups) == 3);
 }
 
 namespace {

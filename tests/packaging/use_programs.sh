@@ -11,6 +11,7 @@ zeropar-plan --model llama-tiny --mesh dp=2 --json | python3 -m json.tool >/dev/
 
 mkdir stand_ins
 echo 'class TemplateError(Exception): pass' >stand_ins/jinja2.py
+echo 'from unittest.mock import MagicMock as tqdm' >stand_ins/tqdm.py
 cat >stand_ins/transformers.py <<'PYTHON'
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ class AutoTokenizer:
     all_special_tokens, eos_token, eos_token_id, chat_template = ["\0"], "\0", 0, None
     from_pretrained = classmethod(lambda cls, name: cls())
     def get_vocab(self): return {chr(byte): byte for byte in range(256)}
+    def get_added_vocab(self): return {}
     def encode(self, text): return list(text.encode())
     def decode(self, ids, **options): return "x" * len(ids)
     def __call__(self, texts, **options): return SimpleNamespace(input_ids=list(map(self.encode, texts)))

@@ -9,6 +9,7 @@
 #include <array>
 #include <charconv>
 #include <cstdio>
+#include <fstream>
 #include <limits>
 #include <string>
 #include <vector>
@@ -30,6 +31,26 @@ inline std::array<Index, 2> read_numbers(const char* path) {
   return {std::max<Index>(numbers[0], 0), numbers[1]};
 }
 
+/// The control groups of a process, as its file `membership` lists them, and their ancestors. A
+/// limit on any of them holds. A container mounts its own group as the top one.
+struct ControlGroups {
+  std::string mount = "/sys/fs/cgroup", membership = "/proc/self/cgroup";
+
+  /// Lines are "id:controllers:/path". Version 1 has a mount for each list of controllers.
+  std::vector<std::string> folders() const {
+    std::vector<std::string> all;
+    std::ifstream lines(membership);
+    for (std::string id, controllers, path; std::getline(lines, id, ':') &&
+                                            std::getline(lines, controllers, ':') &&
+                                            std::getline(lines, path);) {
+      path += '/';
+      for (std::size_t end = 0; end != std::string::npos; end = path.find('/', end + 1))
+        all.push_back(mount + '/' + controllers + path.substr(0, end + 1));
+    }
+    return all;
+  }
+};
+
 inline std::array<Index, 2> read_limits(const std::string& path) {
   return read_numbers(path.c_str());
 }
@@ -46,26 +67,30 @@ inline std::vector<int> allowed_cores() {
   return cores;
 }
 
-/// How many cores' time the control group allows to all of its processes together.
-inline int core_quota(const std::string& groups = "/sys/fs/cgroup") {
+/// How many cores' time the control groups allow to all of their processes together.
+inline int core_quota(const ControlGroups& groups = {}) {
   Index cores = std::numeric_limits<int>::max();
-  const std::array<Index, 2> version_1{read_limits(groups + "/cpu/cpu.cfs_quota_us")[0],
-                                       read_limits(groups + "/cpu/cpu.cfs_period_us")[0]};
-  for (const auto& [quota, period] : {read_limits(groups + "/cpu.max"), version_1}) {
-    if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
+  for (const std::string& folder : groups.folders()) {
+    const std::array<Index, 2> version_1{read_limits(folder + "cpu.cfs_quota_us")[0],
+                                         read_limits(folder + "cpu.cfs_period_us")[0]};
+    for (const auto& [quota, period] : {read_limits(folder + "cpu.max"), version_1}) {
+      if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
+    }
   }
   return static_cast<int>(cores);
 }
 
-inline int available_cores(const std::string& groups = "/sys/fs/cgroup") {
+inline int available_cores(const ControlGroups& groups = {}) {
   return std::max(std::min(static_cast<int>(allowed_cores().size()), core_quota(groups)), 1);
 }
 
-inline Index host_memory_bytes(const std::string& groups = "/sys/fs/cgroup") {
+inline Index host_memory_bytes(const ControlGroups& groups = {}) {
   Index bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const char* file : {"/memory.max", "/memory/memory.limit_in_bytes"}) {
-    if (const Index limit = read_limits(groups + file)[0]; limit > 0)
-      bytes = std::min(bytes, limit);
+  for (const std::string& folder : groups.folders()) {
+    for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
+      if (const Index limit = read_limits(folder + file)[0]; limit > 0)
+        bytes = std::min(bytes, limit);
+    }
   }
   return bytes;
 }

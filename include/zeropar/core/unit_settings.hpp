@@ -8,24 +8,25 @@
 namespace zeropar::detail {
 
 #ifdef _OPENMP
-inline volatile char every_unit_or_none_must_have_openmp = 0;
+inline char every_unit_or_none_must_have_openmp = 0;
 #else
-inline thread_local volatile char every_unit_or_none_must_have_openmp = 0;
+inline thread_local char every_unit_or_none_must_have_openmp = 0;
 #endif
 
 #ifdef ZEROPAR_WITH_ONEDNN
-inline volatile char every_unit_or_none_must_have_onednn = 0;
+inline char every_unit_or_none_must_have_onednn = 0;
 #else
-inline thread_local volatile char every_unit_or_none_must_have_onednn = 0;
+inline thread_local char every_unit_or_none_must_have_onednn = 0;
 #endif
 
 #ifdef ZEROPAR_WITH_MPI
-inline volatile char every_unit_or_none_must_have_mpi = 0;
+inline char every_unit_or_none_must_have_mpi = 0;
 #else
-inline thread_local volatile char every_unit_or_none_must_have_mpi = 0;
+inline thread_local char every_unit_or_none_must_have_mpi = 0;
 #endif
 
-/// Passing a volatile by value reads it, so the reference to it survives optimisation.
-inline void depend_on(char /*setting*/) {}
+/// The read is volatile, so that optimisation keeps it. A volatile variable would not do, since g++
+/// emits one even into a unit that has no such function.
+inline char depend_on(const volatile char& setting) { return setting; }
 
 }  // namespace zeropar::detail

@@ -49,7 +49,7 @@ class Runner : public TrainingState<B> {
     require(!this->awaits_pissa(),
             "LoraOptions asks for PiSSA; call start_pissa once the weights are loaded");
     this->require_reference();
-    this->state().require_no_blanks();
+    this->state().require_loaded();
   }
 
   StepReport step(std::span<const HostField> fields, const LossFunction& loss_of);
@@ -69,7 +69,7 @@ class Runner : public TrainingState<B> {
   HostTensor<float> predict(std::span<const HostField> fields, const Predictor& predictor,
                             SequenceHook<B>* hook = nullptr) {
     HostTensor<float> result;
-    this->state().require_no_blanks();
+    this->state().require_loaded();
     together([&] {
       if (hook != nullptr) context_.use(model_.sequence().unsplit(), hook);
       batch_.stage(fields, 1, context_.sequence());
@@ -145,10 +145,8 @@ class Runner : public TrainingState<B> {
         executor_(context_, storage(), schedule),
         batch_(make_batch()),
         uses_fp8_(options.fp8) {
-    for (const ParameterRecord& record : model.parameters()) {
-      if (record.held) this->state().blanks().insert(record.index);
-    }
-    if (!options.awaits_weights) this->fill_blanks();
+    this->state().begin_loading();
+    if (!options.awaits_weights) this->finish_loading();
   }
 
   Storage& storage() { return this->state().storage(); }
@@ -167,7 +165,7 @@ class Runner : public TrainingState<B> {
 
   void run_micro_batches(const Program& program, Pass pass, const StagedBatch<B>& batch,
                          const LossFunction& loss_of) {
-    this->state().require_no_blanks();
+    this->state().require_loaded();
     const bool training = pass == Pass::train;
     LossLedger<B>& ledger = this->ledger();
     ledger.open();

@@ -44,7 +44,7 @@ class ShardedModel {
   }
 
   /// Under `EngineOptions::awaits_weights`: what has not been loaded gets its initial values.
-  void finish_loading() { runner_->fill_blanks(); }
+  void finish_loading() { runner_->finish_loading(); }
 
   /// Replaces one parameter. Every rank passes the whole tensor.
   void assign(std::string_view name, const HostTensor<float>& values) {

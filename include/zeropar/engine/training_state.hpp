@@ -119,16 +119,9 @@ class TrainingState {
 
   // ---- Whole parameters
 
-  /// Gives their initial values to the parameters that have none yet. The first call is
-  /// collective, also on a rank that has loaded all that it holds. Later ones do nothing.
-  void fill_blanks() {
-    if (std::exchange(has_filled_blanks_, true)) return;
-    together([&] {
-      for (const ParameterRecord& record : model_.parameters()) {
-        if (state_.blanks().contains(record.index)) state_.initialize(record, seed_);
-      }
-      state_.publish();
-    });
+  /// The first call is collective, and later ones do nothing.
+  void finish_loading() {
+    if (state_.is_loading()) together([&] { state_.end_loading(model_.parameters(), seed_); });
   }
 
   HostTensor<float> gradient(const ParameterRecord& record) {
@@ -249,7 +242,7 @@ class TrainingState {
   LossLedger<B> ledger_;
   Reporter<B> reporter_;
   Lineage lineage_;
-  bool open_ = false, has_filled_blanks_ = false;
+  bool open_ = false;
   bool awaits_pissa_ = model_.lora() && model_.lora()->pissa;
   bool awaits_reference_ = model_.has_references() && !DryBackend<B>;
 };

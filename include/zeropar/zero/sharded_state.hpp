@@ -82,13 +82,24 @@ class ShardedState {
     require(!is_torn_,
             "an update failed halfway, so the state is of no one step; make a new engine, and load "
             "a checkpoint");
-    require_no_blanks();
+    require_loaded();
   }
 
-  /// These are the records, by index, that have no values until they are initialised or loaded.
-  std::set<int>& blanks() { return blanks_; }
-  void require_no_blanks() const {
-    require(blanks_.empty(),
+  /// From here until `end_loading`, the weights can be written but not used.
+  void begin_loading() { loaded_.emplace(); }
+  bool is_loading() const { return loaded_.has_value(); }
+
+  /// Gives its initial values to each of the records that has not been written. Collective.
+  void end_loading(const std::deque<ParameterRecord>& records, std::uint64_t seed) {
+    for (const ParameterRecord& record : records) {
+      if (!loaded_ || !loaded_->contains(record.index)) initialize(record, seed);
+    }
+    loaded_.reset();
+    publish();
+  }
+
+  void require_loaded() const {
+    require(!is_loading(),
             "EngineOptions awaits weights; call finish_loading once they are loaded");
   }
 
@@ -225,7 +236,7 @@ class ShardedState {
       }
     }
     if (offloads()) rank_.stream().synchronize();
-    if (!states) blanks_.erase(record.index);
+    if (!states && loaded_) loaded_->insert(record.index);
   }
 
   /// Each owner puts its piece into a tensor of -0, the one value that no sum is changed by.
@@ -263,8 +274,8 @@ class ShardedState {
   std::optional<HostSide<B>> host_;
   OffloadFiles files_;
   std::unique_ptr<Storage> storage_;
-  std::vector<Held> masters_;  // by flat; empty where the weights serve
-  std::set<int> blanks_;
+  std::vector<Held> masters_;            // by flat; empty where the weights serve
+  std::optional<std::set<int>> loaded_;  // the records' indices, while loading
   bool has_loaded_ = false, is_torn_ = false;
 };
 

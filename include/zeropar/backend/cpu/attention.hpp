@@ -403,7 +403,10 @@ template <class T>
 void compute(Workers& workers, const kernels::AttentionBackward<T>& k) {
   const kernels::AttentionShape& s = k.shape;
   const Index floats = AttentionBlocks(s, workers.isa(), true, nullptr).floats();
-  const Index shares = QueryShare::count_for(s.batch * s.kv_heads, s.sequence);
+  constexpr Index most_partial_sums = Index{1} << 25;  // They are outside the rank's pool.
+  const Index gradients = 2 * s.batch * s.kv_heads * s.keys() * s.head_size;
+  const Index shares = std::min(QueryShare::count_for(s.batch * s.kv_heads, s.sequence),
+                                most_partial_sums / std::max<Index>(gradients, 1));
   if (shares > 1) return differentiate_in_shares(workers, k, shares, floats);
   workers.parallel_for(s.batch * s.kv_heads, floats, [&](Index task, float* scratch) {
     const AttentionBlocks blocks(s, workers.isa(), true, scratch);
