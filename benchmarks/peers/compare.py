@@ -137,7 +137,7 @@ def main() -> None:
                 args.chart.write_text(bar_chart({c.title: medians(r) for c, r in times.items()}))
         if names := [name for name in REAL_CASES if name in args.only]:
             print()
-            report_finetuning(runner, names, args.rounds, 1 + args.steps, HAS_BF16)
+            report_finetuning(runner, names, args.rounds, WARMUP + args.steps, HAS_BF16)
         for name, report in ("memory", report_memory), ("growth", report_growth):
             if name in args.only:
                 print()

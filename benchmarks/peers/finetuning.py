@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass
 
 from generation import pretrained_folder
-from runs import PACE_COLUMNS, Result, Runner, paces, run, spread
+from runs import PACE_COLUMNS, WARMUP, Result, Runner, paces, run, spread
 
 LAYERS, HIDDEN, KEYS, INNER, VOCABULARY = 30, 576, 192, 1536, 49152
 LORA_RANK, LR, GOAL = 8, 1e-5, 2.0
@@ -40,11 +40,6 @@ CASES = {
     "smollm2-long": Case("Without LoRA, sequence 4,096", 4096),
 }
 Setting = tuple[str, str, str]  # eager or compiled, the precision and the BLAS
-
-
-def warm(step_ms: list[float], mib: float) -> Result:
-    """These steps take seconds, so the first one is enough to warm up."""
-    return Result([statistics.median(step_ms[1:])], mib)
 
 
 def time_pytorch(case: Case, mode: str, precision: str, steps: int) -> list[float]:
@@ -82,7 +77,7 @@ def peer(name: str, setting: Setting, steps: int) -> Result:
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS")}
     environment |= {"LD_PRELOAD": preload, "OMP_NUM_THREADS": "2"}
     output, mib = run([sys.executable, __file__, name, mode, precision, str(steps)], environment)
-    return warm(json.loads(output.splitlines()[-1]), mib)
+    return Result(json.loads(output.splitlines()[-1]), mib)
 
 
 def ours(runner: Runner, case: Case, steps: int) -> Result:
@@ -93,7 +88,7 @@ def ours(runner: Runner, case: Case, steps: int) -> Result:
     flags += f" --steps {steps}" + (f" --lora r={LORA_RANK},alpha={LORA_RANK}" if case.lora else "")
     files = [f"--model={pretrained_folder()}", f"--data={data}", f"--metrics={metrics}"]
     _, mib = run([str(runner.build / "examples/train"), *flags.split(), *files])
-    return warm([json.loads(line)["step_ms"] for line in metrics.read_text().splitlines()], mib)
+    return Result([json.loads(line)["step_ms"] for line in metrics.read_text().splitlines()], mib)
 
 
 @functools.cache
@@ -102,9 +97,9 @@ def fastest_setting(lora: bool, precision: str) -> Setting:
     name = "smollm2-lora" if lora else "smollm2"
     trials: dict[Setting, float] = {}
     for blas in "its own BLAS", "OpenBLAS":
-        trials["eager", precision, blas] = peer(name, ("eager", precision, blas), 2).ms
+        trials["eager", precision, blas] = peer(name, ("eager", precision, blas), WARMUP + 1).ms
     compiled = "compiled", precision, min(trials, key=trials.__getitem__)[2]
-    trials[compiled] = peer(name, compiled, 4).ms
+    trials[compiled] = peer(name, compiled, WARMUP + 1).ms
     print(f"{name}: PyTorch's settings, in ms: {trials}", file=sys.stderr)
     return min(trials, key=trials.__getitem__)
 
@@ -122,7 +117,7 @@ def report_finetuning(
         own_ms, gains, shares = [], [], []
         for _ in range(rounds):
             own, theirs = ours(runner, case, steps), peer(name, setting, steps)
-            floor = runner.products("bf16", model, LAYERS, case.seq, 2).ms
+            floor = runner.products("bf16", model, LAYERS, case.seq, WARMUP).ms
             own_ms.append(own.ms)
             gains.append(theirs.ms / own.ms)
             shares.append(floor / own.ms)

@@ -3,6 +3,7 @@
 As a program, it times transformers with one of its settings, and prints its seconds and its ids.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -18,6 +19,7 @@ QUESTION = "Tell me a long story about a lighthouse keeper and her cat."
 Answer = tuple[float, list[int]]  # the seconds from the prompt to the last token, and the new ids
 
 
+@functools.cache
 def pretrained_folder() -> str:
     from huggingface_hub import snapshot_download
 

@@ -90,7 +90,9 @@ class Safetensors {
     for (Index done = 0; done < count; done += step) {
       const Index n = std::min(step, count - done);
       file.read(offset + (done * bytes_of<T>), n * bytes_of<T>, narrow.data());
-      std::transform(narrow.data(), narrow.data() + n, to + done, [](T x) { return to_float(x); });
+      const Index whole = n / 32 * 32;  // g++ -O2 vectorises only a loop that leaves no remainder.
+      for (Index i = 0; i < whole; ++i) to[done + i] = to_float(narrow[detail::to_size(i)]);
+      for (Index i = whole; i < n; ++i) to[done + i] = to_float(narrow[detail::to_size(i)]);
     }
   }
 

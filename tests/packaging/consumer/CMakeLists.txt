@@ -59,3 +59,13 @@ set_target_properties(zeropar::headers PROPERTIES SYSTEM OFF)
 target_compile_options(consumer PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror>
   $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Wconversion,-Wshadow>)
+
+# The manual's line gives every target whose dependencies are there.
+if(WAY STREQUAL "package" AND WITH_CUDA)
+  find_package(zeropar 1.0 REQUIRED PATHS ${FROM})
+  foreach(part zeropar files cpu cuda precompiled prebuilt_cuda)
+    if(NOT TARGET zeropar::${part})
+      message(FATAL_ERROR "find_package has not given zeropar::${part}")
+    endif()
+  endforeach()
+endif()
