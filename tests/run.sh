@@ -74,6 +74,14 @@ test_against_peers() {
     xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy-22 -p "$build/libtorch" --quiet
 }
 
+test_under_mpich() {
+  install_packages mpich libmpich-dev
+  configure -DMPI_EXECUTABLE_SUFFIX=.mpich -DZEROPAR_MPI=ON -DZEROPAR_{CUDA,BUILD_BENCHMARKS}=OFF \
+    -DCMAKE_BUILD_TYPE=None -DZEROPAR_UNTIMED_FLAGS=-O0
+  build_targets train mpi_cases attach_cases
+  "$root/tests/launchers/mpich_test.sh" "$build/examples/train" "$root/tests/fixtures" "$build/tests"
+}
+
 # Slurm and torchrun run in network namespaces, and start the simulator's train.
 test_under_launchers() {
   (($#)) || set -- slurm torchrun mpich
@@ -95,14 +103,7 @@ test_under_launchers() {
         "$root/tests/launchers/torchrun_test.sh" "$simulated" "$fixtures" \
           "$(dirname "${ZEROPAR_PEER_PYTHON:-$build/peers/bin/python}")/torchrun"
         ;;
-      mpich) (
-        install_packages mpich libmpich-dev
-        build=$build/mpich
-        configure -DMPI_EXECUTABLE_SUFFIX=.mpich -DZEROPAR_MPI=ON -DZEROPAR_{CUDA,BUILD_BENCHMARKS}=OFF \
-          -DCMAKE_BUILD_TYPE=None -DZEROPAR_UNTIMED_FLAGS=-O0
-        build_targets train mpi_cases attach_cases
-        "$root/tests/launchers/mpich_test.sh" "$build/examples/train" "$fixtures" "$build/tests"
-      ) ;;
+      mpich) build=$build/mpich test_under_mpich ;;
       *) echo "Usage: $0 --launchers [slurm|torchrun|mpich]..." >&2 && exit 2 ;;
     esac
   done

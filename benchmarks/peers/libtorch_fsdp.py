@@ -48,7 +48,9 @@ class Transformer(nn.Module):  # type: ignore[misc, unused-ignore]
 
     def forward(self, tokens: Tensor) -> Tensor:
         logits = self.norm(self.blocks(self.table(tokens) + self.positions)) @ self.table.weight.T
-        return functional.cross_entropy(logits.flatten(0, 1), (tokens.flatten() * 7 + 3) % VOCABULARY)
+        return functional.cross_entropy(
+            logits.flatten(0, 1), (tokens.flatten() * 7 + 3) % VOCABULARY
+        )
 
 
 def run_rank(rank: int, ranks: int, folder: str) -> None:

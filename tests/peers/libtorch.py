@@ -30,10 +30,15 @@ def build(folder: Path, targets: list[str]) -> None:
 
 def train(command: list[str], mode: str) -> tuple[torch.Tensor, list[torch.Tensor], str]:
     """Each step's loss and norm, the final weights, and all that it printed."""
-    environment = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    environment = os.environ | {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    }
     with tempfile.TemporaryDirectory() as folder:
         saved = f"{folder}/weights.pt"
-        output = subprocess.check_output([*command, mode, saved], env=environment, text=True, timeout=300)
+        output = subprocess.check_output(
+            [*command, mode, saved], env=environment, text=True, timeout=300
+        )
         weights = list(torch.load(saved, weights_only=False))
     curve = [[float(a), float(b)] for a, b in re.findall(r"loss (\S+) norm (\S+)", output)]
     return torch.tensor(curve, dtype=torch.float64), weights, output
@@ -52,8 +57,9 @@ def compare(launcher: list[str], program: Path, layouts: list[tuple[int, str]]) 
         largest = max(float((own - theirs).abs().max()) for own, theirs in pairs)
         held = int(output.split()[-2]) / whole_state
         print(
-            f"stage {stage} on {ranks} ranks: {held:.3f} of the model's state; losses and norms apart "
-            f"by {steps:.1e}, each tensor by {apart:.1e} of its norm, and no weight by over {largest:.1e}"
+            f"stage {stage} on {ranks} ranks: {held:.3f} of the model's state; "
+            f"losses and norms apart by {steps:.1e}, each tensor by {apart:.1e} of its norm, "
+            f"and no weight by over {largest:.1e}"
         )
         assert steps <= TOLERANCE and apart <= TOLERANCE
         assert (ranks, stage) != (4, "3") or held <= STATE_AT_STAGE_3
