@@ -50,6 +50,10 @@ foreach(name embedding fine_tuning options own_model)
   zeropar_small_program(api_${name} api/v1/${name}.cpp)
   zeropar_test(api.${name} api_${name} ${gpt2} ${CMAKE_CURRENT_BINARY_DIR}/api_output)
 endforeach()
+foreach(name algebra own_family preferences)
+  zeropar_small_program(api_${name} api/v1_1/${name}.cpp)
+  zeropar_test(api.${name} api_${name} ${gpt2} ${CMAKE_CURRENT_BINARY_DIR}/api_${name}_output)
+endforeach()
 zeropar_test(api.unchanged env -C ${CMAKE_CURRENT_SOURCE_DIR}/api sha256sum --check --quiet SHA256SUMS)
 
 # ---- train and plan
