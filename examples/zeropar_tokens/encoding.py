@@ -15,6 +15,7 @@ from .records import CHUNK
 from .templates import Document
 
 CONTEXT = 1024  # So many characters on each side of a cut may affect its tokens.
+TOKENIZER_FILE = re.compile(r"tokenizer|vocab|\.model$")
 WORD_END = re.compile(r"(?<=\S)\s")
 
 
@@ -26,6 +27,8 @@ def load_tokenizer(name: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
     except Exception as error:  # The tokenizers library raises plain ones.
+        if os.path.isdir(name) and not any(map(TOKENIZER_FILE.search, os.listdir(name))):
+            raise InputError(f"{name} has no tokenizer files") from None
         raise InputError(f"cannot load the tokenizer {name}: {error}") from None
     if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
         raise InputError(f"{name} has no tokenizer files")

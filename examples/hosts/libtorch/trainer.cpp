@@ -11,13 +11,15 @@
 #include "training.hpp"
 
 int main(int argc, char** argv) {
-  if (argc != 3) return std::fputs("usage: libtorch_trainer alone|0|1|2|3 WEIGHTS\n", stderr), 2;
+  const std::string mode = argc == 3 ? argv[1] : "";
+  if (mode != "alone" && (mode.size() != 1 || mode < "0" || mode > "3"))
+    return std::fputs("usage: libtorch_trainer alone|0|1|2|3 WEIGHTS\n", stderr), 2;
   int threading = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &threading);
   at::set_num_threads(1);
   torch::manual_seed(1);
   gpt::Transformer model;
-  if (const std::string mode = argv[1]; mode == "alone") {
+  if (mode == "alone") {
     gpt::train_alone(model, argv[2]);
   } else {
     const auto rank = zp::attach(MPI_COMM_WORLD, {.threads = 1});
