@@ -2,7 +2,7 @@
 """Ask a model, with or without an adapter. With no --prompt, each line of input is a turn.
 
 Hugging Face's tokenizer applies the chat template, and zeropar's train --generate computes the
-answer. Arguments after -- go to that program, as in: -- --mesh tp=2 --precision bf16
+answer. Arguments after -- go to that program, as in: -- --precision bf16
 """
 
 import argparse
