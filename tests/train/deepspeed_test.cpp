@@ -474,7 +474,7 @@ TEST_CASE("the manual's table has every key once, with its status") {
     }
   }
   for (const keys::Key& key : keys::all_keys()) {
-    constexpr std::array statuses{"honoured", "moot", "moot, warns", "refused"};
+    constexpr std::array statuses{"honoured", "not needed", "ignored with a warning", "refused"};
     if (key.type.kind == keys::Kind::block) continue;
     known.insert(concat(key.path, ": ", statuses.at(static_cast<std::size_t>(key.treatment))));
   }

@@ -64,7 +64,7 @@ inline GptConfig read_gpt_settings(const JsonView& json) {
     json.refuse("quantization_config", "absent, because quantized weights cannot be trained");
 
   // Neither changes a result: scores are always summed in fp32, and a plan places the table.
-  for (const char* moot : {"scale_qk_by_layer_num", "word_emb_dp"}) json.flag(moot);
+  for (const char* unneeded : {"scale_qk_by_layer_num", "word_emb_dp"}) json.flag(unneeded);
 
   constexpr Range sizes{1, (Index{1} << 24) + 1};
   // As in transformers, the general name of a size wins over GPT-2's own.
