@@ -44,6 +44,9 @@ endforeach()
 zeropar_small_program(example_tutorial ${PROJECT_SOURCE_DIR}/examples/tutorial.cpp)
 zeropar_test(example.tutorial ${programs}/tutorial_test.sh $<TARGET_FILE:example_tutorial>)
 
+zeropar_small_program(example_own_arrays ${PROJECT_SOURCE_DIR}/examples/hosts/own_arrays.cpp)
+zeropar_test(example.own_arrays ${programs}/own_arrays_test.sh $<TARGET_FILE:example_own_arrays>)
+
 # ---- Written against a release
 
 foreach(name embedding fine_tuning options own_model)
