@@ -17,7 +17,7 @@ install(FILES cmake/Cudnn.cmake cmake/requirements-cudnn.txt DESTINATION ${desti
 install(FILES cmake/Library.cmake cmake/Nvidia.cmake ${PROJECT_BINARY_DIR}/zeroparConfig.cmake
               ${PROJECT_BINARY_DIR}/zeroparConfigVersion.cmake DESTINATION ${destination})
 install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
-install(DIRECTORY docs TYPE DOC)
+install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)  # The manual links to the examples.
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR DEB)
