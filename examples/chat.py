@@ -103,7 +103,7 @@ class Conversation:
             shown = max(shown, whole, key=len)
         print(printable(text[len(shown) :]), flush=True)
         if not has_ended:
-            print(f"chat: the answer was cut off after {len(ids)} tokens", file=sys.stderr)
+            print(f"The answer was cut off after {len(ids)} tokens", file=sys.stderr)
         self.messages.append({"role": "assistant", "content": text})
 
 
@@ -159,7 +159,7 @@ def main() -> None:
     try:
         sys.exit(chat(parser.parse_args()))
     except (InputError, OSError) as error:
-        sys.exit(f"chat: {error}")
+        sys.exit(f"{parser.prog}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 

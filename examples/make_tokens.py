@@ -171,7 +171,7 @@ def main(arguments: list[str] | None = None) -> None:
                 job.read(path)
             writers = job.publish()
     except (InputError, OSError) as error:
-        sys.exit(f"make_tokens: {error}")
+        sys.exit(f"{parser.prog}: {error}")
     job.report(writers)
 
 

@@ -17,6 +17,10 @@ Index held_out_of(Index count, double share, const char* things) {
 }
 
 Index tokens_of(zp::Range example) { return example.size(); }
+std::string counted(Index count, const char* noun) {
+  return concat(count, " ", noun, count == 1 ? "" : "s");
+}
+
 Index tokens_of(const zp::Preference& pair) { return pair.chosen.size() + pair.rejected.size(); }
 
 /// Files are often sorted by their source, so the held-out examples come from all over. They do not
@@ -75,11 +79,12 @@ std::string Corpus::summary() const {
   const bool skips = long_examples_ == zp::LongExample::skip;
   const Index count = packed_->long_examples();
   const Index idle = packed_->left_out() - (skips ? count : 0);
-  return concat(
-      packed_->examples(), " examples in ", size(), size() == 1 ? " row" : " rows", ", with ",
-      std::round(1000 * packed_->padding()) / 10, "% padding",
-      count > 0 ? concat("; ", count, " long ones were ", skips ? "skipped" : "truncated") : "",
-      idle > 0 ? concat("; ", idle, " had nothing left to train, and were left out") : "");
+  return concat(counted(packed_->examples(), "example"), " in ", counted(size(), "row"), ", with ",
+                std::round(1000 * packed_->padding()) / 10, "% padding",
+                count > 0
+                    ? concat(skips ? "; skipped " : "; truncated ", counted(count, "long example"))
+                    : "",
+                idle > 0 ? concat("; left out ", idle, " with nothing to train") : "");
 }
 
 zp::PackedTokens Corpus::operator[](Index i) const {

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
 #include <limits>
 #include <map>
 #include <set>
@@ -17,6 +18,7 @@
 #include "plan_flags.hpp"
 #include "validators.hpp"
 #include "zeropar/core/version.hpp"
+#include "zeropar/io/deepspeed/spelling.hpp"
 
 namespace train {
 namespace {
@@ -73,6 +75,25 @@ void refuse_flags_of_training(const CLI::App& app) {
   }
 }
 
+/// Only the first stray word is named, because those after it are usually its values.
+[[noreturn]] void refuse_stray_word(const CLI::App& app) {
+  const std::string word = app.remaining().at(0);
+  if (!word.starts_with('-'))
+    throw std::runtime_error(concat("\"", word, "\" belongs to no flag (see --help)"));
+  const std::string flag = word.substr(0, word.find('='));
+  std::string nearest;
+  std::size_t least = 1 + (flag.size() / 3);  // A flag that differs more is no likely slip.
+  for (const CLI::Option* option : app.get_options()) {
+    const std::size_t distance = zp::detail::ds::edit_distance(flag, option->get_name());
+    if (distance >= least || option->get_group().empty()) continue;
+    least = distance;
+    nearest = option->get_name();
+  }
+  throw std::runtime_error(
+      concat("there is no flag ", flag,
+             nearest.empty() ? " (see --help)" : "; did you mean " + nearest + "?"));
+}
+
 }  // namespace
 
 std::optional<Flags> parse_flags(int argc, const char* const* argv, Program program,
@@ -87,7 +108,7 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   CLI::App app(
       "Trains a Llama, Qwen, Gemma, Phi, Mixtral, GPT or the like with ZeRO and any mix of the "
       "parallel axes.",
-      "train");
+      std::filesystem::path(argv[0]).filename());
   app.get_formatter()->column_width(34);
   app.option_defaults()->take_last();
   const auto count = [&]<class T>(const char* name, T& value, Plain<T> lowest, Plain<T> highest,
@@ -454,6 +475,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   } catch (const CLI::CallForVersion& version) {
     std::puts(version.what());
     return std::nullopt;
+  } catch (const CLI::ExtrasError&) {
+    refuse_stray_word(app);
   } catch (const CLI::ParseError& error) {
     throw std::runtime_error(concat(error.what(), " (see --help)"));
   }

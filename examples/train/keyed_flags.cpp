@@ -53,8 +53,10 @@ class Keys {
   }
 
   void require_all_read() const {
-    if (!values_.empty())
-      refuse(concat("there is no key ", values_.begin()->first, ", only ", known_));
+    if (values_.empty()) return;
+    refuse(concat(
+        "there is no key ", values_.begin()->first, ", only ", known_,
+        has_list_ ? ". Join the items of a list with +, since a comma starts the next key" : ""));
   }
 
   [[noreturn]] void refuse(const std::string& cause) const {
@@ -63,7 +65,7 @@ class Keys {
 
  private:
   template <class Value>
-  void parse(const char* key, const std::string& text, Value& value) const {
+  void parse(const char* key, const std::string& text, Value& value) {
     if constexpr (std::is_same_v<Value, std::string>) {
       if (text.empty()) refuse(concat(key, " has an empty value"));
       value = text;
@@ -80,6 +82,7 @@ class Keys {
     } else if constexpr (requires { value.has_value(); }) {
       parse(key, text, value.emplace());
     } else {
+      has_list_ = true;
       value.clear();
       for (const std::string& item : CLI::detail::split(text, '+'))
         parse(key, CLI::detail::trim_copy(item), value.emplace_back());
@@ -88,6 +91,7 @@ class Keys {
 
   std::string flag_, known_;
   std::map<std::string, std::string> values_;
+  bool has_list_ = false;
 };
 
 }  // namespace

@@ -80,10 +80,12 @@ zp::ModelConfig model_config(const char* flag, const ModelName& named) {
                                     " for the folder"));
   }
   if (!fs::is_directory(model)) {
-    throw std::runtime_error(concat(flag, " ", model,
-                                    " is neither a folder with a config.json nor a preset "
-                                    "(llama-tiny, llama-small, llama-1b, llama-70b, qwen3-8b, "
-                                    "qwen3-30b-a3b, gpt-tiny, pangu-tiny)"));
+    throw std::runtime_error(
+        concat(flag, " ", model,
+               " is neither a folder with a config.json nor a preset "
+               "(llama-tiny, llama-small, llama-1b, llama-70b, qwen3-8b, "
+               "qwen3-30b-a3b, gpt-tiny, pangu-tiny). For a model on the Hugging Face hub, "
+               "first run: hf download NAME --local-dir DIR"));
   }
   if (!fs::exists(fs::path(model) / "config.json") &&
       fs::exists(fs::path(model) / "adapter_config.json")) {

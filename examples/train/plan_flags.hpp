@@ -10,7 +10,6 @@ namespace train {
 
 /// Takes the flags that change no step out of `train`'s, and adds `plan`'s own.
 inline void adapt_for_plan(CLI::App& app, PlanFlags& flags) {
-  app.name("plan");
   app.description(
       "Tells what a run of train would need, or searches its layouts. Nothing is computed.");
   const std::set<std::string> idle{

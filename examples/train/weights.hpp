@@ -3,6 +3,7 @@
 // A run's weights before its first step and after its last.
 
 #include <array>
+#include <cstdio>
 
 #include "job.hpp"
 #include "zeropar/zeropar.hpp"
@@ -85,8 +86,15 @@ void use_named_seed(const Job& job, zeropar::ShardedModel<B>& engine) {
 template <zeropar::Backend B>
 void export_weights(const Job& job, zeropar::ShardedModel<B>& engine) {
   const std::string& folder = job.flags.outputs.export_to;
-  if (job.exports_adapter()) return zeropar::export_adapter(engine, folder, job.exporting);
-  zeropar::export_model(engine, job.model.config, folder, job.exporting);
+  if (job.exports_adapter()) {
+    zeropar::export_adapter(engine, folder, job.exporting);
+  } else {
+    zeropar::export_model(engine, job.model.config, folder, job.exporting);
+  }
+  if (engine.rank().index() != 0) return;
+  std::printf("exported the %s to %s\n", job.exports_adapter() ? "adapter" : "model",
+              folder.c_str());
+  std::fflush(stdout);
 }
 
 }  // namespace train

@@ -73,7 +73,7 @@ class TokenWriter:
             Path(f"{self.name}.mask").unlink(missing_ok=True)
 
     def summary(self) -> str:
-        return (
-            f"{self.name}.bin: {len(self.boundaries) - 1} documents, {sum(self.lengths)} tokens, "
-            f"{self.masked} of them masked"
-        )
+        count = len(self.boundaries) - 1
+        documents = "1 document" if count == 1 else f"{count} documents"
+        tokens = f"{sum(self.lengths)} tokens, {self.masked} of them masked"
+        return f"{self.name}.bin: {documents}, {tokens}"

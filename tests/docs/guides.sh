@@ -90,6 +90,7 @@ pretraining() {
   MORE_FLAGS="--seq 16 --warmup 2" follow $page "A real model and a real corpus"
   printed ', random, '
   loss_falls 0.95
+  printed '^exported the model to base$'
   exist base/model.safetensors base.jsonl
   MORE_FLAGS="--seq 16 --warmup 2" follow $page "A real model and a real corpus"
   printed '^resumed at step'
@@ -102,6 +103,7 @@ finetuning() {
   follow $page "Sample conversations"
   MORE_FLAGS="--metrics lora.jsonl" follow $page "On conversations"
   printed '200 examples in'
+  printed '^exported the adapter to tuned$'
   improves lora.jsonl
   exist tuned/adapter_{config.json,model.safetensors}
   answered

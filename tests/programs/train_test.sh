@@ -89,6 +89,11 @@ refuses "41 tokens, but one sample of length 128" --data ids.txt
 refuses "not been finite since step 2" --lr 1e20 --seq 4 --precision fp32
 refuses "--model: it is empty" --model ""
 refuses "neither a folder" --model llama-huge
+refuses "hf download" --model HuggingFaceTB/SmolLM2-135M
+refuses "no flag --micro_batch; did you mean --micro-batch?" --micro_batch 2
+refuses "no flag --step; did you mean --steps?" --step=2
+refuses "no flag --wandb-project (see --help)" --wandb-project name
+refuses '"3" belongs to no flag' --steps 2 3
 refuses "4 heads cannot be split over tp=3" --mesh tp=3
 refuses "use the mesh dp=2,tp=1,pp=3" --mesh pp=6
 refuses "8 chunks" --mesh pp=2 --schedule interleaved --chunks 4

@@ -76,6 +76,7 @@ run zeros "${job[@]}" --model "$models/pangu" --steps 1 --tensor "transformer.wt
 gpt2=("${job[@]}" --model "$models/gpt2")
 refuses '"q_proj" matches no Linear' "${gpt2[@]}" --lora targets=q_proj
 refuses "there is no key rank, only r, alpha" "${gpt2[@]}" --lora rank=2
+refuses "Join the items of a list with +" "${gpt2[@]}" --lora targets=c_attn,c_proj
 refuses "r must be a whole number" "${gpt2[@]}" --lora r=2.5
 refuses "cannot untie" "${gpt2[@]}" --lora targets=lm_head,trainable=lm_head,tying=none --export never \
   --steps 100000000

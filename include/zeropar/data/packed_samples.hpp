@@ -195,7 +195,8 @@ class PackedSamples {
         long_examples_ == 0 || long_example != LongExample::refuse, files_.paths().front(), ": ",
         long_examples_, " of ", count, " examples are longer than ", length_, " tokens",
         texts_per_example_ > 1 ? ", counting both texts of a pair" : "", "; use a length of ",
-        longest, " (--seq), or truncate or skip them with --long-examples (LongExample)");
+        longest,
+        " (--seq), or truncate or skip them (--long-examples, or the LongExample argument in C++)");
     left_out_ = count - kept;
     texts.resize(detail::to_size(kept * texts_per_example_));
   }
