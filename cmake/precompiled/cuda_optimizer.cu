@@ -12,7 +12,7 @@ struct PrebuiltRank::Parts {
 };
 
 PrebuiltRank::PrebuiltRank(ncclComm* communicator, const CudaAttachOptions& options)
-    : parts_(std::make_shared<Parts>(Parts{attach<Cuda>(communicator, options)})) {}
+    : parts_(std::make_shared<Parts>(Parts{detail::attached_rank<Cuda>(communicator, options)})) {}
 
 const Mesh& PrebuiltRank::mesh() const { return parts_->rank->mesh(); }
 int PrebuiltRank::index() const { return parts_->rank->index(); }

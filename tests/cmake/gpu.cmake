@@ -122,6 +122,11 @@ zeropar_gpusim_executable(simulated_prebuilt SOURCES gpu/prebuilt_test.cpp
 target_compile_definitions(simulated_prebuilt PRIVATE ZEROPAR_PREBUILT_CUDA)
 target_compile_options(simulated_prebuilt PRIVATE -O0)
 zeropar_test(gpusim.prebuilt simulated_prebuilt)
+if(TARGET cuda_trainer)  # Both attach to NCCL, the first in a CUDA file and the second in a plain one.
+  zeropar_test(units.attach ${CMAKE_CXX_COMPILER} -r -o mixed_attach.o $<TARGET_OBJECTS:cuda_trainer>
+               $<TARGET_OBJECTS:api_prebuilt>)
+  set_tests_properties(units.attach PROPERTIES PASS_REGULAR_EXPRESSION "attaches_to_nccl_must_be_cuda.*TLS")
+endif()
 set(simulated gpusim.back_end gpusim.processes gpusim.processes_on_one_gpu gpusim.prebuilt)
 if(TARGET train)
   zeropar_gpusim_library(simulated_train_cuda SOURCES ${PROJECT_SOURCE_DIR}/examples/train/cuda.cu

@@ -6,6 +6,7 @@
 #include "zeropar/comm/cuda_attach_options.hpp"
 #include "zeropar/comm/nccl.hpp"
 #include "zeropar/comm/rank.hpp"
+#include "zeropar/core/unit_settings.hpp"
 
 namespace zeropar {
 
@@ -70,6 +71,12 @@ class NcclAttachment {
   std::optional<Rank<B>> rank_;
 };
 
+template <class B>
+std::shared_ptr<Rank<B>> attached_rank(ncclComm_t communicator, const CudaAttachOptions& options) {
+  const auto attachment = std::make_shared<NcclAttachment<B>>(communicator, options);
+  return {attachment, &attachment->rank()};
+}
+
 }  // namespace detail
 
 /// Creates a rank on your own NCCL communicator and GPU, as an alternative to `launch`. All ranks
@@ -77,8 +84,8 @@ class NcclAttachment {
 /// must outlive it.
 template <std::same_as<Cuda> B = Cuda>
 std::shared_ptr<Rank<B>> attach(ncclComm_t communicator, const CudaAttachOptions& options = {}) {
-  const auto attachment = std::make_shared<detail::NcclAttachment<B>>(communicator, options);
-  return {attachment, &attachment->rank()};
+  detail::depend_on(detail::every_unit_or_none_that_attaches_to_nccl_must_be_cuda);
+  return detail::attached_rank<B>(communicator, options);
 }
 
 }  // namespace zeropar

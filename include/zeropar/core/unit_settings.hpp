@@ -25,6 +25,13 @@ inline char every_unit_or_none_must_have_mpi = 0;
 inline thread_local char every_unit_or_none_must_have_mpi = 0;
 #endif
 
+// A CUDA compiler's `attach(ncclComm_t)` returns another type than a plain compiler's.
+#ifdef __CUDACC__
+inline char every_unit_or_none_that_attaches_to_nccl_must_be_cuda = 0;
+#else
+inline thread_local char every_unit_or_none_that_attaches_to_nccl_must_be_cuda = 0;
+#endif
+
 /// The read is volatile, so that optimisation keeps it. A volatile variable would not do, since g++
 /// emits one even into a unit that has no such function.
 inline char depend_on(const volatile char& setting) { return setting; }

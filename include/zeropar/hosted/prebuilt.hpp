@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "zeropar/comm/cuda_attach_options.hpp"
+#include "zeropar/core/unit_settings.hpp"
 #include "zeropar/engine/training_state.hpp"
 #include "zeropar/hosted/parameter.hpp"
 
@@ -104,6 +105,7 @@ std::shared_ptr<Linked> attach(ncclComm* communicator, const CudaAttachOptions& 
                 "zeropar: attach(ncclComm_t) needs the CUDA back end; compile this file with nvcc, "
                 "or link the target zeropar::prebuilt_cuda");
 #endif
+  detail::depend_on(detail::every_unit_or_none_that_attaches_to_nccl_must_be_cuda);
   return std::make_shared<Linked>(communicator, options);
 }
 #endif
