@@ -28,7 +28,8 @@ JOINED = [
 ]
 # Files whose names would clash, and so get a namespace each.
 WRAPPED = [
-    r"examples/(capabilities/)?\w+\.cpp|tests/(api|peers|compile|packaging)/(?!.*/main).*\.cpp"
+    r"examples/(capabilities/|hosts/)?\w+\.cpp"
+    r"|tests/(api|peers|compile|packaging)/(?!.*/main).*\.cpp"
     r"|examples/plan/main\.cpp|benchmarks/.*\.cpp|tests/comm/.*_cases\.cpp",
     r"(examples/hosts/\w+|tests/api/.*|tests/gpu/nccl_cases)\.cu",
     r"tests/gpusim/tests/\w+_test\.cu",

@@ -70,7 +70,7 @@ test_against_peers() {
   done
   install_packages "${test_packages[@]}" clang-tidy-22
   "${ZEROPAR_PEER_PYTHON:-$build/peers/bin/python}" "$root/tests/peers/libtorch.py" "$build/libtorch"
-  jq -r '.[].file | select(test("/libtorch/[a-z_]+\\.cpp$"))' "$build/libtorch/compile_commands.json" |
+  jq -r '.[].file | select(test("/libtorch/[a-z0-9_]+\\.cpp$"))' "$build/libtorch/compile_commands.json" |
     xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy-22 -p "$build/libtorch" --quiet
 }
 

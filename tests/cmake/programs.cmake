@@ -57,6 +57,12 @@ foreach(name algebra own_family preferences)
   zeropar_small_program(api_${name} api/v1_1/${name}.cpp)
   zeropar_test(api.${name} api_${name} ${gpt2} ${CMAKE_CURRENT_BINARY_DIR}/api_${name}_output)
 endforeach()
+zeropar_small_program(api_new_options api/v1_1/options.cpp)
+zeropar_test(api.new_options api_new_options)
+add_library(api_prebuilt OBJECT api/v1_1/prebuilt.cpp)
+target_compile_definitions(api_prebuilt PRIVATE ZEROPAR_PREBUILT_CUDA)
+target_compile_options(api_prebuilt PRIVATE -O0)
+target_link_libraries(api_prebuilt PRIVATE zeropar::cpu zeropar_warnings)
 zeropar_test(api.unchanged env -C ${CMAKE_CURRENT_SOURCE_DIR}/api sha256sum --check --quiet SHA256SUMS)
 
 # ---- train and plan

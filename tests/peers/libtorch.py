@@ -75,7 +75,8 @@ def main() -> None:
         compare([*torchrun, "--nproc-per-node"], on_cuda, [(ranks, "2"), (ranks, "3")])
     else:
         build(folder, ["all"])
-        subprocess.run([folder / "adapter_tests"], check=True, timeout=300)
+        for program in ("adapter_tests", "api_stage_3"):
+            subprocess.run([folder / program], check=True, timeout=300)
         layouts = [(2, "0"), (4, "1"), (4, "2"), (4, "3")]
         compare(["mpirun", "--oversubscribe", "-np"], folder / "examples/libtorch_trainer", layouts)
         if on_cuda.exists():
