@@ -185,28 +185,30 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   count("--seq", flags.seq, 1, 1 << 24, "Tokens per sample")->capture_default_str();
   one_of("--packing", flags.packing,
          {{"documents", Packing::documents}, {"stream", Packing::stream}},
-         "Whole examples in each row, or cuts of one stream. Default: documents for data with a "
-         "loss mask and an index");
+         "Fill each sample with whole examples, or cut one stream of tokens into samples. Default: "
+         "documents for data with a loss mask and an index");
   one_of("--long-examples", flags.long_examples,
          {{"refuse", zp::LongExample::refuse},
           {"truncate", zp::LongExample::truncate},
           {"skip", zp::LongExample::skip}},
-         "Those of more than --seq tokens. Default: refuse");
+         "What to do with an example of more than --seq tokens. Default: refuse");
   count("--steps", flags.steps, 0, Index{1} << 31,
-        "Optimizer steps; 0 only loads. Default: 100, or by --epochs");
+        "Stop at this optimizer step; 0 only loads the model. Default: 100, unless --epochs is "
+        "given");
   count("--epochs", flags.epochs, 1, 1 << 20, "Stop after this many passes over the data");
   count("--seed", flags.seed, 0, std::numeric_limits<std::uint64_t>::max(),
-        "Of the initial weights, dropout and the order of samples")
+        "The seed of the initial weights, dropout and the order of samples")
       ->capture_default_str();
   app.add_flag("--no-shuffle", flags.no_shuffle, "Take samples in the files' order");
   one_of(
       "--last-batch", flags.last_batch,
       {{"keep", zp::LastBatch::keep}, {"drop", zp::LastBatch::drop}, {"fill", zp::LastBatch::fill}},
-      "An epoch's last samples. Default: keep with --epochs, else fill from the next epoch");
+      "What to do if an epoch's last batch is short. Default: keep with --epochs, else fill from "
+      "the next epoch");
   count("--eod", flags.eod, 0, std::numeric_limits<zp::Token>::max(),
         "Positions and attention start anew after this token");
 
-  app.add_option("--tensor", tensors, "Loads one parameter from a NumPy file. May be repeated")
+  app.add_option("--tensor", tensors, "Load one parameter from a NumPy file. May be repeated")
       ->type_name("NAME=FILE")
       ->take_all();
 
@@ -224,26 +226,27 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       [&](const std::string& text) {
         if (flags.experts.empty() || flags.experts.back() != text) flags.experts.push_back(text);
       },
-      "In place of a GPT's MLPs: count, gate, top_k, capacity, eval_capacity, noise, balance. A "
-      "model with experts of its own takes only balance");
+      "Replace a GPT's MLPs with experts. The keys are count, gate, top_k, capacity, "
+      "eval_capacity, noise, balance. A model with experts of its own takes only balance");
   auto* lora = keyed(
       "--lora",
       [&](const std::string& text) {
         layout.lora = parse_lora(text, layout.lora.value_or(zp::LoraOptions{}));
       },
-      "Train adapters alone: r, alpha, dropout, targets, trainable, bias, rslora, "
+      "Train only LoRA adapters. The keys are r, alpha, dropout, targets, trainable, bias, rslora, "
       "plus, pissa, quick, mixer, mora, lora_bias, tying");
   app.add_option("--adapter", flags.adapter, "Go on training the adapters of a PEFT folder")
       ->type_name("DIR")
       ->check(not_empty)
       ->excludes(lora);
-  app.add_option("--teacher", teacher, "Like --model; a frozen one to learn from")
+  app.add_option("--teacher", teacher, "Distil this frozen model into --model")
       ->type_name("PATH|PRESET")
       ->check(not_empty);
   keyed(
       "--distill",
       [&](const std::string& text) { flags.distill = parse_distill(text, flags.distill); },
-      "labels, kl, hidden, attention, temperature, layers. Default: labels=1,kl=1");
+      "The losses of distillation. The keys are labels, kl, hidden, attention, temperature, "
+      "layers. Default: labels=1,kl=1");
   keyed(
       "--dpo",
       [&](const std::string& text) {
@@ -252,19 +255,22 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       "Learn from chosen and rejected answers, as in beta=0.1");
 
   app.option_defaults()->group("Validation");
-  app.add_option("--eval-data", flags.eval_data, "Like --data; its loss is taken at the end")
+  app.add_option("--eval-data", flags.eval_data, "Validate on these files at the end of the run")
       ->type_name("FILE")
       ->take_all();
   amount("--eval-split", flags.eval_split, "Hold this share of --data out for validation");
-  count("--eval-every", flags.eval_every, 0, Index{1} << 31, "And after every N steps");
-  count("--eval-every-epochs", flags.eval_every_epochs, 0, 1 << 20, "And after every N epochs");
-  count("--eval-batches", flags.eval_batches, 1, Index{1} << 31, "Only its first N batches");
+  count("--eval-every", flags.eval_every, 0, Index{1} << 31, "Also validate after every N steps");
+  count("--eval-every-epochs", flags.eval_every_epochs, 0, 1 << 20,
+        "Also validate after every N epochs");
+  count("--eval-batches", flags.eval_batches, 1, Index{1} << 31,
+        "Validate on the first N batches only");
 
   app.option_defaults()->group("DeepSpeed config");
   app.add_option("--config", flags.config, "A DeepSpeed JSON file. Flags override it")
       ->type_name("FILE")
       ->check(not_empty);
-  app.add_option("-o", flags.overrides, "Sets a key, over the file and the flags. May be repeated")
+  app.add_option("-o", flags.overrides,
+                 "Set a config key, overriding the file and the flags. May be repeated")
       ->type_name("KEY.PATH=VALUE")
       ->take_all();
   app.add_flag("--print-config", flags.print_config, "Print the resolved settings, and stop");
@@ -275,33 +281,37 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   count_key("--accum", "gradient_accumulation_steps", 1, 1 << 16,
             "Micro-batches per step. Default: 1");
   choice_key("--optimizer", "optimizer.type", {"adamw", "lamb", "sgd", "muon"},
-             "Default: adamw. Betas 0.9 and 0.999, epsilon 1e-8");
+             "The update rule. Default: adamw, with betas 0.9 and 0.999 and epsilon 1e-8");
   amount_key("--lr", "optimizer.params.lr",
-             "The learning rate, or its peak. Default: 1e-3; for trained weights 2e-5, or 2e-4 "
-             "with LoRA; with DPO a twentieth of those");
-  amount_key("--momentum", "optimizer.params.momentum", "Of sgd or muon. Default: 0, or 0.95");
+             "The peak learning rate. Default: 1e-3 from random weights. From trained weights it "
+             "is 2e-5, or 2e-4 with LoRA. DPO takes a twentieth of those");
+  amount_key("--momentum", "optimizer.params.momentum",
+             "The momentum. Default: 0 for sgd, and 0.95 for muon");
   choice_key("--state-dtype", "data_types.state_dtype", {"fp32", "bf16"},
-             "Of the optimizer's moments. Default: fp32");
+             "The dtype of the optimizer's moments. Default: fp32");
   amount_key("--weight-decay", "optimizer.params.weight_decay",
-             "Not applied to biases and norms. Default: 0");
-  app.add_flag("--weight-decay-all", flags.decay_all, "Apply it to biases and norms too");
+             "The weight decay, which leaves out biases and norms. Default: 0");
+  app.add_flag("--weight-decay-all", flags.decay_all, "Apply weight decay to biases and norms too");
   amount_key("--clip", "gradient_clipping", "The limit on the gradient norm; 0 is off. Default: 1");
   count_key("--warmup", "scheduler.params.warmup_num_steps", 0, Index{1} << 31,
-            "Updates in which the rate rises from 0");
+            "The number of steps in which the learning rate rises from 0");
   choice_key("--decay", "scheduler.params.decay", {"linear", "cosine", "wsd"},
              "How the rate falls after the warm-up; wsd stays at the peak until --decay-steps");
   count_key("--decay-steps", "scheduler.params.decay_steps", 0, Index{1} << 31,
-            "The last steps, at least 2, in which wsd falls. Default: a tenth of those after the "
-            "warm-up");
-  amount_key("--end-lr", "scheduler.params.end_lr", "Where --decay ends. Default: 0");
+            "The number of final steps, at least 2, in which wsd lowers the rate. Default: a tenth "
+            "of the steps after the warm-up");
+  amount_key("--end-lr", "scheduler.params.end_lr",
+             "The learning rate at which --decay ends. Default: 0");
   count("--max-skipped", flags.max_skipped, 1, Index{1} << 31,
-        "So many steps in a row that are not finite end the run")
+        "Fail after N steps in a row whose gradients are not finite")
       ->capture_default_str();
-  amount("--label-smoothing", flags.label_smoothing, "Of the cross-entropy. Default: 0");
+  amount("--label-smoothing", flags.label_smoothing,
+         "The label smoothing of the cross-entropy. Default: 0");
   amount("--z-loss", flags.z_loss, "The weight of the logits' squared log-sum-exp. Default: 0");
-  amount("--dropout", flags.dropout, "On each attention's and MLP's output. Default: the model's");
+  amount("--dropout", flags.dropout,
+         "The dropout rate on the output of each attention and MLP. Default: the model's");
   amount("--attention-dropout", flags.attention_dropout,
-         "On attention weights. Default: the model's");
+         "The dropout rate on attention weights. Default: the model's");
 
   app.option_defaults()->group("Layout");
   count_key("--zero", "zero_optimization.stage", 0, 3, "The ZeRO stage, 0 to 3. Default: 0");
@@ -313,8 +323,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
           {"fp8", {zp::DType::bf16, true}}},
          "fp8 is bf16 with 8-bit products in the blocks. Default: bf16 if the hardware has it");
   one_of("--amp", flags.autocast, {{"O1", true}, {"O2", false}},
-         "16-bit products of fp32 weights, or 16-bit weights (the default)");
-  app.add_option("--offload", offload, "What moves to the host's memory, or none")
+         "O1 keeps fp32 weights and multiplies in 16 bits. O2, the default, keeps 16-bit weights");
+  app.add_option("--offload", offload, "The state to keep in the host's memory, or none")
       ->type_name("optimizer,gradient,param")
       ->delimiter(',')
       ->take_all()
@@ -324,20 +334,21 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
                  "Keep what is offloaded in this folder, on the CPU too")
       ->type_name("DIR")
       ->check(not_empty);
-  app.add_option(
-         "--mesh", mesh,
-         "Ranks along each axis, where ep divides dp; auto asks the planner. A missing axis "
-         "is 1, but dp takes a launcher's remaining processes")
+  app.add_option("--mesh", mesh,
+                 "Ranks along each axis, where ep divides dp; auto asks the planner. A missing "
+                 "axis is 1, but dp takes a launcher's remaining processes")
       ->type_name("dp=N,tp=N,pp=N,cp=N,ep=N|auto");
   app.add_option("--axis-order", axis_order,
                  "Neighbouring ranks differ in the last axis. Default: pp,dp,cp,tp")
       ->type_name("AXIS,...")
       ->delimiter(',')
       ->take_all();
-  count_key("--shard-size", "zero_optimization.mics_shard_size", 1, zp::Mesh::max_ranks,
-            "ZeRO shards within runs of N replicas, and copies across them");
-  count_key("--secondary-size", "zero_optimization.zero_hpz_partition_size", 1, zp::Mesh::max_ranks,
-            "ZeRO-3 keeps a second partition of the weights within runs of N replicas");
+  count_key(
+      "--shard-size", "zero_optimization.mics_shard_size", 1, zp::Mesh::max_ranks,
+      "Shard the state within groups of N data-parallel ranks, and replicate it across the groups");
+  count_key(
+      "--secondary-size", "zero_optimization.zero_hpz_partition_size", 1, zp::Mesh::max_ranks,
+      "Under ZeRO-3, also shard a copy of the weights within groups of N data-parallel ranks");
   app.add_flag("--sequence-parallel", flags.sequence_parallel,
                "Split norms, dropout and residuals on the sequence, over tp");
   one_of("--context", layout.context,
@@ -350,20 +361,22 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
           {"1f1b", zp::ScheduleKind::one_f_one_b},
           {"interleaved", zp::ScheduleKind::interleaved},
           {"zero-bubble", zp::ScheduleKind::zero_bubble}},
-         "Of the pipeline. Default: 1f1b");
+         "The pipeline's schedule. Default: 1f1b");
   count("--chunks", layout.pipeline.chunks_per_stage, 1, 1 << 12,
-        "Per stage, when interleaved. Default: 2");
+        "The chunks of layers in each stage of an interleaved pipeline. Default: 2");
   layers("--split-after", flags.split_after,
-         "The last layer, from 0, of each chunk but the last. Default: an even split");
+         "Cut the pipeline after these layers, counted from 0. Default: an even split");
   one_of("--recompute", layout.recompute.region,
          {{"none", zp::Region::none},
           {"full", zp::Region::full},
           {"full_attn", zp::Region::full_attn},
           {"core_attn", zp::Region::core_attn}},
-         "What backward computes again in each layer");
-  layers("--recompute-exempt", flags.exempt, "Layers, from 0, that are not recomputed");
-  choice("--backend", flags.machine.backend, {"cpu", "cuda"}, "Default: CUDA if there is a GPU");
-  count("--threads", flags.threads, 1, 1024, "Per rank. Default: the cores, shared evenly");
+         "The part of each layer that the backward pass computes again, to save memory");
+  layers("--recompute-exempt", flags.exempt, "Do not recompute these layers, counted from 0");
+  choice("--backend", flags.machine.backend, {"cpu", "cuda"},
+         "Where to compute. Default: cuda if there is a GPU");
+  count("--threads", flags.threads, 1, 1024,
+        "The threads of each rank. Default: the cores, shared evenly");
 
   count("--deadline", flags.deadline, 1, 1 << 24, "Seconds that a rank waits for its peers")
       ->capture_default_str();
@@ -372,13 +385,16 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
 
   PlanFlags automatic;
   if (program == Program::train) {
-    count("--ranks", automatic.ranks, 1, zp::Mesh::max_ranks,
-          "For --mesh auto. Default: the launcher's processes, or else the GPUs");
+    count(
+        "--ranks", automatic.ranks, 1, zp::Mesh::max_ranks,
+        "The number of ranks for --mesh auto. Default: the launcher's processes, or else the GPUs");
     app.add_option("--hardware", automatic.hardware,
-                   "For --mesh auto, as for plan. Default: the preset nearest to the device")
+                   "The machine for which --mesh auto estimates times. Default: the preset nearest "
+                   "to the device")
         ->type_name("a100|h100|FILE");
-    app.add_option("--memory", automatic.memory,
-                   "For --mesh auto, per rank. Default: the device's, less a margin")
+    app.add_option(
+           "--memory", automatic.memory,
+           "The memory that --mesh auto may use on each rank. Default: the device's, less a margin")
         ->type_name("GIB")
         ->check(not_negative());
     one_of(
@@ -405,10 +421,11 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
   const auto folder = [&](const char* name, std::string& value, const char* help) {
     return app.add_option(name, value, help)->type_name("DIR")->check(not_empty);
   };
-  folder("--save", outputs.save, "Save a checkpoint there at the end, and when the run is stopped");
+  folder("--save", outputs.save,
+         "Save a checkpoint in this folder at the end, and when the run is stopped");
   count("--save-every", flags.saves.steps, 0, Index{1} << 31,
-        "And after every N steps, in the background");
-  count("--save-every-epochs", flags.saves.epochs, 0, 1 << 20, "And after every N epochs");
+        "Also save after every N steps, in the background");
+  count("--save-every-epochs", flags.saves.epochs, 0, 1 << 20, "Also save after every N epochs");
   const auto duration = [&](const char* name, auto& value, const char* help) {
     const auto take = [name, &value](const std::string& text) {
       value = parse_duration(name, text);
@@ -416,36 +433,41 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
     app.add_option_function<std::string>(name, take, help)->type_name("DURATION");
   };
   duration("--save-interval", flags.saves.interval,
-           "And this often, as in 90s, 30m or 4h; 0 is never. Default: an interim checkpoint, "
-           "which the next one replaces, every 30m");
+           "Also save this often, as in 90s, 30m or 4h; 0 is never. Default: an interim "
+           "checkpoint, which the next one replaces, every 30m");
   duration("--stop-after", flags.stop_after, "Save and stop once the program has run this long");
-  app.add_flag("--save-foreground", flags.saves.foreground,
-               "Wait for those saves, which then need no copy in host memory");
-  folder("--copy-to", outputs.copy_to, "Copy each one there, with retries; a failure only warns");
-  count("--keep", outputs.keep, 0, 1 << 20, "How many of this run's stay. Default: 0, for all");
-  auto* resume =
-      folder("--resume", flags.resume,
-             "Continue the run of that checkpoint, or of the newest in that folder. Other flags "
-             "change only what they name");
+  app.add_flag(
+      "--save-foreground", flags.saves.foreground,
+      "Pause training during each save, which then needs no copy of the state in host memory");
+  folder("--copy-to", outputs.copy_to,
+         "Copy each checkpoint to this folder, with retries; a failure only warns");
+  count("--keep", outputs.keep, 0, 1 << 20,
+        "Keep only this run's newest N checkpoints. Default: 0, which keeps all");
+  auto* resume = folder("--resume", flags.resume,
+                        "Continue the run of this checkpoint, or of the newest one in this folder. "
+                        "Other flags change only what they name");
   app.add_flag("--auto-resume", flags.auto_resume,
                "If --save has a checkpoint, go on from it, in place of any --resume")
       ->needs("--save");
-  app.add_flag("--weights-only", flags.weights_only, "Take its weights, and start a new run")
+  app.add_flag("--weights-only", flags.weights_only,
+               "Take only the weights from --resume, and start a new run")
       ->needs(resume);
-  auto* reset = app.add_flag("--reset-data", flags.reset_data, "Go on, but from the first sample")
+  auto* reset = app.add_flag("--reset-data", flags.reset_data,
+                             "Resume, but read the data from its first sample")
                     ->needs(resume);
   count("--start-sample", flags.start_sample, 0, zp::SampleOrder::endless,
-        "Go on, but after skipping N samples of the data")
+        "Resume, but read the data from sample N")
       ->needs(resume)
       ->excludes(reset);
 
   app.option_defaults()->group("Output");
   folder("--export", outputs.export_to,
-         "Write a Hugging Face folder at the end; under LoRA, PEFT's");
-  app.add_flag("--export-merged", outputs.export_merged, "Under LoRA, the whole model instead");
+         "Write a Hugging Face folder at the end, or with LoRA a PEFT folder");
+  app.add_flag("--export-merged", outputs.export_merged,
+               "With LoRA, export the whole model with the adapters merged into it");
   one_of("--export-dtype", outputs.export_dtype,
          {{"fp32", zp::DType::fp32}, {"bf16", zp::DType::bf16}, {"fp16", zp::DType::fp16}},
-         "Default: that of the run's weights");
+         "The dtype of the export. Default: that of the run's weights");
   app.add_flag("--overwrite", flags.overwrite,
                "Let --export replace a model that is not this run's");
   keyed(
@@ -454,8 +476,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
         flags.generation =
             parse_generation(text, flags.generation.value_or(zp::GenerationOptions{}));
       },
-      "In place of training, continue each line of token ids on standard input: max_new_tokens, "
-      "min_new_tokens, end, temperature, top_k, top_p, repetition_penalty");
+      "Do not train, but continue each line of token ids on standard input. The keys are "
+      "max_new_tokens, min_new_tokens, end, temperature, top_k, top_p, repetition_penalty");
   app.add_option("--metrics", outputs.metrics, "Write one line of JSON per step")
       ->type_name("FILE");
   folder("--tensorboard", outputs.tensorboard, "Write event files for TensorBoard");

@@ -23,20 +23,23 @@ inline void adapt_for_plan(CLI::App& app, PlanFlags& flags) {
   }
 
   app.option_defaults()->group("Planning");
-  app.add_option("--hardware", flags.hardware,
-                 "For the estimate and the memory. Default: h100, or none with --backend cpu")
+  app.add_option(
+         "--hardware", flags.hardware,
+         "The machine whose time and memory to assume. Default: h100, or none with --backend cpu")
       ->type_name("a100|h100|FILE");
-  app.add_option("--memory", flags.memory, "Per rank. Default: the hardware's")
+  app.add_option("--memory", flags.memory, "The memory of each rank. Default: the hardware's")
       ->type_name("GIB")
       ->check(not_negative());
   auto* ranks = app.add_option("--ranks", flags.ranks,
-                               "Search the layouts of so many. --zero, --micro-batch, --recompute "
-                               "and --schedule narrow it")
+                               "Search the layouts of N ranks. --zero, --micro-batch, --recompute "
+                               "and --schedule narrow the search")
                     ->type_name("N")
                     ->transform(whole_number(1, zeropar::Mesh::max_ranks));
   for (const char* searched : {"--mesh", "--accum", "--axis-order", "--sequence-parallel"})
     ranks->excludes(searched);
-  app.add_option("--global-batch", flags.global_batch, "Of the search. Default: that of dp alone")
+  app.add_option(
+         "--global-batch", flags.global_batch,
+         "The samples per step that the search keeps fixed. Default: --micro-batch times --ranks")
       ->type_name("N")
       ->transform(whole_number(Index{1}, Index{1} << 30))
       ->needs(ranks);

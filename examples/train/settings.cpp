@@ -195,8 +195,8 @@ ds::Config layered(const Flags& flags) {
   return config;
 }
 
-/// A file serves many runs, so an idle key is only a warning. A flag was typed for this run. What a
-/// checkpoint's run needed and this one does not is simply gone.
+/// A file serves many runs, so a key with no effect is only a warning. A flag was typed for this
+/// run. What a checkpoint's run needed and this one does not is simply gone.
 void review_idle_keys(const ds::Config& config, const Flags& flags, ds::Settings& settings) {
   for (const ds::Warning& warning : settings.warnings) {
     const auto entry = config.entries().find(warning.path);
