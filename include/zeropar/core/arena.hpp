@@ -9,7 +9,7 @@
 
 namespace zeropar::detail {
 
-/// Deals out pieces of the segments it was given, first fit, oldest segment first.
+/// Allocates from the segments that it was given. It takes the first fit in the oldest segment.
 ///
 /// That order is what ends the warm-up: when a step starts with everything free and repeats the
 /// requests of the step before, each lands where it did then, so no further segment is needed.

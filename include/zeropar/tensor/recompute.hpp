@@ -32,7 +32,7 @@ class RegionTaps {
 
   bool needs_gradient() const { return needs_gradient_; }
 
-  /// Passes their gradients to the taps that the region's second run has just made.
+  /// Passes their gradients to the side outputs that the region's second run has just made.
   void feed_and_drop() const {
     for (std::size_t t = nodes_ ? nodes_->size() : 0; t-- > 0; context_->taps().pop_back()) {
       const Tap& again = context_->taps().back();

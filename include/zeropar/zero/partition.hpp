@@ -14,7 +14,7 @@ namespace zeropar::detail {
 struct Flat {
   struct Slot {
     const ParameterRecord* record;
-    Range range;  // of this rank's tp shard, within the flat
+    Range range;  // of this rank's tp shard, within the flat buffer
   };
 
   std::size_t index;
@@ -33,7 +33,7 @@ struct Flat {
   Range owned{};    // what this rank updates
   Range counted{};  // the part of that, from its start, which no other replica counts in a norm
 
-  /// All of a flat's parameters lie in the same pipeline chunks.
+  /// All of a flat buffer's parameters lie in the same pipeline chunks.
   const ParameterRecord& first() const { return *slots.front().record; }
 };
 
@@ -47,7 +47,7 @@ struct Unit {
 struct OwnedPiece {
   const Flat& flat;
   Range local;   // within the parameter's tp shard
-  Index offset;  // from the start of the flat's owned range
+  Index offset;  // from the start of the flat buffer's owned range
 
   /// Returns the part of this piece that lies in the flat buffer's counted range.
   Range counted() const {

@@ -53,7 +53,7 @@ class ResidentWeights {
   }
 
   const Partition& partition_;
-  const Group* shards_;  // of the flats that are waiting
+  const Group* shards_;  // of the flat buffers that are waiting
   Index bucket_;
   Index waiting_ = 0;
   Lane<B> lane_;

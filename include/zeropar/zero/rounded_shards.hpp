@@ -51,7 +51,7 @@ class RoundedShards {
     return end <= matrices_[matrix].range.end ? scale_of(matrix) : Buffer();
   }
 
-  /// `owned(flat)` gives a flat's shard in bf16. Collective.
+  /// `owned(flat)` gives a flat buffer's shard in bf16. Collective.
   template <class Owned>
   void round(const Owned& owned) {
     for (const Sharding* sharding : {&zero_.sharding, &zero_.expert_sharding}) {
@@ -72,7 +72,8 @@ class RoundedShards {
     const Flat* flat;
     Range range;
 
-    /// Returns the owned part of the matrix, relative to the start of the flat's owned range.
+    /// Returns the owned part of the matrix, relative to the start of the flat buffer's owned
+    /// range.
     Range owned() const {
       const auto clamped = [&](Index at) {
         return std::clamp(at, flat->owned.begin, flat->owned.end) - flat->owned.begin;

@@ -145,7 +145,7 @@ class ShardedState {
   }
 
   /// `read(first, count, to)` gives elements of the whole parameter. Only owned ones are asked for.
-  /// They become its weights, or its part of `states`, an array of its flat.
+  /// They become its weights, or its part of `states`, an array of its flat buffer.
   template <class Read>
   void load(const ParameterRecord& record, const Read& read, const Held& states = {}) {
     std::vector<float> staging;
@@ -169,7 +169,7 @@ class ShardedState {
 
   bool has_loaded() const { return has_loaded_; }
 
-  /// Shares what `initialize` and `load` wrote: one flat, or all. Collective.
+  /// Shares what `initialize` and `load` wrote: one flat buffer, or all. Collective.
   void publish(const Flat* only = nullptr) {
     for (const Flat& flat : partition_.flats()) {
       if (only == nullptr || only == &flat) storage_->publish(flat);

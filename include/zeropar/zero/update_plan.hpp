@@ -16,7 +16,7 @@ class UpdatePlan {
  public:
   /// One kernel's work: neighbouring parameters with one rule and equal rates, and their padding.
   struct Piece {
-    Range range;  // within the flat's owned range
+    Range range;  // within the flat buffer's owned range
     UpdateRates rates;
     const GroupUpdate<B>* rule;
     const ParameterRecord* record;  // the first of them

@@ -43,7 +43,7 @@ class WholeMatrices {
   /// Returns the range of the plan's shards that belong to a round.
   Range shards_of(std::size_t round) const { return rounds_[round].shards; }
 
-  /// `directions` has the owned range of each of the round's flats, by the flat's index.
+  /// `directions` has the owned range of each of the round's flat buffers, by the buffer's index.
   void transform(std::size_t round, const std::vector<Held>& directions) {
     for (const Sharding* sharding : std::array{&zero_.sharding, &zero_.expert_sharding}) {
       const auto for_each = [&](const Group* group, const auto& visit) {
@@ -116,7 +116,7 @@ class WholeMatrices {
                       m.record().name.c_str(), peer});
   }
 
-  /// Where this rank's piece of the matrix lies in its flat's direction.
+  /// Where this rank's piece of the matrix lies in its flat buffer's direction.
   std::span<float> own_piece(const Matrix& m, const std::vector<Held>& directions) const {
     const OwnedPiece piece = zero_.partition.owned_piece(m.record());
     return {directions[m.flat->index].floats(piece.offset), to_size(piece.local.size())};

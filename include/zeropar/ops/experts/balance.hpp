@@ -43,7 +43,7 @@ struct TapSum {
   Loss mean() const { return sum_loss(total, count); }
 };
 
-/// Removes the taps of one kind, and adds them up.
+/// Removes the side outputs of one kind, and adds them up.
 template <Backend B>
 std::optional<TapSum<B>> take_sum(Context<B>& context, Tap::Kind kind) {
   std::optional<TapSum<B>> sum;

@@ -148,7 +148,7 @@ class Geometry {
 /// twice the average, so that many, heaviest first, end together.
 inline Index balanced_blocks(int multiprocessors) { return Index{4} * multiprocessors; }
 
-/// Deals the tiles of all heads to a one-dimensional grid. Heads go in sections of about
+/// Distributes the tiles of all heads over a one-dimensional grid. Heads go in sections of about
 /// `balanced_blocks`, so that blocks that run together share their inputs in the L2 cache. Within a
 /// section the tiles that are heaviest under a causal mask start first.
 class BlockOrder {
