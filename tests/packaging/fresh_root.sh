@@ -29,8 +29,8 @@ echo "examples/run.sh took $SECONDS s"
 if [[ ${1-} == --tests ]]; then inside building /zeropar/tests/run.sh; fi
 
 inside building 'apt-get install -qqy --no-install-recommends dpkg-dev file >/dev/null
-  cmake --build /zeropar/build --target package'
-cp building/zeropar/build/zeropar_*.deb "$root/tests/packaging/use_programs.sh" installing/root
+  cd /zeropar && cmake --preset programs && cmake --build --preset programs && cpack --preset programs'
+cp building/zeropar/build-programs/zeropar_*.deb "$root/tests/packaging/use_programs.sh" installing/root
 inside installing 'cd /root && apt-get -qq update
   DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends ./zeropar_*.deb >/dev/null
   ./use_programs.sh'

@@ -62,7 +62,7 @@ target_compile_options(consumer PRIVATE
 
 # The manual's line gives every target whose dependencies are there.
 if(WAY STREQUAL "package" AND WITH_CUDA)
-  find_package(zeropar 1.0 REQUIRED PATHS ${FROM})
+  find_package(zeropar 1.1 REQUIRED PATHS ${FROM})
   foreach(part zeropar files cpu cuda precompiled prebuilt_cuda)
     if(NOT TARGET zeropar::${part})
       message(FATAL_ERROR "find_package has not given zeropar::${part}")
