@@ -1,6 +1,6 @@
 // A trainer for GPUs in a file that a plain C++ compiler builds. It is compiled, not run.
 
-#include <zeropar/training.hpp>
+#include <zeropar/zeropar.hpp>
 namespace zp = zeropar;
 
 void train(ncclComm* communicator, const std::vector<zp::BorrowedParameter>& parameters,
