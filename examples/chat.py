@@ -18,7 +18,12 @@ from typing import IO, Any
 from zeropar_tokens import InputError
 from zeropar_tokens.encoding import load_tokenizer, printable
 
-SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "repetition_penalty": float}
+SAMPLING = {
+    "temperature": (float, "sample at this temperature; by default, take the likeliest token"),
+    "top_k": (int, "sample only from the N likeliest tokens"),
+    "top_p": (float, "sample only from the likeliest tokens whose probabilities add up to X"),
+    "repetition_penalty": (float, "above 1, tokens that have occurred become less likely"),
+}
 
 
 def end_ids(model: Path, tokenizer: Any) -> set[int]:
@@ -103,7 +108,10 @@ class Conversation:
             shown = max(shown, whole, key=len)
         print(printable(text[len(shown) :]), flush=True)
         if not has_ended:
-            print(f"The answer was cut off after {len(ids)} tokens", file=sys.stderr)
+            print(
+                f"The answer was cut off after {len(ids)} tokens; see --max-new-tokens",
+                file=sys.stderr,
+            )
         self.messages.append({"role": "assistant", "content": text})
 
 
@@ -147,14 +155,15 @@ def chat(options: argparse.Namespace) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True, type=Path, metavar="DIR")
+    parser.add_argument("--model", required=True, type=Path, metavar="DIR", help="a model folder")
     parser.add_argument("--adapter", type=Path, metavar="DIR", help="a PEFT folder for that model")
     parser.add_argument("--prompt", metavar="TEXT", help="answer this, and stop")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
-    for key, kind in SAMPLING.items():
-        parser.add_argument("--" + key.replace("_", "-"), type=kind, metavar="X")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for a --temperature")
+    for key, (kind, meaning) in SAMPLING.items():
+        flag = "--" + key.replace("_", "-")
+        parser.add_argument(flag, type=kind, metavar="N" if kind is int else "X", help=meaning)
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="the seed for sampling")
     parser.add_argument("flags", nargs="*", metavar="FLAG", help="for train, after --")
     try:
         sys.exit(chat(parser.parse_args()))

@@ -151,7 +151,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--tokenizer", required=True, help="a model folder, or a name on the hub")
     parser.add_argument("--output", required=True, metavar="NAME", help="for NAME.bin and NAME.idx")
-    parser.add_argument("--chat", action="store_true", help="put pairs in the chat template too")
+    parser.add_argument(
+        "--chat",
+        action="store_true",
+        help="apply the chat template to plain prompts and answers too",
+    )
     parser.add_argument("--end-token", help="ends each document; by default the tokenizer's EOS")
     for key in ("text", "prompt", "answer"):
         parser.add_argument(f"--{key}-key", metavar="KEY", help=f"the field that has the {key}")

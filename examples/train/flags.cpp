@@ -335,8 +335,9 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
       ->type_name("DIR")
       ->check(not_empty);
   app.add_option("--mesh", mesh,
-                 "Ranks along each axis, where ep divides dp; auto asks the planner. A missing "
-                 "axis is 1, but dp takes a launcher's remaining processes")
+                 "The ranks along each axis, or auto to let the planner choose. ep spreads the "
+                 "experts over that many of the dp ranks. A missing axis is 1, but dp takes a "
+                 "launcher's remaining processes")
       ->type_name("dp=N,tp=N,pp=N,cp=N,ep=N|auto");
   app.add_option("--axis-order", axis_order,
                  "Neighbouring ranks differ in the last axis. Default: pp,dp,cp,tp")
@@ -433,8 +434,8 @@ std::optional<Flags> parse_flags(int argc, const char* const* argv, Program prog
     app.add_option_function<std::string>(name, take, help)->type_name("DURATION");
   };
   duration("--save-interval", flags.saves.interval,
-           "Also save this often, as in 90s, 30m or 4h; 0 is never. Default: an interim "
-           "checkpoint, which the next one replaces, every 30m");
+           "Also save this often, as in 90s, 30m or 4h; 0 is never. Default: every 30m, keeping "
+           "only the latest of these saves");
   duration("--stop-after", flags.stop_after, "Save and stop once the program has run this long");
   app.add_flag(
       "--save-foreground", flags.saves.foreground,

@@ -49,7 +49,8 @@ int run_command(const std::vector<const char*>& arguments) {
   if (first_process_runs_all(flags)) {
     if (!flags.is_first_process()) return 0;
     std::fputs(
-        "train: this launcher serves no MPI, so the CPU's ranks are threads of its first process\n",
+        "train: this launcher does not support MPI, so its first process runs all ranks as "
+        "threads\n",
         stderr);
   }
   const Job job = flags.plan ? job_with_chosen_layout(*command, arguments) : job_of(*command);

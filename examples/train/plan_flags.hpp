@@ -11,7 +11,7 @@ namespace train {
 /// Takes the flags that change no step out of `train`'s, and adds `plan`'s own.
 inline void adapt_for_plan(CLI::App& app, PlanFlags& flags) {
   app.description(
-      "Tells what a run of train would need, or searches its layouts. Nothing is computed.");
+      "Tells what a run of train would need, or searches its layouts. It does not train.");
   const std::set<std::string> idle{
       "Validation",     "CUDA",           "Checkpoints",   "Output",
       "--data",         "--epochs",       "--seed",        "--no-shuffle",

@@ -75,5 +75,6 @@ class TokenWriter:
     def summary(self) -> str:
         count = len(self.boundaries) - 1
         documents = "1 document" if count == 1 else f"{count} documents"
-        tokens = f"{sum(self.lengths)} tokens, {self.masked} of them masked"
-        return f"{self.name}.bin: {documents}, {tokens}"
+        tokens = sum(self.lengths)
+        trained = f", of which {tokens - self.masked} count in the loss" if self.masked else ""
+        return f"{self.name}.bin: {documents}, {tokens} tokens{trained}"

@@ -44,7 +44,7 @@ says '.layouts | length == 3 and all(.bytes.peak <= 0.0001 * 1073741824) and . =
   "${small[@]}" --ranks 4 --global-batch 8 --memory 0.0001 --top 3 --hardware odd.json --report page.html
 while read -ra layout; do
   "$2" "${small[@]}" "${layout[@]}" --backend cpu --data ids.bin --steps 1 >output || fail "train ${layout[*]}"
-  grep -q ' 8 x 8 per step' output || fail "${layout[*]} has another global batch"
+  grep -q ' 8 samples of 8 tokens per step' output || fail "${layout[*]} has another global batch"
 done < <(jq -r '.layouts[].flags' answer.json)
 [[ $(grep -o '<svg' page.html | wc -l) == 2 ]] || fail "the page lacks a chart"
 grep -q '&#60;img src=x&#62;&#38;' page.html || fail "the page lacks the model's name"

@@ -41,7 +41,7 @@ by_mpirun 4 remaining "${job[@]}" --mesh tp=2 --save run
 ran_on dp=2,tp=2 remaining
 by_mpirun 2 fewer --resume run --steps 4
 ran_on dp=1,tp=2
-grep -q ' 2 x 8 per step' output || fail "the global batch changed: $(<output)"
+grep -q ' 2 samples of 8 tokens per step' output || fail "the global batch changed: $(<output)"
 RANK=0 WORLD_SIZE=3 by_mpirun 2 pod "${job[@]}"
 ran_on dp=2,tp=1 pod
 
