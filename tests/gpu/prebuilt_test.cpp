@@ -23,7 +23,7 @@ using Stage3 = zp::Policy<zp::Zero<3>>;
 constexpr Index count = 37;
 constexpr float lr = 0.25F, momentum = 0.5F;
 
-float gradient_of(int rank, Index i) { return std::sin(static_cast<float>(i + (5 * rank))); }
+float gradient_of(int rank, Index i) { return std::sin(static_cast<float>(i + (Index{5} * rank))); }
 
 /// One rank's weights, gradient and loss on the device, and an optimizer over them.
 struct Trainer {

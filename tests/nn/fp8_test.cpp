@@ -99,7 +99,7 @@ TEST_CASE("ZeRO-3 gathers a byte for each weight, unless an operation reads the 
   const Regression batch{Floats({2, 21, 32}), random_floats({2, 21, 48}, 1)};
   for (const bool reads_weight : {false, true}) {
     const auto loss = [&](auto& model, auto& micro) {
-      const auto fit = zp::mse(model(micro.x), micro.y);
+      auto fit = zp::mse(model(micro.x), micro.y);
       if (!reads_weight) return fit;
       const auto row = zp::slice(micro.x + model.input, 1, {0, 1});
       return fit + zp::mean_loss(row * model.layers[0].weight());

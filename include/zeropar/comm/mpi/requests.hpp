@@ -104,6 +104,7 @@ class MpiRequests {
   /// processes.
   void connect(const Team& team, MPI_Comm& made) {
     std::vector<int> processes;
+    processes.reserve(team.members.size());
     for (const int rank : team.members) processes.push_back(monitor_.roster()[rank].process);
     const std::jthread guard([this](const std::stop_token& connected) {
       std::mutex mutex;
