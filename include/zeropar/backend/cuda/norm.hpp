@@ -78,10 +78,11 @@ ZEROPAR_DEVICE void for_prefetched_rows(Index rows, Index columns, const Fetch& 
     return row < rows ? static_cast<unsigned>(columns) : 0;
   };
   const unsigned stride = gridDim.x * blockDim.y;
-  Index row = (blockIdx.x * blockDim.y) + threadIdx.y;
-  auto next = fetch(row, columns_of(row));
+  Index first = Index{blockIdx.x} * blockDim.y;  // of the block's rows
+  auto next = fetch(first + threadIdx.y, columns_of(first + threadIdx.y));
 #pragma unroll 1
-  for (; row - threadIdx.y < rows; row += stride) {
+  for (; first < rows; first += stride) {
+    const Index row = first + threadIdx.y;
     const auto current = next;
     next = fetch(row + stride, columns_of(row + stride));
     process(row, columns_of(row), current);
