@@ -18,6 +18,9 @@ target_link_libraries(test_settings INTERFACE doctest::doctest zeropar_warnings)
 add_library(test_main STATIC support/main.cpp)
 target_compile_options(test_main PRIVATE -O0)
 target_link_libraries(test_main PUBLIC test_settings)
+if(ZEROPAR_SANITIZE STREQUAL "thread")
+  target_sources(test_main PRIVATE support/visible_aio.cpp)
+endif()
 
 # ---- The library on the CPU. Tests are unoptimised and joined, since compiling is most of their time.
 
