@@ -19,10 +19,12 @@ struct Regression {
     std::ranges::fill(gradient, 0.0F);
     float loss = 0.0F;
     for (zp::Index sample = batch.begin; sample < batch.end; ++sample) {
-      const auto input = [&](int i) { return std::sin(static_cast<float>(sample * (i + 1))); };
+      const auto input = [&](std::size_t i) {
+        return std::sin(static_cast<float>(sample) * static_cast<float>(i + 1));
+      };
       float error = input(1) - input(0);  // The target is the first input less the second.
-      for (int i = 0; i < features; ++i) error += weights[i] * input(i);
-      for (int i = 0; i < features; ++i) gradient[i] += 2 * error * input(i) / count;
+      for (std::size_t i = 0; i < features; ++i) error += weights[i] * input(i);
+      for (std::size_t i = 0; i < features; ++i) gradient[i] += 2 * error * input(i) / count;
       loss += error * error / count;
     }
     return loss;
