@@ -23,7 +23,7 @@ constexpr int vocabulary = 512, hidden = 384, heads = 6, layers = 24, length = 3
 struct Block : nn::Module {
   nn::LayerNorm norm1 = register_module("norm1", nn::LayerNorm(nn::LayerNormOptions({hidden})));
   nn::Linear qkv =
-      register_module("qkv", nn::Linear(nn::LinearOptions(hidden, 3 * hidden).bias(false)));
+      register_module("qkv", nn::Linear(nn::LinearOptions(hidden, 3L * hidden).bias(false)));
   nn::Linear out = register_module("out", nn::Linear(hidden, hidden));
   nn::LayerNorm norm2 = register_module("norm2", nn::LayerNorm(nn::LayerNormOptions({hidden})));
   nn::Linear up = register_module("up", nn::Linear(hidden, 4 * hidden));
