@@ -12,7 +12,7 @@ optional_packages=(ccache libdnnl-dev libboost-json-dev libxxhash-dev libcli11-d
 example_packages=(g++ cmake ninja-build "${optional_packages[@]}")
 # shellcheck disable=SC2034 # for the scripts that source this
 test_packages=("${example_packages[@]}" doctest-dev libbenchmark-dev libopenmpi-dev openmpi-bin
-  iproute2 libdlpack-dev git jq python3)
+  iproute2 libdlpack-dev git jq make python3)
 # shellcheck disable=SC2034
 simulator_packages=(clang-22 libomp-22-dev)
 # shellcheck disable=SC2034
