@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "console.hpp"
+
 namespace train {
 namespace {
 
@@ -17,10 +19,6 @@ Index held_out_of(Index count, double share, const char* things) {
 }
 
 Index tokens_of(zp::Range example) { return example.size(); }
-std::string counted(Index count, const char* noun) {
-  return concat(count, " ", noun, count == 1 ? "" : "s");
-}
-
 Index tokens_of(const zp::Preference& pair) { return pair.chosen.size() + pair.rejected.size(); }
 
 /// Files are often sorted by their source, so the held-out examples come from all over. They do not

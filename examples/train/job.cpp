@@ -9,6 +9,8 @@
 
 #include "trainer_options.hpp"
 
+#include "console.hpp"
+
 namespace train {
 namespace {
 
@@ -289,17 +291,17 @@ void Job::print_summary(const std::deque<zp::ParameterRecord>& parameters,
   const std::string folder = std::max({paths.optimizer, paths.parameters, paths.gradients});
   const std::string offload = concat(zp::detail::offloads(zero) ? " with offload" : "",
                                      folder.empty() ? "" : " to ", folder);
-  const std::string summary = concat(
-      model.family(), " of ", count, " parameters, ",
-      flags.layout.lora ? concat(trained, " of them trainable, ") : "", origin,
-      teacher ? ", with a teacher" : "", flags.dpo ? ", with DPO" : "", ", in ", settings.products,
-      settings.products != settings.compute ? " over fp32 weights" : "",
-      settings.options.fp8 ? " with FP8 products" : "", " on ", device, "\nmesh ", settings.mesh,
-      ", ZeRO-", *settings.options.zero_stage, offload,
-      zero.state_dtype == zp::DType::bf16 ? ", moments in bf16" : "", ", ", state_bytes >> 20,
-      " MiB of state per rank; ", data.corpus ? data.corpus->files().size() : 0,
-      " tokens of data, ", settings.global_batch,
-      settings.global_batch == 1 ? " sample of " : " samples of ", flags.seq, " tokens per step\n");
+  const std::string summary =
+      concat(model.family(), " of ", count, " parameters, ",
+             flags.layout.lora ? concat(trained, " of them trainable, ") : "", origin,
+             teacher ? ", with a teacher" : "", flags.dpo ? ", with DPO" : "", ", in ",
+             settings.products, settings.products != settings.compute ? " over fp32 weights" : "",
+             settings.options.fp8 ? " with FP8 products" : "", " on ", device, "\nmesh ",
+             settings.mesh, ", ZeRO-", *settings.options.zero_stage, offload,
+             zero.state_dtype == zp::DType::bf16 ? ", moments in bf16" : "", ", ",
+             state_bytes >> 20, " MiB of state per rank; ",
+             data.corpus ? data.corpus->files().size() : 0, " tokens of data, ",
+             counted(settings.global_batch, "sample"), " of ", flags.seq, " tokens per step\n");
   std::fputs(summary.c_str(), stdout);
   for (const auto& [use, corpus] :
        {std::pair{"training", &data.corpus}, {"validation", &held_out}}) {
