@@ -17,8 +17,9 @@ execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${demo_sources} OUTPUT_FILE ${de
 file(GENERATE OUTPUT $<TARGET_FILE_DIR:train>/../share/zeropar/demo.txt INPUT ${demo_text})
 
 # What train and plan share.
-zeropar_joined(command_line.cpp train/design.cpp train/flags.cpp train/keyed_flags.cpp
-               train/mesh_flags.cpp train/model_source.cpp train/resumption.cpp train/run.cpp train/settings.cpp)
+zeropar_joined(command_line.cpp train/design.cpp train/flag_groups.cpp train/flags.cpp
+               train/keyed_flags.cpp train/mesh_flags.cpp train/model_source.cpp train/resumption.cpp
+               train/run.cpp train/settings.cpp)
 add_library(command_line STATIC command_line.cpp)
 target_compile_options(command_line PRIVATE -O0)  # it runs once
 target_link_libraries(command_line PUBLIC zeropar::precompiled PRIVATE CLI11::CLI11 zeropar_warnings)

@@ -35,4 +35,6 @@ inline CLI::Validator not_negative() {
   return {check, ""};
 }
 
+inline std::string not_empty(const std::string& text) { return text.empty() ? "it is empty" : ""; }
+
 }  // namespace train

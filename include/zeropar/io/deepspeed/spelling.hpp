@@ -1,28 +1,13 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
+#include "zeropar/core/edit_distance.hpp"
 #include "zeropar/io/deepspeed/values.hpp"
 
 namespace zeropar::detail::ds {
-
-inline std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), std::size_t{0});
-  for (const char letter : a) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t replaced = diagonal + (letter == b[j - 1] ? 0U : 1U);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
 
 /// The key that was probably meant. The last name counts most, so a misplaced key finds its place.
 inline std::string_view nearest_key(std::string_view unknown) {
