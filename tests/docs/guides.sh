@@ -66,8 +66,11 @@ pretraining() {
   printed '^validation at step 100 '
   exist tiny/{config.json,model.safetensors}
 
+  follow $page "Stopping and resuming"
+  printed '^resumed at step 100, where the run ends; ask for more steps'
+
   follow $page "Stopping and resuming" 2
-  printed '^resumed at step 100'
+  printed '^resumed at step 100$'
   printed '^mesh dp=2,.*ZeRO-3'
   [[ $(field step log.jsonl) == "$(seq 120)" ]] || fail "the log does not go on to step 120"
 

@@ -56,7 +56,13 @@ class TrainingRun {
                     training.loss_scale().dynamic, notes_.learned && !moves_in_data());
     progress_.emplace(leads() ? options.progress : nullptr, Range{at().step, last_step_},
                       options.steps_per_print);
-    if (at().step > 0) progress_->print(concat("resumed at step ", at().step));
+    if (at().step > 0) {
+      const bool only_loads = options.steps == 0 || options.epochs == 0;
+      const bool is_over = at().step == last_step_ && !only_loads;
+      progress_->print(
+          concat("resumed at step ", at().step,
+                 is_over ? ", where the run ends; ask for more steps or epochs to go on" : ""));
+    }
     rank_.all_or_none("opening the logs", [&] {
       if (leads() && !options.tensorboard.empty())
         events_.emplace(options.tensorboard, at().step + 1);
