@@ -141,6 +141,14 @@ TEST_CASE("FP8 under random layouts has the gradients of one rank, up to its own
       squares += std::pow(distance(gradient, b.gradients.at(name)), 2);
     return std::sqrt(squares) / total_norm(b.gradients);
   };
+  // Each tensor counts alike. In `gap`, two large ones can outweigh the rest, and it then varies by
+  // half from one draw of the rounding to the next.
+  const auto gap_by_tensor = [](const Run& a, const Run& b) {
+    double squares = 0.0;
+    for (const auto& [name, gradient] : b.gradients)
+      squares += std::pow(distance(gradient, a.gradients.at(name)) / norm(gradient), 2);
+    return std::sqrt(squares / static_cast<double>(b.gradients.size()));
+  };
   for (unsigned seed = 0; seed < layouts_to_draw(15); ++seed) {
     GptJob job = all[seed % all.size()].job;
     job.config.hidden = job.config.intermediate = 64;
@@ -157,7 +165,7 @@ TEST_CASE("FP8 under random layouts has the gradients of one rank, up to its own
     CHECK(rounding < 0.25);
     // tp and cp change bf16's sums a little, and values then round to other codes. Such a run is
     // another draw of the same error.
-    CHECK(gap(run, wide) < 1.25 * rounding);
+    CHECK(gap_by_tensor(run, wide) < 1.25 * gap_by_tensor(one, wide));
     if (layout.mesh.tp * layout.mesh.cp == 1) CHECK(gap(run, one) < 0.1 * rounding);
   }
 }
