@@ -16,7 +16,7 @@ namespace kernels = zp::detail::kernels;
 /// Calls `body(workers)` for each instruction set of this processor, with one thread and three.
 template <class Body>
 void for_each_path(const Body& body) {
-  for (const cpu::Isa isa : {cpu::Isa::portable, cpu::Isa::avx2, cpu::Isa::avx512}) {
+  for (const cpu::Isa isa : cpu::all_isas) {
     for (const int threads : {1, 3}) {
       if (isa > cpu::widest_isa()) continue;
       INFO(to_string(isa), " on ", threads, " threads");
@@ -43,14 +43,20 @@ class Array {
   /// Each element is `expected(i)`, but for `T`'s own rounding and fp32 errors of size `slack`.
   template <class Expected>
   void check(const Expected& expected, double slack = 2e-6) const {
+    check_each(expected, [slack](Index) { return slack; });
+  }
+
+  /// The same with a `slack(i)` for each element.
+  template <class Expected, class Slack>
+  void check_each(const Expected& expected, const Slack& slack) const {
     const double rounding = std::is_same_v<T, float>          ? 2e-6
                             : std::is_same_v<T, zp::BFloat16> ? 0x1p-8
                                                               : 0x1p-11;
-    if (std::is_same_v<T, zp::Float16>) slack += 0x1p-25;  // the rounding of a subnormal
+    const double subnormal_rounding = std::is_same_v<T, zp::Float16> ? 0x1p-25 : 0.0;
     Index wrong = 0;
     for (Index i = 0; i < size_; ++i) {
       const double wanted = expected(i);
-      const double allowed = (rounding * std::abs(wanted)) + slack;
+      const double allowed = (rounding * std::abs(wanted)) + slack(i) + subnormal_rounding;
       if (std::isinf(wanted) ? (*this)[i] == wanted : std::abs((*this)[i] - wanted) <= allowed)
         continue;
       if (wrong++ == 0) MESSAGE("element ", i, " is ", (*this)[i], ", not ", wanted);

@@ -101,6 +101,27 @@ TEST_CASE_TEMPLATE("element-wise kernels match fp64", T, float, zp::BFloat16, zp
   });
 }
 
+TEST_CASE("powers of two are within 3 ulp, vanish for masked scores, and pass a NaN on") {
+  std::vector<float> x{-INFINITY, -126.6F, NAN};
+  const std::size_t special = x.size();
+  for (int step = -125000; step <= 127000; step += 7) x.push_back(static_cast<float>(step) / 1000);
+  for_each_path([&](cpu::Workers& workers) {
+    std::vector<float> y(x.size());
+    workers.for_elements(std::ssize(x),
+                         [from = x.data(), to = y.data()](auto lanes)
+                             ZEROPAR_INLINE { lanes.store(to, power_of_two(lanes.load(from))); });
+    CHECK(y[0] == 0.0F);
+    CHECK(y[1] == 0.0F);
+    CHECK(std::isnan(y[2]));
+    double worst = 0.0;
+    for (std::size_t i = special; i < x.size(); ++i) {
+      const double wanted = std::exp2(double{x[i]});
+      worst = std::max(worst, std::abs(y[i] - wanted) / std::ldexp(0x1p-23, std::ilogb(wanted)));
+    }
+    CHECK(worst <= 3.0);
+  });
+}
+
 TEST_CASE_TEMPLATE("Accumulate adds in fp32", T, float, zp::BFloat16, zp::Float16) {
   for_each_size([](cpu::Workers& workers, Index rows, Index columns) {
     Array<T> x(rows * columns, 1);

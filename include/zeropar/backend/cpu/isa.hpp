@@ -3,6 +3,7 @@
 // Builds each vector kernel once per instruction set and picks one at run time, so that a program
 // compiled with no -march flag still uses the whole processor.
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -15,34 +16,47 @@
 
 namespace zeropar::detail::cpu {
 
-enum class Isa : std::uint8_t { portable, avx2, avx512 };
+/// `avx512_bf16` runs the kernels of `avx512`, but multiplies bf16 without widening it.
+enum class Isa : std::uint8_t { portable, avx2, avx512, avx512_bf16 };
+
+inline constexpr std::array all_isas{Isa::portable, Isa::avx2, Isa::avx512, Isa::avx512_bf16};
 
 inline std::string to_string(Isa isa) {
-  return isa == Isa::avx512 ? "avx512" : isa == Isa::avx2 ? "avx2" : "portable";
+  constexpr std::array names{"portable", "avx2", "avx512", "avx512_bf16"};
+  return names.at(static_cast<std::size_t>(isa));
 }
 
 inline Isa widest_isa() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    return Isa::avx512;
+    return __builtin_cpu_supports("avx512bf16") ? Isa::avx512_bf16 : Isa::avx512;
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Isa::avx2;
 #endif
   return Isa::portable;
 }
 
-/// The widest set, unless ZEROPAR_CPU_ISA names a narrower one.
+/// The bf16 instructions make attention faster on AMD's Zen 5. They have not been timed on Intel's
+/// processors, which keep to fp32.
+inline Isa default_isa() {
+#ifdef __x86_64__
+  if (widest_isa() == Isa::avx512_bf16 && !__builtin_cpu_is("amd")) return Isa::avx512;
+#endif
+  return widest_isa();
+}
+
+/// The default, unless ZEROPAR_CPU_ISA names another set.
 inline Isa chosen_isa() {
   const char* request = std::getenv("ZEROPAR_CPU_ISA");
-  if (request == nullptr || *request == '\0') return widest_isa();
-  for (const Isa isa : {Isa::portable, Isa::avx2, Isa::avx512}) {
+  if (request == nullptr || *request == '\0') return default_isa();
+  for (const Isa isa : all_isas) {
     if (to_string(isa) != request) continue;
     require(isa <= widest_isa(), "ZEROPAR_CPU_ISA asks for ", isa, ", but this processor stops at ",
             widest_isa());
     return isa;
   }
-  fail("ZEROPAR_CPU_ISA is \"", request, "\"; use portable, avx2 or avx512");
+  fail("ZEROPAR_CPU_ISA is \"", request, "\"; use portable, avx2, avx512 or avx512_bf16");
 }
 
 // Each set supplies what the compiler's vector extension cannot express well: a square root, a
@@ -139,6 +153,29 @@ struct Avx512 {
   ZEROPAR_AVX512 static void narrow_fp16(Halves& to, const Floats& from) {
     asm("vcvtps2ph $0, %1, %0" : "=v"(to) : "v"(from));
   }
+
+  // These serve `Isa::avx512_bf16`. Each lane of `pairs`, `a` and `b` holds two bf16 values.
+
+  /// Unlike `broadcast` it does no arithmetic, which could change a pair's bits.
+  ZEROPAR_AVX512 static void broadcast_pair(Floats& pairs, const float& pair) {
+    asm("vbroadcastss %1, %0" : "=v"(pairs) : "m"(pair));
+  }
+  ZEROPAR_AVX512 static void add_pair_products(Floats& sum, const Floats& a, const Floats& b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+  /// Rounds the 32 values of `first` and `second`, and keeps their order.
+  ZEROPAR_AVX512 static void pair_neighbours(Floats& pairs, const Floats& first,
+                                             const Floats& second) {
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+  }
+  /// Rounds them, and pairs each lane of `first` with the same lane of `second`.
+  ZEROPAR_AVX512 static void pair_lanes(Floats& pairs, const Floats& first, const Floats& second) {
+    const Words lane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Words order = lane | ((lane + 16U) << 16U);
+    pair_neighbours(pairs, first, second);
+    asm("vpermw %0, %1, %0" : "+v"(pairs) : "v"(order));
+  }
+
   template <class Body>
   ZEROPAR_AVX512 __attribute__((flatten, noinline)) static void run(const Body& body) {
     body(Avx512{});
@@ -158,10 +195,19 @@ template <class Widest = Avx512, class Body>
 void vectorized([[maybe_unused]] Isa isa, [[maybe_unused]] const Body& body) {
 #ifndef __CUDA_ARCH__  // nvcc's device pass would try to build the shared mathematics for vectors
   switch (isa) {
+    case Isa::avx512_bf16:
     case Isa::avx512: Widest::run(body); break;
     case Isa::avx2: Avx2::run(body); break;
     case Isa::portable: Portable::run(body); break;
   }
+#endif
+}
+
+/// Calls `body(set)` compiled for `Isa::avx512_bf16`, which the processor must have.
+template <class Body>
+void with_bf16_instructions([[maybe_unused]] const Body& body) {
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+  Avx512::run(body);
 #endif
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// fp32 matrix products on blocks that fit the cache. The built-in GEMM and attention are both loops
+// Matrix products on blocks that fit the cache. The built-in GEMM and attention are both loops
 // around them.
 
 #include "zeropar/backend/cpu/blocks.hpp"
@@ -14,7 +14,7 @@ template <class Set>
 inline constexpr Index tile_columns_of = Index{Set::lanes} * Set::tile_vectors;
 
 constexpr Index tile_columns(Isa isa) {
-  return isa == Isa::avx512 ? tile_columns_of<Avx512>
+  return isa >= Isa::avx512 ? tile_columns_of<Avx512>
          : isa == Isa::avx2 ? tile_columns_of<Avx2>
                             : tile_columns_of<Portable>;
 }
@@ -32,7 +32,7 @@ struct TileProduct {
   bool accumulate;
 };
 
-template <class Set>
+template <class Set, bool Paired>
 ZEROPAR_INLINE inline void multiply_tile(const TileProduct& p, const float* a, const float* b,
                                          float* c) {
   constexpr Index width = Set::tile_vectors;
@@ -48,8 +48,14 @@ ZEROPAR_INLINE inline void multiply_tile(const TileProduct& p, const float* a, c
   };
   each_vector([](auto& sum, Index, Index) ZEROPAR_INLINE { sum = Vec<Set>().v; });
   for (Index d = p.depth; d > 0; --d, a += p.a_depth_stride, b += p.b_depth_stride) {
+    typename Set::Floats pairs{};
     each_vector([&](auto& sum, Index i, Index j) ZEROPAR_INLINE {
-      sum = multiply_add(a[i * row_stride], lanes.load(b + j), Vec<Set>(sum)).v;
+      if constexpr (Paired) {
+        if (j == 0) Set::broadcast_pair(pairs, a[i * row_stride]);
+        Set::add_pair_products(sum, pairs, lanes.load(b + j).v);
+      } else {
+        sum = multiply_add(a[i * row_stride], lanes.load(b + j), Vec<Set>(sum)).v;
+      }
     });
   }
   if (p.accumulate) {
@@ -60,17 +66,27 @@ ZEROPAR_INLINE inline void multiply_tile(const TileProduct& p, const float* a, c
                   ZEROPAR_INLINE { lanes.store(c + (i * c_stride) + j, Vec<Set>(sum)); });
 }
 
-inline void multiply(Isa isa, const TileProduct& product) {
-  vectorized(isa, [&]<class Set>(Set) ZEROPAR_INLINE {
-    const TileProduct p = product;
-    for (Index row = 0; row < p.rows; row += tile_rows) {
-      const float* b = p.b;
-      for (Index column = 0; column < p.columns; column += tile_columns_of<Set>) {
-        multiply_tile<Set>(p, p.a + (row * p.a_row_stride), b, p.c[row] + column);
-        b += p.b_tile_stride;
-      }
+template <class Set, bool Paired>
+ZEROPAR_INLINE inline void multiply_tiles(const TileProduct& product) {
+  const TileProduct p = product;  // a copy that stores cannot alias
+  for (Index row = 0; row < p.rows; row += tile_rows) {
+    const float* b = p.b;
+    for (Index column = 0; column < p.columns; column += tile_columns_of<Set>) {
+      multiply_tile<Set, Paired>(p, p.a + (row * p.a_row_stride), b, p.c[row] + column);
+      b += p.b_tile_stride;
     }
-  });
+  }
+}
+
+inline void multiply(Isa isa, const TileProduct& product) {
+  vectorized(isa, [&]<class Set>(Set) ZEROPAR_INLINE { multiply_tiles<Set, false>(product); });
+}
+
+/// Each float of a and b is a pair of bf16 values that follow each other along the depth, and
+/// `depth` counts pairs. Needs `Isa::avx512_bf16`.
+inline void multiply_pairs(const TileProduct& product) {
+  with_bf16_instructions([&]<class Set>(Set)
+                             ZEROPAR_INLINE { multiply_tiles<Set, true>(product); });
 }
 
 }  // namespace zeropar::detail::cpu

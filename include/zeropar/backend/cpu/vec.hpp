@@ -88,6 +88,23 @@ struct Vec {
     return Vec(x.v < Vec(-87.0F).v ? Floats{} : series.v * power.v);
   }
 
+  /// Within 3 ulp, and quicker than `exponential`. Gives zero below -126.5 and saturates above 127;
+  /// a NaN passes.
+  ZEROPAR_INLINE friend Vec power_of_two(const Vec& input) {
+    const Vec highest(127.0F);
+    const Vec x = maximum(-127.0F, Vec(highest.v < input.v ? highest.v : input.v));
+    const Vec rounder(0x1.8p23F + 127.0F);  // leaves round(x) + 127 in the lowest bits
+    const Vec biased = x + rounder;
+    const Vec r = x - (biased - rounder);
+    // The polynomial of this degree with the least relative error from -1/2 to 1/2.
+    Vec series = multiply_add(r, 0.00132647273F, 0.00967151299F);
+    series = multiply_add(series, r, 0.0555073358F);
+    series = multiply_add(series, r, 0.240222424F);
+    series = multiply_add(series, r, 0.693147004F);
+    series = multiply_add(series, r, 1.0F);
+    return series * Vec(reinterpret_cast<Floats>(reinterpret_cast<Words>(biased.v) << 23));
+  }
+
   /// With x = m 2^n and m near 1, log m is the series of 2 atanh((m - 1) / (m + 1)).
   ZEROPAR_INLINE friend Vec logarithm(const Vec& x) {
     const Vec subnormal = x < 0x1p-126F;
