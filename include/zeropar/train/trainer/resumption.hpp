@@ -31,14 +31,19 @@ struct TrainerNotes {
   }
 };
 
+/// A total of 0 asks for no step.
+inline bool only_loads(const TrainerOptions& options) {
+  return options.steps == 0 || options.epochs == 0;
+}
+
 /// Throws if the checkpoint is beyond the end of the run, or if its place in other data is not
-/// given. A total of 0 asks for no step, so then the data does not matter.
+/// given. The data does not matter to a run that only loads.
 inline RunPosition resumed_position(RunPosition saved, const TrainerOptions& options,
                                     const SampleOrder& order, const std::string& data) {
   const std::string& from = options.resume_from;
   require(saved.step <= SampleOrder::endless && saved.samples <= SampleOrder::endless, from,
           " is at a step or sample that no run reaches");
-  if (options.steps == 0 || options.epochs == 0) return saved;
+  if (only_loads(options)) return saved;
 
   const bool moves = options.reset_data || options.start_sample;
   // A run that is just at its total is finished.

@@ -57,8 +57,7 @@ class TrainingRun {
     progress_.emplace(leads() ? options.progress : nullptr, Range{at().step, last_step_},
                       options.steps_per_print);
     if (at().step > 0) {
-      const bool only_loads = options.steps == 0 || options.epochs == 0;
-      const bool is_over = at().step == last_step_ && !only_loads;
+      const bool is_over = at().step == last_step_ && !only_loads(options);
       progress_->print(
           concat("resumed at step ", at().step,
                  is_over ? ", where the run ends; ask for more steps or epochs to go on" : ""));
