@@ -141,8 +141,8 @@ TEST_CASE("FP8 under random layouts has the gradients of one rank, up to its own
       squares += std::pow(distance(gradient, b.gradients.at(name)), 2);
     return std::sqrt(squares) / total_norm(b.gradients);
   };
-  // Each tensor counts alike. In `gap`, two large ones can outweigh the rest, and it then varies by
-  // half from one draw of the rounding to the next.
+  const bool attention_in_bf16 = zp::detail::cpu::chosen_isa() == zp::detail::cpu::Isa::avx512_bf16;
+  // Each tensor counts alike, whatever its norm.
   const auto gap_by_tensor = [](const Run& a, const Run& b) {
     double squares = 0.0;
     for (const auto& [name, gradient] : b.gradients)
@@ -166,6 +166,10 @@ TEST_CASE("FP8 under random layouts has the gradients of one rank, up to its own
     // tp and cp change bf16's sums a little, and values then round to other codes. Such a run is
     // another draw of the same error.
     CHECK(gap_by_tensor(run, wide) < 1.25 * gap_by_tensor(one, wide));
+    // Under quick LoRA two tensors outweigh the rest, so `gap` varies by half between draws. With
+    // attention in bf16, the single rank's draw is too small to serve as the measure.
+    if (!(job.lora && job.lora->quick && attention_in_bf16))
+      CHECK(gap(run, wide) < 1.25 * rounding);
     if (layout.mesh.tp * layout.mesh.cp == 1) CHECK(gap(run, one) < 0.1 * rounding);
   }
 }
